@@ -1,0 +1,1 @@
+//! Tools over a replay. Internal to `pinball`.

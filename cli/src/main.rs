@@ -1,0 +1,3 @@
+//! The `pinball` command.
+
+fn main() {}

@@ -1,0 +1,2 @@
+//! Runs a guest. Internal to `pinball`.
+#![no_std]

@@ -1,0 +1,403 @@
+//! Events: all that a replay needs besides the guest's own instructions.
+//!
+//! A stream holds the events of one address space. Each applies to the *current task*. The effects
+//! of a system call come first, and the [`Kind::Syscall`] that completes it last, so "at count N" is
+//! the first moment, after [`Kind::Ready`], at which the count is N.
+//!
+//! The order of fields and variants is the format: add variants at the end, and change nothing.
+
+use serde::{Deserialize, Serialize};
+
+use crate::wire::bytes;
+
+/// Bytes in a page.
+pub const PAGE: u64 = 4096;
+
+/// The most bytes that one event carries. Longer writes are split.
+pub const MAX_EVENT_DATA: usize = 256 << 10;
+
+/// One entry of a stream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Event<'a> {
+    /// Instructions that the current task runs by itself between the previous event and this one.
+    pub ran: u64,
+    /// The task then stands before an instruction that only an event can complete (see
+    /// [`Kind::completes_instruction`]), so a replay need not watch the count on its way there.
+    pub at_call: bool,
+    /// The stream's [`Chain`](crate::digest::Chain), once this event is added to it.
+    pub digest: Option<u64>,
+    /// What happens.
+    #[serde(borrow)]
+    pub kind: Kind<'a>,
+}
+
+/// What an event does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Kind<'a> {
+    /// Opens a stream, and makes its first task current.
+    Start(Start),
+    /// The start state is whole.
+    Ready,
+    /// The process becomes another program: all memory and all other tasks vanish, and the
+    /// vector registers take their first values.
+    Exec {
+        /// The program's file.
+        #[serde(serialize_with = "bytes")]
+        path: &'a [u8],
+        /// Its arguments, each followed by a zero byte; cut short at [`MAX_EVENT_DATA`].
+        #[serde(serialize_with = "bytes")]
+        command: &'a [u8],
+    },
+    /// Creates a task with the current task's vector registers. One of another process is a
+    /// `vfork` child: it lives in this stream, and its count starts at `count`.
+    Birth {
+        /// The new task.
+        task: Task,
+        /// The kernel's id for it.
+        tid: u32,
+        /// The count of the task's process, if that process is new to the stream.
+        count: u64,
+        /// Its first registers.
+        registers: Registers,
+    },
+    /// Makes another task current.
+    Switch(Task),
+    /// A task leaves the stream: a thread has exited, or a `vfork` child has exited, was killed or
+    /// has executed a program. In the last case, its process goes on in a stream of its own.
+    Death(Task),
+    /// A process starts from a copy of this address space and of the current task.
+    Fork {
+        /// The child's number.
+        process: u32,
+    },
+    /// The `fork` that was to make this process failed. It never existed.
+    Unborn {
+        /// The number in the [`Kind::Fork`].
+        process: u32,
+    },
+    /// The current task's process ends, with all its threads.
+    End(Ending),
+    /// Sets all of the current task's general registers.
+    Registers(Registers),
+    /// Sets one of them.
+    Register(Assignment),
+    /// Sets the x87, vector and mask registers.
+    Vectors(#[serde(borrow)] Vectors<'a>),
+    /// Replaces whatever was in a range with a private mapping.
+    Map {
+        /// Where.
+        range: Span,
+        /// `PROT_READ`, `PROT_WRITE` and `PROT_EXEC` bits.
+        protection: u8,
+        /// The first contents; zeros if `None`. So are parts of an object that were not stored.
+        source: Option<Source>,
+        /// A path, or a label such as `[stack]`; may be empty.
+        #[serde(serialize_with = "bytes")]
+        name: &'a [u8],
+    },
+    /// Removes a range, which may have holes.
+    Unmap(Span),
+    /// Changes the protection of a mapped range.
+    Protect {
+        /// Where.
+        range: Span,
+        /// As in [`Kind::Map`].
+        protection: u8,
+    },
+    /// Moves a mapped range with its contents, replacing whatever was at the destination.
+    Move {
+        /// From where.
+        range: Span,
+        /// To where.
+        to: u64,
+    },
+    /// Gives a mapped range back the contents that it was mapped with.
+    Discard(Span),
+    /// Writes to mapped memory, whatever its protection.
+    Write {
+        /// Where.
+        address: u64,
+        /// What.
+        #[serde(serialize_with = "bytes")]
+        data: &'a [u8],
+    },
+    /// As [`Kind::Write`], with bytes from the page store.
+    Load {
+        /// Where. It need not be whole pages.
+        range: Span,
+        /// What.
+        source: Source,
+    },
+    /// Completes the `syscall` instruction that the current task stands at. Counts 1.
+    Syscall(#[serde(borrow)] Syscall<'a>),
+    /// Completes an instruction whose result cannot be repeated, such as `rdtsc`. Counts 1.
+    Instruction {
+        /// Its mnemonic.
+        name: &'a str,
+        /// Its length, by which `rip` advances before the results are assigned.
+        length: u8,
+        /// The registers that it changed.
+        results: [Option<Assignment>; 4],
+    },
+    /// The `rep` instruction that the task stands at does some of its work and is then
+    /// interrupted by a fault. Counts 0.
+    PartialRepeat {
+        /// What `rcx` has come down to.
+        remaining: u64,
+    },
+    /// A signal reaches the current task. Its frame and its handler's registers, or the end of the
+    /// process, follow as events of their own.
+    Signal {
+        /// Its number.
+        number: u8,
+        /// `si_code`.
+        code: i32,
+        /// `si_addr`, if the task's own instruction raised it.
+        fault: Option<u64>,
+    },
+    /// The task is about to write to the recording's stdout or stderr. If the task has no
+    /// [`Kind::Written`] afterwards, all of the bytes are taken to have been written.
+    Output {
+        /// Orders the outputs of all processes. It rises, but may have gaps.
+        sequence: u64,
+        /// Where to.
+        stream: Standard,
+        /// What.
+        #[serde(borrow)]
+        data: OutputData<'a>,
+    },
+    /// How many bytes of the current task's last [`Kind::Output`] went out.
+    Written(u64),
+    /// Does nothing but mark how far the task has come.
+    Progress,
+    /// Something that the user should know about the recording.
+    Note {
+        /// What sort of thing.
+        topic: Topic,
+        /// The details.
+        text: &'a str,
+    },
+}
+
+impl Kind<'_> {
+    /// Whether the event stands for one instruction, which adds 1 to the count after `ran`.
+    pub fn completes_instruction(&self) -> bool {
+        matches!(self, Self::Syscall(_) | Self::Instruction { .. })
+    }
+
+    /// Whether the current task's registers, as they are before the event, join the digest. For
+    /// an output from memory, its bytes join after them.
+    pub fn is_checked(&self) -> bool {
+        self.completes_instruction()
+            || matches!(
+                self,
+                Self::Switch(_)
+                    | Self::End(_)
+                    | Self::Signal { .. }
+                    | Self::Output { .. }
+                    | Self::Progress
+            )
+    }
+}
+
+/// A thread of a process. Both are numbered from 0 in the order of their birth.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+pub struct Task {
+    /// The process's number in the pinball.
+    pub process: u32,
+    /// The thread's number in the process.
+    pub thread: u32,
+}
+
+/// How a stream begins.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Start {
+    /// The first task.
+    pub task: Task,
+    /// The kernel's id for it.
+    pub tid: u32,
+    /// The count of its process.
+    pub count: u64,
+    /// Memory and registers are those of the parent at its [`Kind::Fork`]; otherwise there are none.
+    pub forked: bool,
+    /// The first value of the digest.
+    pub chain: u64,
+    /// The state components that the guest was shown, as bits of `XCR0`.
+    pub components: u64,
+}
+
+/// How a process ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Ending {
+    /// It exited with this status.
+    Code(u8),
+    /// This signal killed it.
+    Signal(u8),
+    /// It went on, unrecorded: a region ends here, or it executed a program that runs natively.
+    Unrecorded,
+}
+
+/// A range of guest addresses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Span {
+    /// Its first address.
+    pub start: u64,
+    /// Its size in bytes.
+    pub length: u64,
+}
+
+impl Span {
+    /// The same addresses as a range, cut short where they would wrap round.
+    pub fn range(self) -> core::ops::Range<u64> {
+        self.start..self.start.saturating_add(self.length)
+    }
+}
+
+impl From<core::ops::Range<u64>> for Span {
+    fn from(range: core::ops::Range<u64>) -> Self {
+        Self { start: range.start, length: range.end.saturating_sub(range.start) }
+    }
+}
+
+/// Names a file or a run of pages in the page store.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct ObjectId(pub u128);
+
+impl ObjectId {
+    /// The name for an object that is known by these bytes: its contents, or its file's identity.
+    pub fn of(bytes: &[u8]) -> Self {
+        Self(twox_hash::XxHash3_128::oneshot(bytes))
+    }
+}
+
+/// A place in the page store.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Source {
+    /// Which object.
+    pub object: ObjectId,
+    /// How far into it.
+    pub offset: u64,
+}
+
+/// The names of the registers, by their number in an [`Assignment`].
+pub const REGISTER_NAMES: [&str; 20] = [
+    "rax", "rcx", "rdx", "rbx", "rsp", "rbp", "rsi", "rdi", "r8", "r9", "r10", "r11", "r12", "r13",
+    "r14", "r15", "rip", "rflags", "fs_base", "gs_base",
+];
+
+/// A task's general registers, in the order of [`REGISTER_NAMES`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Registers(pub [u64; 20]);
+
+/// A new value for one register.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Assignment {
+    /// An index into [`REGISTER_NAMES`].
+    pub register: u8,
+    /// The value.
+    pub value: u64,
+}
+
+/// A task's x87, vector and mask registers. A slice may be cut short: the rest is zero.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Vectors<'a> {
+    /// The x87 control word.
+    pub fcw: u16,
+    /// The x87 status word.
+    pub fsw: u16,
+    /// The abridged x87 tag word: one bit for each register in use.
+    pub ftw: u8,
+    /// The SSE control and status register.
+    pub mxcsr: u32,
+    /// `st0` to `st7`: 16 bytes each, of which 10 count.
+    #[serde(serialize_with = "bytes")]
+    pub x87: &'a [u8],
+    /// `xmm0` to `xmm15`: 16 bytes each.
+    #[serde(serialize_with = "bytes")]
+    pub xmm: &'a [u8],
+    /// The upper halves of `ymm0` to `ymm15`: 16 bytes each.
+    #[serde(serialize_with = "bytes")]
+    pub ymm_high: &'a [u8],
+    /// `k0` to `k7`: 8 bytes each.
+    #[serde(serialize_with = "bytes")]
+    pub masks: &'a [u8],
+    /// The upper halves of `zmm0` to `zmm15`: 32 bytes each.
+    #[serde(serialize_with = "bytes")]
+    pub zmm_high: &'a [u8],
+    /// `zmm16` to `zmm31`: 64 bytes each.
+    #[serde(serialize_with = "bytes")]
+    pub zmm_extra: &'a [u8],
+}
+
+/// A system call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Syscall<'a> {
+    /// `rax` before the call.
+    pub number: u64,
+    /// How many of `arguments` are known. A replay compares those, and the rest are 0.
+    pub arity: u8,
+    /// `rdi`, `rsi`, `rdx`, `r10`, `r8` and `r9` before the call.
+    pub arguments: [u64; 6],
+    /// The path that it was given, if any; only for people to read.
+    #[serde(serialize_with = "bytes")]
+    pub path: &'a [u8],
+    /// How it ended.
+    pub outcome: Outcome,
+}
+
+/// What a system call leaves in the registers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Outcome {
+    /// `rip` passes the instruction, `rcx` becomes `rip`, and `rax` and `r11` take these values.
+    Returned {
+        /// The result, or an error number negated.
+        result: i64,
+        /// The flags, as the CPU copied them.
+        r11: u64,
+    },
+    /// A signal interrupted it, and it will run again: as `Returned`, but `rip` and `rax` stay.
+    Restarted {
+        /// The flags, as the CPU copied them.
+        r11: u64,
+    },
+    /// The events just before this one have set every register that changes (`execve`,
+    /// `rt_sigreturn`), so a replay compares neither the number nor the arguments.
+    Replaced,
+    /// The task never runs again: only `rip` changes, and passes the instruction.
+    Exited,
+}
+
+/// One of the two streams that `record` was given.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Standard {
+    /// Standard output.
+    Out,
+    /// Standard error.
+    Error,
+}
+
+/// Where the bytes of an output are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum OutputData<'a> {
+    /// In one range of guest memory.
+    Memory(Span),
+    /// In several: pairs of a start and a length, each 8 bytes, little-endian.
+    Scattered(#[serde(serialize_with = "bytes")] &'a [u8]),
+    /// Here, since they never passed through guest memory.
+    Inline(#[serde(serialize_with = "bytes")] &'a [u8]),
+}
+
+/// What a note is about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Topic {
+    /// The guest asked for something that cannot be recorded, and was told no.
+    Denied,
+    /// A program ran natively, so what it did is not in the pinball.
+    Native,
+    /// An instruction ran whose result differs between CPU vendors. The text is its mnemonic.
+    VendorSpecific,
+    /// Something happened that could not be logged, so the pinball is not complete.
+    Lost,
+}

@@ -1,0 +1,1 @@
+//! Pinballs from other sources than a recording. Internal to `pinball`.
