@@ -7,4 +7,6 @@ extern crate alloc;
 
 pub mod digest;
 pub mod event;
+pub mod text;
+pub mod units;
 pub mod wire;

@@ -1,0 +1,58 @@
+//! Why a command stopped, and the status that says so.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use pinball_format::text::escape;
+
+/// The pinball diverged, or is incomplete or damaged.
+pub const BAD_PINBALL: u8 = 1;
+/// Wrong usage, no pinball there, or this machine cannot do it.
+pub const USAGE: u8 = 2;
+/// Wrong usage of `record`, or the recording failed.
+pub const RECORDING_FAILED: u8 = 125;
+
+/// Ends a command with one line, "pinball: cause; remedy".
+#[derive(Debug)]
+pub struct Failure {
+    status: u8,
+    line: Option<String>,
+}
+
+impl Failure {
+    /// `message` gives the cause and then the remedy. It is escaped when it is printed.
+    pub fn new(status: u8, message: impl Display) -> Self {
+        Self { status, line: Some(message.to_string()) }
+    }
+
+    /// A failure with the status [`USAGE`].
+    pub fn usage(message: impl Display) -> Self {
+        Self::new(USAGE, message)
+    }
+
+    /// A failure with the status [`BAD_PINBALL`].
+    pub fn bad_pinball(message: impl Display) -> Self {
+        Self::new(BAD_PINBALL, message)
+    }
+
+    /// Prints the line, and gives the status to exit with.
+    pub fn report(self) -> ExitCode {
+        if let Some(line) = self.line {
+            // With stderr gone there is nobody left to tell.
+            let _ = writeln!(io::stderr(), "pinball: {}", escape(line));
+        }
+        ExitCode::from(self.status)
+    }
+}
+
+/// For writes to stdout alone: an error of any other file must name that file.
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        match error.kind() {
+            // The status that a shell shows for SIGPIPE: the work was not finished.
+            io::ErrorKind::BrokenPipe => Self { status: 141, line: None },
+            _ => Self::usage(format!("cannot write the output: {error}; send it somewhere else")),
+        }
+    }
+}
