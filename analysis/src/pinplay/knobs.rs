@@ -1,0 +1,230 @@
+//! Rewrites a command line of PinPlay or SDE as our own commands.
+
+use std::ffi::{OsStr, OsString};
+use std::path::Path;
+
+use super::control::{Control, STOP_BY_COUNT, count};
+
+/// Switches whose effect we always have.
+const ALWAYS_ON: [&str; 8] = [
+    "xyzzy",
+    "mt",
+    "syminfo",
+    "pages_early",
+    "mp_mode",
+    "follow_execv",
+    "replay:addr_trans",
+    "regions:overlap-ok",
+];
+
+/// SDE's names for chips, by the level of their features.
+const CHIPS: [(&str, &[&str]); 3] = [
+    ("x86-64-v2", &["nhm", "wsm", "snb", "ivb", "slm", "glm"]),
+    ("x86-64-v3", &["hsw", "bdw", "skl", "adl", "rpl", "mtl"]),
+    ("x86-64-v4", &["skx", "clx", "cpx", "cnl", "icl", "icx", "tgl", "spr", "emr", "gnr"]),
+];
+
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Translation {
+    /// The arguments of each `pinball` command to run, in order.
+    pub commands: Vec<Vec<OsString>>,
+    /// A line for each knob that is not honoured. Show them to the user.
+    pub notes: Vec<String>,
+}
+
+/// Whether `args`, which lack the program's own name, begin with a knob.
+pub fn begins_with_knob(args: &[OsString]) -> bool {
+    let first = args.first().map_or(&[][..], |first| first.as_encoded_bytes());
+    first.starts_with(b"-") && !first.starts_with(b"--") && !matches!(first, b"-" | b"-h" | b"-V")
+}
+
+/// An error is one line, with the knob and the remedy.
+pub fn translate(args: &[OsString]) -> Result<Translation, String> {
+    let split = args.iter().position(|arg| arg == "--").unwrap_or(args.len());
+    let mut words = args[..split].iter().peekable();
+    let mut knobs = Knobs::default();
+    while let Some(word) = words.next() {
+        let word = word.to_string_lossy();
+        let Some(name) = word.strip_prefix('-') else {
+            return Err(format!("'{word}' is not a knob; put -- before the program"));
+        };
+        let value = words.next_if(|value| !value.as_encoded_bytes().starts_with(b"-"));
+        knobs.set(name, value).map_err(|why| match value {
+            Some(value) => format!("{word} {}: {why}", value.display()),
+            None => format!("{word}: {why}"),
+        })?;
+    }
+    knobs.finish(args.get(split + 1..).unwrap_or(&[]))
+}
+
+#[derive(Default)]
+struct Knobs {
+    log: bool,
+    replay: bool,
+    log_name: Option<OsString>,
+    replay_name: Option<OsString>,
+    with_pid: bool,
+    fat: bool,
+    force: bool,
+    compression: Option<&'static str>,
+    cpu: Option<&'static str>,
+    control: Control,
+    regions: Option<OsString>,
+    warmup: Option<u64>,
+    notes: Vec<String>,
+}
+
+impl Knobs {
+    fn set(&mut self, name: &str, value: Option<&OsString>) -> Result<(), String> {
+        let path = || value.cloned().ok_or("it needs a value; give one after it");
+        let text = || path().map(|value| value.to_string_lossy().into_owned());
+        // Pin spells the logger's knobs with `log:`, and SDE spells some without.
+        match name.strip_prefix("log:").unwrap_or(name) {
+            "t" | "t64" => check_tool(&path()?)?,
+            "log" => self.log = switch(value)?,
+            "replay" => self.replay = switch(value)?,
+            "basename" => self.log_name = Some(path()?),
+            "replay:basename" => self.replay_name = Some(path()?),
+            "pid" if name == "pid" => return Err("use `pinball record --attach PID`".into()),
+            "pid" => self.with_pid = switch(value)?,
+            "fat" | "whole_image" => self.fat |= switch(value)?,
+            "-force" => self.force = switch(value)?,
+            "compressed" => self.set_compression(&text()?)?,
+            "skip" => self.control.skip(&text()?)?,
+            "length" => self.control.length(&text()?)?,
+            "start_address" => self.control.start_address(&text()?)?,
+            "control" => self.notes.extend(self.control.chain(&text()?)?),
+            "regions:in" | "pcregions:in" => self.regions = Some(path()?),
+            "regions:warmup" => self.warmup = Some(count(&text()?)?),
+            "stop_address" | "stop_ssc_mark" => return Err(STOP_BY_COUNT.into()),
+            "start_ssc_mark" => return Err("marks are not supported; use start_address".into()),
+            "bbprofile" => return Err("use `pinball bbv` on the pinball instead".into()),
+            "reserve_memory" => drop(path()?),
+            "regions:prolog" | "regions:epilog" if text()? == "0" => {}
+            "replay:playout" | "pcregions:merge_warmup" if switch(value)? => {}
+            always if ALWAYS_ON.contains(&always) => drop(switch(value)?),
+            other => match CHIPS.iter().find(|(_, chips)| chips.contains(&other)) {
+                Some((level, _)) => self.cpu = switch(value)?.then_some(level),
+                None => self.notes.push(format!("the knob -{name} is not honoured")),
+            },
+        }
+        Ok(())
+    }
+
+    fn set_compression(&mut self, name: &str) -> Result<(), String> {
+        self.compression = Some(match name.to_ascii_lowercase().as_str() {
+            "bzip2" => "bzip2",
+            "none" | "0" => "none",
+            "zstd" => "zstd",
+            "gzip" => {
+                self.notes.push("-log:compressed gzip is not honoured: zstd is used".into());
+                "zstd"
+            }
+            _ => return Err("unknown compression; use bzip2, zstd or none".into()),
+        });
+        Ok(())
+    }
+
+    fn finish(mut self, program: &[OsString]) -> Result<Translation, String> {
+        let range = self.control.range()?;
+        let has_range = range != (None, None);
+        if has_range && self.regions.is_some() {
+            return Err("-regions:in cannot go with another start or stop; give one".into());
+        }
+        let name = self.log_name.clone().unwrap_or("log".into());
+        let source = self.replay_name.clone().unwrap_or("log".into());
+        let cuts = self.log && (self.replay || self.regions.is_some());
+        let records = self.log && !self.replay;
+        self.note_unless(cuts, self.warmup.is_some(), "-regions:warmup");
+        self.note_unless(cuts || !has_range, self.fat, "-log:fat");
+        self.note_unless(records, self.compression.is_some(), "-log:compressed");
+        self.note_unless(records, self.cpu.is_some(), "the choice of a chip");
+        self.note_unless(records, self.force, "--force");
+        self.note_unless(records && !cuts, self.with_pid, "-log:pid");
+        self.note_unless(self.log, self.log_name.is_some(), "-log:basename");
+        self.note_unless(self.log, has_range || self.regions.is_some(), "the choice of a region");
+        self.note_unless(self.replay, self.replay_name.is_some(), "-replay:basename");
+        let commands = match (self.log, self.replay) {
+            (false, false) => return Err("neither -log nor -replay is given; add one".into()),
+            (false, true) => vec![vec!["replay".into(), source]],
+            (true, true) => vec![self.slice(source, name, range)?],
+            (true, false) if cuts => vec![
+                self.record(name.clone(), (None, None), program)?,
+                self.slice(name.clone(), suffixed(name, ".pp"), range)?,
+            ],
+            (true, false) if self.with_pid => {
+                vec![self.record(suffixed(name, "_%p"), range, program)?]
+            }
+            (true, false) => vec![self.record(name, range, program)?],
+        };
+        Ok(Translation { commands, notes: self.notes })
+    }
+
+    fn note_unless(&mut self, applies: bool, given: bool, what: &str) {
+        if given && !applies {
+            self.notes.push(format!("{what} is not honoured with these other knobs"));
+        }
+    }
+
+    fn record(
+        &self,
+        output: OsString,
+        (start, length): (Option<String>, Option<u64>),
+        program: &[OsString],
+    ) -> Result<Vec<OsString>, String> {
+        if program.is_empty() {
+            return Err("there is no program to log; end with -- PROGRAM [ARGS...]".into());
+        }
+        let mut args = vec!["record".into(), "-o".into(), output];
+        args.extend(self.force.then(|| "--force".into()));
+        push_option(&mut args, "--compress", self.compression);
+        push_option(&mut args, "--cpu", self.cpu);
+        push_option(&mut args, "--start", start);
+        push_option(&mut args, "--length", length.map(|length| length.to_string()));
+        args.push("--".into());
+        args.extend_from_slice(program);
+        Ok(args)
+    }
+
+    fn slice(
+        &self,
+        source: OsString,
+        output: OsString,
+        (start, length): (Option<String>, Option<u64>),
+    ) -> Result<Vec<OsString>, String> {
+        let mut args = vec!["slice".into(), source, "-o".into(), output];
+        push_option(&mut args, "--regions", self.regions.as_ref());
+        if self.regions.is_none() {
+            let length = length.ok_or("the region has no end; add -log:length or -regions:in")?;
+            push_option(&mut args, "--start", start.or(Some("0".into())));
+            push_option(&mut args, "--length", Some(length.to_string()));
+        }
+        push_option(&mut args, "--warmup", self.warmup.map(|warmup| warmup.to_string()));
+        args.extend(self.fat.then(|| "--fat".into()));
+        Ok(args)
+    }
+}
+
+fn push_option(args: &mut Vec<OsString>, flag: &str, value: Option<impl Into<OsString>>) {
+    args.extend(value.into_iter().flat_map(|value| [flag.into(), value.into()]));
+}
+
+fn suffixed(mut name: OsString, suffix: &str) -> OsString {
+    name.push(suffix);
+    name
+}
+
+fn switch(value: Option<&OsString>) -> Result<bool, String> {
+    match value.map(|value| value.as_encoded_bytes()) {
+        None | Some(b"1") => Ok(true),
+        Some(b"0") => Ok(false),
+        Some(_) => Err("a switch takes only 0 or 1; put -- before the program".into()),
+    }
+}
+
+fn check_tool(tool: &OsStr) -> Result<(), String> {
+    match Path::new(tool).file_name().and_then(OsStr::to_str) {
+        Some("pinplay-driver.so" | "sde-pinplay-driver.so") => Ok(()),
+        _ => Err("Pin tools cannot be loaded; only pinplay-driver.so is built in".into()),
+    }
+}
