@@ -12,7 +12,11 @@ from pathlib import Path
 
 import inputs
 
-PACKAGES = ["bzip2", "calculix-ccx", "default-jdk-headless", "gcc", "gfortran", "git", "gnugo", "hmmer", "libc6-dev", "libquantum-dev", "make", "nodejs", "perl", "pocketsphinx", "pocketsphinx-en-us", "povray", "python3", "sqlite3", "x264", "xz-utils", "zstd"]
+PACKAGES = """
+bzip2 calculix-ccx default-jdk-headless gcc gfortran git gnugo hmmer libc6-dev
+libquantum-dev make nodejs perl pocketsphinx pocketsphinx-en-us povray python3
+sqlite3 x264 xz-utils zstd
+"""
 
 PROGRAMS = Path(__file__).resolve().parent / "programs"
 # Debian's programs only: a version manager's shim would be measured instead.
@@ -246,7 +250,7 @@ def main() -> None:
     preparer.add_argument("directory", metavar="DIR", type=Path)
     arguments = parser.parse_args()
     if arguments.command == "packages":
-        print(*PACKAGES)
+        print(*PACKAGES.split())
     else:
         prepare(arguments.directory)
 

@@ -1,0 +1,86 @@
+"""Which tools meet which workloads, for each section."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from . import tools
+from .tools import Tool
+from .workload import Workload
+
+SECTIONS = ["record", "bbv", "pinpoints", "check", "trace", "profile", "verify", "scaling"]
+
+
+@dataclass(frozen=True)
+class Study:
+    group: str
+    workload: Workload
+    tools: list[Tool]
+
+    @property
+    def is_pinned(self) -> bool:
+        return self.group in ("cpu", "threads", "jit")
+
+
+def class_studies(
+    pinball: str, workloads: list[Workload], sections: list[str], peers: list[str]
+) -> Iterator[Study]:
+    """The sections on whole workloads, which share one recording and one native companion."""
+    installed = [tool for tool in tools.recording_peers() if tool.name in peers]
+    for workload in workloads:
+        chosen = []
+        if "record" in sections:
+            chosen.append(tools.replay(pinball))
+            # qemu would leave the children to run natively.
+            chosen += [t for t in installed if (t.name, workload.kind) != ("qemu", "processes")]
+        if workload.kind == "cpu" and "bbv" in sections:
+            chosen.append(tools.reader(pinball, "bbv", "-o", "{out}"))
+            if "valgrind" in peers:
+                chosen += tools.valgrind("exp-bbv", "--bb-out-file={out}")
+        if chosen:
+            chosen.insert(0, tools.record(pinball))
+        if workload.kind == "cpu" and {"pinpoints", "check"} & set(sections):
+            chosen.append(tools.pinpoints(pinball))
+        if chosen:
+            group = "jit" if workload.jit else workload.kind
+            yield Study(group, workload, [tools.control(), *chosen])
+
+
+def section_studies(
+    pinball: str, workloads: list[Workload], sections: list[str], peers: list[str]
+) -> Iterator[Study]:
+    """The sections with workloads of their own size: a trace takes 64 bytes an instruction."""
+    named = {workload.name: workload for workload in workloads}
+    record, verify = tools.record(pinball), tools.reader(pinball, "verify")
+
+    def valgrind(name: str, *options: str) -> list[Tool]:
+        return tools.valgrind(name, *options, capped=False) if "valgrind" in peers else []
+
+    def weather(name: str, steps: int) -> Workload:
+        return replace(named["weather"], name=name, argv=["./weather", str(steps)])
+
+    def dd(name: str, blocks: int) -> Workload:
+        argv = [word for word in named["dd"].argv if not word.startswith("count=")]
+        return replace(named["dd"], name=name, argv=[*argv, f"count={blocks}"])
+
+    if "trace" in sections:
+        trace = tools.reader(pinball, "trace", "--format", "champsim", "-o", "{out}")
+        lackey = valgrind("lackey", "--trace-mem=yes", "--log-file={out}")
+        short = replace(named["bzip2"], name="bzip2 20 kB", text_bytes=20_000)
+        yield Study("trace", short, [record, trace, *lackey])
+    if "profile" in sections:
+        profile = tools.reader(pinball, "profile", "--view", "hotspots", "--json")
+        plain = ["--compress-strings=no", "--compress-pos=no", "--separate-recs=1", "--skip-plt=no"]
+        callgrind = valgrind("callgrind", *plain, "--callgrind-out-file={out}")
+        perl = replace(named["perl"], name="perl 150 kB", text_bytes=150_000)
+        for workload in (weather("weather 30 steps", 30), perl):
+            yield Study("profile", workload, [record, profile, *callgrind])
+    if "verify" in sections:
+        for workload in (dd("dd 200,000 blocks", 200_000), named["python-start"]):
+            yield Study("verify", workload, [record, verify, tools.sha256sum()])
+    if "scaling" in sections:
+        for times in (1, 10):
+            for workload in (
+                weather(f"weather {times}x", 100 * times),
+                dd(f"dd {times}x", 70_000 * times),
+            ):
+                yield Study("scaling", workload, [record, tools.replay(pinball), verify])
