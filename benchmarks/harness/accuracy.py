@@ -49,12 +49,16 @@ def region_errors(trial: Trial, pinball: str) -> dict[str, Any]:
     return figures
 
 
+def unversioned(symbol: str) -> str:
+    return symbol.partition("@")[0]
+
+
 def callgrind_self_counts(path: Path) -> Counter[str]:
     counts: Counter[str] = Counter()
     function, after_call = "", False
     for line in path.read_text(errors="replace").splitlines():
         if line.startswith("fn="):
-            function = line.removeprefix("fn=")
+            function = unversioned(line.removeprefix("fn="))
         elif line[:1].isdigit() and not after_call:  # after `calls=` stands the callee's cost
             counts[function] += sum(map(int, line.split()[1:2]))
         after_call = line.startswith("calls=")
@@ -67,7 +71,7 @@ def profile_counts(trial: Trial) -> dict[str, Any]:
     report = last_json_object(trial.stdout["profile"])
     ours: Counter[str] = Counter()
     for function in report["functions"]:
-        ours[function["name"]] += function["self"]
+        ours[unversioned(function["name"])] += function["self"]
     named = [name for name, _ in theirs.most_common() if not name.startswith("0x")]
     counts = {"(all)": {"pinball": report["instructions"], "callgrind": theirs.total()}}
     for name in named[:COMPARED_FUNCTIONS]:
