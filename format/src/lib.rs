@@ -7,6 +7,43 @@ extern crate alloc;
 
 pub mod digest;
 pub mod event;
+pub mod limits;
 pub mod text;
+pub mod tracker;
 pub mod units;
 pub mod wire;
+
+#[cfg(feature = "std")]
+mod address;
+#[cfg(feature = "std")]
+mod compression;
+#[cfg(feature = "std")]
+mod frame;
+#[cfg(feature = "std")]
+mod manifest;
+#[cfg(feature = "std")]
+mod name;
+#[cfg(feature = "std")]
+mod problem;
+#[cfg(feature = "std")]
+mod read;
+#[cfg(feature = "std")]
+mod summary;
+#[cfg(feature = "std")]
+mod verify;
+#[cfg(feature = "std")]
+mod write;
+
+pub use self::tracker::Tracker;
+#[cfg(feature = "std")]
+pub use self::{
+    compression::Compression,
+    manifest::{
+        Cause, Cpu, Exit, FORMAT_VERSION, FileRecord, Header, Manifest, Note, Process, Region, Stop,
+    },
+    name::FileName,
+    problem::{Code, OpenError, Problem},
+    read::{EventReader, ObjectInfo, PageStore, Pinball},
+    verify::{Report, check_files, verify},
+    write::{WriteError, WriteOptions, Writer},
+};

@@ -1,0 +1,44 @@
+//! The names of a pinball's files.
+
+use std::fmt;
+
+/// A file of a pinball. No other name is ever opened, so none leads out of the directory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum FileName {
+    /// `manifest.json`
+    Manifest,
+    /// `manifest.next`: holds the space for the final manifest, and then becomes it.
+    NextManifest,
+    /// `pages`
+    Pages,
+    /// `N.events`
+    Events(u32),
+    /// `N.address`
+    Address(u32),
+}
+
+impl FileName {
+    /// The file that has exactly this name.
+    pub fn parse(name: &str) -> Option<Self> {
+        let file = match name.split_once('.') {
+            None => Self::Pages,
+            Some((_, "json")) => Self::Manifest,
+            Some((_, "next")) => Self::NextManifest,
+            Some((number, "events")) => Self::Events(number.parse().ok()?),
+            Some((number, _)) => Self::Address(number.parse().ok()?),
+        };
+        (file.to_string() == name).then_some(file)
+    }
+}
+
+impl fmt::Display for FileName {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Manifest => out.write_str("manifest.json"),
+            Self::NextManifest => out.write_str("manifest.next"),
+            Self::Pages => out.write_str("pages"),
+            Self::Events(stream) => write!(out, "{stream}.events"),
+            Self::Address(process) => write!(out, "{process}.address"),
+        }
+    }
+}

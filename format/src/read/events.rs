@@ -1,0 +1,62 @@
+//! Reading one stream.
+
+use super::framed::{FIRST_FRAME, FramedFile};
+use crate::event::Event;
+use crate::problem::{Code, Problem};
+use crate::wire;
+
+/// Reads a stream from its start, a frame or an event at a time.
+pub struct EventReader {
+    file: FramedFile,
+    /// The positions of the frame in `raw`, and of the one after it.
+    current: u64,
+    next: u64,
+    scratch: Vec<u8>,
+    raw: Vec<u8>,
+    /// How much of `raw` has been handed out.
+    used: usize,
+}
+
+impl EventReader {
+    pub(super) fn new(file: FramedFile) -> Self {
+        let (current, next) = (FIRST_FRAME, FIRST_FRAME);
+        Self { file, current, next, scratch: Vec::new(), raw: Vec::new(), used: 0 }
+    }
+
+    /// Whether there are more events.
+    #[inline]
+    fn fill(&mut self) -> Result<bool, Problem> {
+        while self.used == self.raw.len() {
+            let Some(frame) = self.file.next(self.next)? else { return Ok(false) };
+            let unpacked = self.file.body(&frame, &mut self.scratch, &mut self.raw);
+            self.used = 0;
+            unpacked.inspect_err(|_| self.raw.clear())?;
+            (self.current, self.next) = (frame.position, frame.end());
+        }
+        Ok(true)
+    }
+
+    /// The next frame's encoded events. Every good frame comes before any error does, and a file
+    /// that is shorter or longer than the manifest says ends in an error.
+    pub fn next_frame(&mut self) -> Result<Option<&[u8]>, Problem> {
+        if !self.fill()? {
+            return Ok(None);
+        }
+        let start = std::mem::replace(&mut self.used, self.raw.len());
+        Ok(Some(&self.raw[start..]))
+    }
+
+    /// The next event.
+    #[inline]
+    pub fn next_event(&mut self) -> Result<Option<Event<'_>>, Problem> {
+        if !self.fill()? {
+            return Ok(None);
+        }
+        let (event, length) = wire::decode(&self.raw[self.used..]).map_err(|error| {
+            let what = format!("holds a garbled event ({error})");
+            self.file.problem(Code::Malformed, self.current, what)
+        })?;
+        self.used += length;
+        Ok(Some(event))
+    }
+}

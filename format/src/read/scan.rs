@@ -1,0 +1,87 @@
+//! Reading every stream to its end, or to its first fault.
+
+use super::{PageStore, Pinball};
+use crate::event::{Event, Kind};
+use crate::limits::MAX_PROCESSES;
+use crate::manifest::Note;
+use crate::name::FileName;
+use crate::problem::{Code, Problem};
+use crate::summary::{Notes, StreamSummary, Summary};
+
+pub struct Scan {
+    pub summary: Summary,
+    pub notes: Vec<Note>,
+    /// What cut a stream's reading short.
+    pub faults: Vec<Problem>,
+    /// For each stream that has one, its first reference to pages that are not stored.
+    pub dangling: Vec<Problem>,
+}
+
+struct Scanner<'a> {
+    pinball: &'a Pinball,
+    /// `None` if the store is damaged, which explains whatever it lacks.
+    pages: Option<&'a PageStore>,
+    notes: Notes,
+    dangling: Vec<Problem>,
+}
+
+impl Scan {
+    pub fn of(pinball: &Pinball) -> Self {
+        let pages = pinball.pages().ok().filter(|pages| pages.damage().is_none());
+        let mut scanner = Scanner { pinball, pages, notes: Notes::default(), dangling: Vec::new() };
+        let (mut streams, mut faults, mut members) = (Vec::new(), Vec::new(), 0);
+        for &stream in &pinball.streams {
+            let mut summary = StreamSummary::new(stream);
+            faults.extend(scanner.read(&mut summary).err());
+            members += summary.members.len();
+            // A child is a member of its parent's stream, and of its own.
+            if members > 2 * MAX_PROCESSES {
+                let what = format!("passes the limit of {MAX_PROCESSES} processes");
+                faults.push(Problem::new(Code::OverLimit, FileName::Events(stream), what));
+                break;
+            }
+            streams.push(summary);
+        }
+        let Scanner { notes, dangling, .. } = scanner;
+        Self { summary: Summary::join(streams), notes: notes.to_list(), faults, dangling }
+    }
+}
+
+impl Scanner<'_> {
+    fn read(&mut self, summary: &mut StreamSummary) -> Result<(), Problem> {
+        let name = FileName::Events(summary.owner);
+        let mut reader = self.pinball.events(summary.owner)?;
+        let mut pages = self.pages;
+        let mut ordinal = 0u64;
+        while let Some(event) = reader.next_event()? {
+            summary.follow(&event).map_err(|disorder| {
+                let what = format!("has an event (number {ordinal}) that {disorder}");
+                Problem::new(Code::BadEvents, name, what)
+            })?;
+            if let Kind::Note { topic, text } = event.kind {
+                self.notes.add(topic, text);
+            }
+            if let Some(address) = pages.and_then(|pages| unstored(&event, pages)) {
+                let what = format!("lacks what event {ordinal} of {name} puts at {address:#x}");
+                self.dangling.push(Problem::new(Code::PagesMismatch, FileName::Pages, what));
+                pages = None;
+            }
+            ordinal += 1;
+        }
+        Ok(())
+    }
+}
+
+/// The address for which an event needs pages that are not there.
+#[inline]
+fn unstored(event: &Event, pages: &PageStore) -> Option<u64> {
+    match event.kind {
+        Kind::Map { range, source: Some(source), .. } => {
+            (!pages.contains(source.object)).then_some(range.start)
+        }
+        Kind::Load { range, source } => {
+            (!pages.covers(source.object, source.offset, range.length)).then_some(range.start)
+        }
+        _ => None,
+    }
+}

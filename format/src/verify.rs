@@ -1,0 +1,171 @@
+//! Finding all that is wrong with a pinball.
+
+use std::collections::BTreeSet;
+use std::io::BufReader;
+use std::path::Path;
+use std::thread;
+
+use crate::event::Topic;
+use crate::manifest::{Exit, FileRecord, Manifest, Process};
+use crate::name::FileName;
+use crate::problem::{Code, OpenError, Problem};
+use crate::read::framed::FramedFile;
+use crate::read::{Pinball, Scan, files};
+use crate::summary::status_fits;
+
+/// Large enough for BLAKE3's widest code, and small enough to stay in the cache.
+const HASH_BUFFER_BYTES: usize = 256 << 10;
+
+/// What `verify` found.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Report {
+    /// Whether there is no problem. The program may still have failed: see `exit`.
+    pub complete: bool,
+    /// The first process's status, if it was recorded.
+    pub exit: Option<Exit>,
+    /// The instructions that were recorded, over all processes.
+    pub instructions: u64,
+    /// All that is wrong.
+    pub problems: Vec<Problem>,
+}
+
+/// Reads all of a pinball, and checks both its bytes and their meaning.
+///
+/// # Errors
+/// Only [`OpenError::NotAPinball`]: damage to the manifest is one more problem in the report.
+pub fn verify(dir: &Path) -> Result<Report, OpenError> {
+    match Pinball::open(dir) {
+        Ok(pinball) => Ok(verify_open(&pinball)),
+        Err(OpenError::Damaged { problem, .. }) => {
+            let readable = problem.code != Code::NewerFormat;
+            let mut problems = vec![problem];
+            if let Some(rest) = Pinball::salvage(dir).filter(|_| readable) {
+                problems.extend(find_damage(&rest));
+                problems.extend(empty_address_files(dir));
+            }
+            Ok(Report { problems, ..Report::default() })
+        }
+        Err(error) => Err(error),
+    }
+}
+
+fn verify_open(pinball: &Pinball) -> Report {
+    let mut damage = find_damage(pinball);
+    let manifest = pinball.manifest();
+    if manifest.is_finished() {
+        damage.extend(check_meaning(pinball, &damage));
+    } else {
+        // Half a frame is what a recorder that is cut off leaves, and it is already reported.
+        damage.retain(|problem| problem.code != Code::Truncated);
+    }
+    let problems = [manifest.shortcomings(), damage].concat();
+    let (exit, instructions) = (manifest.exit, manifest.instructions());
+    Report { complete: problems.is_empty(), exit, instructions, problems }
+}
+
+/// The first fault of each file.
+fn find_damage(pinball: &Pinball) -> Vec<Problem> {
+    let check_pages = || pinball.pages().and_then(|pages| pages.check_bodies()).err();
+    let (mut problems, pages) = thread::scope(|scope| {
+        let hashes = thread::Builder::new().spawn_scoped(scope, || check_files(pinball));
+        let pages = thread::Builder::new().spawn_scoped(scope, check_pages);
+        pinball.scan();
+        (join_or(hashes, || check_files(pinball)), join_or(pages, check_pages))
+    });
+    let named: BTreeSet<_> = problems.iter().map(|problem| problem.file.clone()).collect();
+    let faults = pages.iter().chain(&pinball.scan().faults);
+    problems.extend(faults.filter(|fault| !named.contains(&fault.file)).cloned());
+    problems
+}
+
+/// A thread's result; or the same work, done here, if there was no thread to be had.
+fn join_or<T>(
+    thread: std::io::Result<thread::ScopedJoinHandle<'_, T>>,
+    work: impl FnOnce() -> T,
+) -> T {
+    match thread {
+        Ok(thread) => thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
+        Err(_) => work(),
+    }
+}
+
+fn empty_address_files(dir: &Path) -> impl Iterator<Item = Problem> {
+    let is_empty = |&name: &FileName| {
+        matches!(name, FileName::Address(_)) && matches!(files::open(dir, name), Ok((_, 0)))
+    };
+    let empty = files::list(dir).unwrap_or_default().into_iter().filter(is_empty);
+    empty.map(|name| Problem::new(Code::EmptyAddressFile, name, "is empty"))
+}
+
+/// Checks that each file in the manifest is there, with its size and its hash. It unpacks nothing.
+/// Whether the recording itself was complete is for [`Manifest::shortcomings`] to say.
+pub fn check_files(pinball: &Pinball) -> Vec<Problem> {
+    let files = pinball.stored.files.iter();
+    let named = files.filter_map(|(name, record)| Some((FileName::parse(name)?, record)));
+    named.filter_map(|(name, record)| check_file(pinball, name, record).err()).collect()
+}
+
+fn check_file(pinball: &Pinball, name: FileName, record: &FileRecord) -> Result<(), Problem> {
+    if matches!(name, FileName::Pages | FileName::Events(_)) {
+        FramedFile::open(pinball.path(), name, &pinball.stored)?;
+    }
+    let (file, size) = files::open(pinball.path(), name)?;
+    files::check_size(name, size, record)?;
+    let mut hasher = blake3::Hasher::new();
+    let buffer_bytes = size.min(HASH_BUFFER_BYTES as u64) as usize;
+    std::io::copy(&mut BufReader::with_capacity(buffer_bytes, file), &mut hasher)
+        .map_err(|error| Problem::io(name, &error))?;
+    files::check_hash(name, hasher.finalize(), record)
+}
+
+/// Compares the files with each other, leaving out what `damage` already explains.
+fn check_meaning(pinball: &Pinball, damage: &[Problem]) -> Vec<Problem> {
+    let (manifest, scan) = (&pinball.stored, pinball.scan());
+    let mut problems = scan.dangling.clone();
+    if !scan.faults.is_empty() {
+        return problems;
+    }
+    for (stream, what) in scan.summary.misfits() {
+        problems.push(Problem::new(Code::BadEvents, FileName::Events(stream), what));
+    }
+    let contradiction = contradiction(manifest, scan);
+    problems.extend(
+        contradiction.map(|it| Problem::new(Code::SummaryMismatch, FileName::Manifest, it)),
+    );
+    let damaged: BTreeSet<_> = damage.iter().map(|problem| &problem.file).collect();
+    for &Process { index, .. } in &manifest.processes {
+        if !damaged.contains(&FileName::Address(index).to_string()) {
+            problems.extend(check_addresses(pinball, index).err());
+        }
+    }
+    problems
+}
+
+fn check_addresses(pinball: &Pinball, process: u32) -> Result<(), Problem> {
+    if pinball.address_ranges(process)? == pinball.scan().summary.address_ranges(process) {
+        return Ok(());
+    }
+    let what = "does not list the ranges that the events map";
+    Err(Problem::new(Code::PagesMismatch, FileName::Address(process), what))
+}
+
+/// What the manifest says that the events do not.
+fn contradiction(manifest: &Manifest, scan: &Scan) -> Option<String> {
+    let found = scan.summary.processes(&manifest.header.command, manifest.exit, true);
+    let listed = &manifest.processes;
+    if found.len() != listed.len() {
+        return Some(format!(
+            "lists {} processes, but the events have {}",
+            listed.len(),
+            found.len()
+        ));
+    }
+    if let Some((process, _)) = listed.iter().zip(&found).find(|(listed, found)| listed != found) {
+        return Some(format!("and the events disagree about process {}", process.index));
+    }
+    if manifest.complete && scan.notes.iter().any(|note| note.topic == Topic::Lost) {
+        return Some("says complete, but the events note a loss".into());
+    }
+    let fits = listed.first().is_some_and(|first| status_fits(manifest.exit, first));
+    (manifest.complete && !fits).then(|| "has another exit status than the events".into())
+}

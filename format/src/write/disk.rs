@@ -1,0 +1,70 @@
+//! The writer's only way to the file system, so that tests can fail each operation in turn.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use rustix::fs::{Mode, OFlags};
+
+use crate::name::FileName;
+
+/// Up to this many files are synced one by one, which spares us other programs' dirty pages.
+const FEW_FILES: usize = 24;
+
+pub trait Disk: Send {
+    /// Writes at `position`. A write at 0 creates the file if need be.
+    fn write(&mut self, file: FileName, position: u64, bytes: &[u8]) -> io::Result<()>;
+    fn truncate(&mut self, file: FileName, length: u64) -> io::Result<()>;
+    /// Makes these files and the directory durable.
+    fn sync(&mut self, files: &[FileName]) -> io::Result<()>;
+    fn rename(&mut self, from: FileName, to: FileName) -> io::Result<()>;
+    fn free_space(&self) -> io::Result<u64>;
+}
+
+/// Holds the directory open, so that it may be moved meanwhile, and no file: there may be thousands.
+pub struct Directory(File);
+
+impl Directory {
+    pub fn open(path: &Path) -> io::Result<Self> {
+        File::open(path).map(Self)
+    }
+
+    fn file(&self, file: FileName, flags: OFlags) -> io::Result<File> {
+        let flags = flags | OFlags::WRONLY | OFlags::CLOEXEC | OFlags::NOFOLLOW;
+        Ok(rustix::fs::openat(&self.0, file.to_string(), flags, Mode::RUSR | Mode::WUSR)?.into())
+    }
+}
+
+impl Disk for Directory {
+    fn write(&mut self, file: FileName, position: u64, bytes: &[u8]) -> io::Result<()> {
+        let flags = if position == 0 { OFlags::CREATE } else { OFlags::empty() };
+        self.file(file, flags)?.write_all_at(bytes, position)
+    }
+
+    fn truncate(&mut self, file: FileName, length: u64) -> io::Result<()> {
+        self.file(file, OFlags::empty())?.set_len(length)
+    }
+
+    fn sync(&mut self, files: &[FileName]) -> io::Result<()> {
+        #[cfg(target_os = "linux")]
+        if files.len() > FEW_FILES {
+            return Ok(rustix::fs::syncfs(&self.0)?);
+        }
+        files.iter().try_for_each(|&file| self.file(file, OFlags::empty())?.sync_data())?;
+        match self.0.sync_all() {
+            // Some network file systems cannot sync a directory.
+            Err(error) if error.kind() == io::ErrorKind::InvalidInput => Ok(()),
+            result => result,
+        }
+    }
+
+    fn rename(&mut self, from: FileName, to: FileName) -> io::Result<()> {
+        Ok(rustix::fs::renameat(&self.0, from.to_string(), &self.0, to.to_string())?)
+    }
+
+    fn free_space(&self) -> io::Result<u64> {
+        let space = rustix::fs::fstatvfs(&self.0)?;
+        Ok(space.f_bavail.saturating_mul(space.f_frsize))
+    }
+}

@@ -1,0 +1,232 @@
+//! Writing a pinball, so that every prefix of it is usable and every way to fail is named.
+
+mod claim;
+mod disk;
+mod finish;
+mod sink;
+mod store;
+mod streams;
+
+use std::fmt::Display;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use self::disk::{Directory, Disk};
+use self::sink::{Growing, Sink};
+use self::store::StoreWriter;
+use self::streams::StreamsWriter;
+use crate::compression::{Compression, Packer};
+use crate::event::{Event, ObjectId, Source, Topic};
+use crate::frame::Preamble;
+use crate::manifest::{FORMAT_VERSION, Header, Manifest, Stop};
+use crate::name::FileName;
+use crate::wire;
+
+/// What a manifest needs, beyond the first one, to say why the writer stopped.
+const ROOM_FOR_STOP: usize = 1024;
+
+/// How to write a pinball.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct WriteOptions {
+    /// How to compress it.
+    pub compression: Compression,
+    /// Stop before its files pass this many bytes.
+    pub max_size: Option<u64>,
+    /// Replace a pinball that is in the way.
+    pub force: bool,
+}
+
+/// Why a pinball could not be written.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum WriteError {
+    /// Something is in the way.
+    #[error("{dir} exists; choose another name with -o, or replace a pinball with --force")]
+    Exists {
+        /// Where.
+        dir: PathBuf,
+    },
+    /// Something is in the way that `force` does not replace.
+    #[error("{dir} {reason}, and --force replaces only a pinball; choose another name with -o")]
+    NotAPinball {
+        /// Where.
+        dir: PathBuf,
+        /// What it is.
+        reason: String,
+    },
+    /// The directory or its first files could not be made.
+    #[error("cannot create {dir}: {cause}; choose a place that you can write to with -o")]
+    Create {
+        /// Where.
+        dir: PathBuf,
+        /// Why not.
+        cause: String,
+    },
+    /// A write failed. What came before it is usable.
+    #[error("{}", .0.problem())]
+    Stopped(Stop),
+}
+
+impl WriteError {
+    fn create(dir: &Path, cause: impl Display) -> Self {
+        Self::Create { dir: dir.into(), cause: cause.to_string() }
+    }
+}
+
+/// Writes one pinball. After a failure, every call returns the same error and writes nothing, but
+/// [`Writer::finish`] still says in the manifest what happened.
+///
+/// The caller ignores `SIGXFSZ`, or the file size limit kills it before it sees the error.
+pub struct Writer {
+    dir: PathBuf,
+    manifest: Manifest,
+    sink: Sink,
+    store: StoreWriter,
+    streams: StreamsWriter,
+    /// The bytes held for the final manifest.
+    reserved: u64,
+    encoded: Vec<u8>,
+}
+
+impl Writer {
+    /// Makes `dir`, private to its owner, with a manifest that says "incomplete".
+    pub fn create(dir: &Path, header: Header, options: WriteOptions) -> Result<Self, WriteError> {
+        Self::create_on(dir, header, options, |directory| Box::new(directory))
+    }
+
+    fn create_on(
+        dir: &Path,
+        header: Header,
+        options: WriteOptions,
+        disk: impl FnOnce(Directory) -> Box<dyn Disk>,
+    ) -> Result<Self, WriteError> {
+        claim::claim(dir, options.force)?;
+        Directory::open(dir)
+            .and_then(|directory| Self::begin(dir, header, options, disk(directory)))
+            .map_err(|error| {
+                // The first error is the one to report.
+                let _ = claim::remove(dir);
+                WriteError::create(dir, error)
+            })
+    }
+
+    fn begin(
+        dir: &Path,
+        header: Header,
+        options: WriteOptions,
+        disk: Box<dyn Disk>,
+    ) -> io::Result<Self> {
+        let mut random = [0; 16];
+        getrandom::fill(&mut random).map_err(io::Error::other)?;
+        let id = format!("{:032x}", u128::from_le_bytes(random));
+        let mut sink = Sink::new(disk, id.clone(), Packer::new(options.compression)?);
+        let preamble = Preamble::new(&id, FileName::Pages);
+        let manifest =
+            Manifest { format_version: FORMAT_VERSION, id, header, ..Default::default() };
+        let first = manifest.to_bytes();
+        let reserve = vec![b' '; first.len() + ROOM_FOR_STOP];
+        let mut store = StoreWriter::new();
+        sink.append(&mut Growing::new(FileName::Manifest), &first)
+            .and_then(|()| sink.append(&mut Growing::new(FileName::NextManifest), &reserve))
+            .and_then(|()| sink.append(&mut store.file, &preamble.0))
+            .map_err(|stop| io::Error::other(stop.detail))?;
+        // Even the smallest limit leaves a pinball that says why it is empty.
+        sink.max_size = options.max_size;
+        Ok(Self {
+            dir: dir.into(),
+            manifest,
+            sink,
+            store,
+            streams: StreamsWriter::default(),
+            reserved: (first.len() + reserve.len()) as u64,
+            encoded: Vec::new(),
+        })
+    }
+
+    /// Does `step` unless one has failed before, and remembers if it fails.
+    fn attempt<T>(
+        &mut self,
+        step: impl FnOnce(&mut Self) -> Result<T, Stop>,
+    ) -> Result<T, WriteError> {
+        if let Some(stop) = &self.manifest.stopped {
+            return Err(WriteError::Stopped(stop.clone()));
+        }
+        step(self).map_err(|stop| {
+            let stop = Stop { reached: self.streams.reached(), ..stop };
+            self.manifest.stopped = Some(stop.clone());
+            WriteError::Stopped(stop)
+        })
+    }
+
+    /// Appends whole, wire-encoded events to a stream.
+    pub fn append_events(&mut self, stream: u32, encoded: &[u8]) -> Result<(), WriteError> {
+        self.attempt(|this| this.streams.append(&mut this.sink, stream, encoded))
+    }
+
+    /// Appends one event to a stream.
+    pub fn append(&mut self, stream: u32, event: &Event) -> Result<(), WriteError> {
+        self.encoded.clear();
+        wire::encode(event, &mut self.encoded);
+        self.attempt(|this| this.streams.append(&mut this.sink, stream, &this.encoded))
+    }
+
+    /// The stream's process is gone. If it has logged no end, SIGKILL was its end.
+    pub fn close_stream(&mut self, stream: u32) -> Result<(), WriteError> {
+        self.attempt(|this| this.streams.close(&mut this.sink, stream))
+    }
+
+    /// Says that an object is a file. A repeat is ignored.
+    pub fn describe_object(
+        &mut self,
+        id: ObjectId,
+        path: &[u8],
+        size: u64,
+    ) -> Result<(), WriteError> {
+        self.attempt(|this| this.store.describe(&mut this.sink, id, path, size))
+    }
+
+    /// Whether a piece that starts at `offset` is stored.
+    pub fn has_piece(&self, id: ObjectId, offset: u64) -> bool {
+        self.store.has_piece(id, offset)
+    }
+
+    /// Stores up to 1 MiB of an object, at once. Pieces never overlap; a repeat is ignored.
+    pub fn store_piece(
+        &mut self,
+        id: ObjectId,
+        offset: u64,
+        bytes: &[u8],
+    ) -> Result<(), WriteError> {
+        self.attempt(|this| this.store.store(&mut this.sink, Source { object: id, offset }, bytes))
+    }
+
+    /// Writes all events so far to their files.
+    pub fn flush(&mut self) -> Result<(), WriteError> {
+        self.attempt(|this| this.streams.flush(&mut this.sink))
+    }
+
+    /// The size of the files so far.
+    pub fn bytes_written(&self) -> u64 {
+        self.sink.written
+    }
+
+    /// The bytes that are free on the pinball's disk, if it will say.
+    pub fn free_space(&self) -> Option<u64> {
+        self.sink.disk.free_space().ok()
+    }
+
+    /// Adds a note that is in no stream. [`Topic::Lost`] makes the pinball incomplete.
+    pub fn note(&mut self, topic: Topic, text: &str) {
+        self.streams.notes.add(topic, text);
+    }
+
+    /// Replaces the header's region, for a recording whose extent is known only at its end.
+    pub fn set_region(&mut self, region: crate::manifest::Region) {
+        self.manifest.header.region = Some(region);
+    }
+
+    /// Removes all that was written.
+    pub fn abandon(self) {
+        // The caller is already reporting why; what stays behind says "incomplete".
+        let _ = claim::remove(&self.dir);
+    }
+}

@@ -1,0 +1,109 @@
+//! Frames and whole files on their way to the disk, within the size limit.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use super::disk::Disk;
+use crate::compression::Packer;
+use crate::frame::{Body, Preamble};
+use crate::manifest::{Cause, FileRecord, Stop};
+use crate::name::FileName;
+use crate::units::show_size;
+
+/// A file that is still growing.
+pub struct Growing {
+    name: FileName,
+    length: u64,
+    hasher: blake3::Hasher,
+}
+
+impl Growing {
+    pub fn new(name: FileName) -> Self {
+        Self { name, length: 0, hasher: blake3::Hasher::new() }
+    }
+}
+
+pub struct Sink {
+    pub disk: Box<dyn Disk>,
+    pub id: String,
+    pub written: u64,
+    /// The files that have stopped growing.
+    pub closed: BTreeMap<FileName, FileRecord>,
+    pub max_size: Option<u64>,
+    packer: Packer,
+    frame: Vec<u8>,
+}
+
+impl Stop {
+    pub(super) fn new(cause: Cause, file: FileName, detail: impl Into<String>) -> Self {
+        Self { cause, file: file.to_string(), detail: detail.into(), reached: 0 }
+    }
+
+    pub(super) fn io(file: FileName, error: &io::Error) -> Self {
+        let (cause, detail) = match error.kind() {
+            io::ErrorKind::StorageFull => (Cause::DiskFull, "the disk is full".into()),
+            io::ErrorKind::QuotaExceeded => (Cause::DiskFull, "the disk quota is used up".into()),
+            io::ErrorKind::FileTooLarge => {
+                (Cause::SizeLimit, "it reached the file size limit (ulimit -f)".into())
+            }
+            _ => (Cause::WriteFailed, error.to_string()),
+        };
+        Self::new(cause, file, detail)
+    }
+}
+
+impl Sink {
+    pub fn new(disk: Box<dyn Disk>, id: String, packer: Packer) -> Self {
+        let closed = BTreeMap::new();
+        Self { disk, id, written: 0, closed, max_size: None, packer, frame: Vec::new() }
+    }
+
+    /// Fails if so many more bytes would pass `--max-size`.
+    pub fn admit(&self, file: FileName, bytes: u64) -> Result<(), Stop> {
+        match self.max_size {
+            Some(limit) if self.written + bytes > limit => {
+                let detail = format!("the pinball reached its --max-size of {}", show_size(limit));
+                Err(Stop::new(Cause::SizeLimit, file, detail))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn append(&mut self, file: &mut Growing, bytes: &[u8]) -> Result<(), Stop> {
+        self.admit(file.name, bytes.len() as u64)?;
+        if let Err(error) = self.disk.write(file.name, file.length, bytes) {
+            // Readers cope with half a frame, but its space may be needed for the manifest.
+            let _ = self.disk.truncate(file.name, file.length);
+            return Err(Stop::io(file.name, &error));
+        }
+        file.hasher.update(bytes);
+        file.length += bytes.len() as u64;
+        self.written += bytes.len() as u64;
+        Ok(())
+    }
+
+    /// Appends a frame, after the preamble if it is the first. Returns the frame's position.
+    pub fn frame(&mut self, file: &mut Growing, label: &[u8], raw: &[u8]) -> Result<u64, Stop> {
+        let preamble = Preamble::new(&self.id, file.name);
+        let mut frame = std::mem::take(&mut self.frame);
+        frame.clear();
+        if file.length == 0 {
+            frame.extend(preamble.0);
+        }
+        let position = file.length + frame.len() as u64;
+        let (compression, stored) =
+            self.packer.pack(raw).map_err(|error| Stop::io(file.name, &error))?;
+        let body = Body { compression, stored, raw_length: raw.len() };
+        preamble.seal(position, label, body, &mut frame);
+        self.append(file, &frame)?;
+        self.frame = frame;
+        Ok(position)
+    }
+
+    pub fn close(&mut self, file: &Growing) {
+        if file.length != 0 {
+            let blake3 = file.hasher.finalize().to_string();
+            self.closed.insert(file.name, FileRecord { bytes: file.length, blake3 });
+        }
+    }
+}

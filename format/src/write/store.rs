@@ -1,0 +1,98 @@
+//! Writing the page store.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use super::sink::{Growing, Sink};
+use crate::event::{ObjectId, Source};
+use crate::frame::Entry;
+use crate::limits::{MAX_PATH_BYTES, MAX_PIECE_BYTES, MAX_STORE_ENTRIES};
+use crate::manifest::{Cause, Stop};
+use crate::name::FileName;
+use crate::wire;
+
+pub struct StoreWriter {
+    pub file: Growing,
+    described: HashSet<ObjectId>,
+    /// Where each piece ends, by where it starts.
+    pieces: BTreeMap<(ObjectId, u64), u64>,
+    /// The position of the frame that holds each content.
+    frames: HashMap<blake3::Hash, u64>,
+}
+
+impl StoreWriter {
+    pub fn new() -> Self {
+        Self {
+            file: Growing::new(FileName::Pages),
+            described: HashSet::new(),
+            pieces: BTreeMap::new(),
+            frames: HashMap::new(),
+        }
+    }
+
+    pub fn has_piece(&self, object: ObjectId, offset: u64) -> bool {
+        self.pieces.contains_key(&(object, offset))
+    }
+
+    pub fn describe(
+        &mut self,
+        sink: &mut Sink,
+        object: ObjectId,
+        path: &[u8],
+        size: u64,
+    ) -> Result<(), Stop> {
+        if !self.described.contains(&object) {
+            let path = &path[..path.len().min(MAX_PATH_BYTES)];
+            self.write(sink, &Entry::File { object, size, path }, &[])?;
+            self.described.insert(object);
+        }
+        Ok(())
+    }
+
+    pub fn store(&mut self, sink: &mut Sink, at: Source, bytes: &[u8]) -> Result<(), Stop> {
+        if bytes.is_empty() || self.has_piece(at.object, at.offset) {
+            return Ok(());
+        }
+        let end = self.end_of_new_piece(at, bytes.len()).ok_or_else(|| {
+            Stop::new(
+                Cause::WriteFailed,
+                FileName::Pages,
+                "a piece is too long or overlaps another",
+            )
+        })?;
+        if is_zero(bytes) {
+            self.write(sink, &Entry::Zeros { at, length: bytes.len() as u32 }, &[])?;
+        } else {
+            let hash = blake3::hash(bytes);
+            if let Some(&frame) = self.frames.get(&hash) {
+                self.write(sink, &Entry::Repeat { at, frame }, &[])?;
+            } else {
+                let frame = self.write(sink, &Entry::Piece(at), bytes)?;
+                self.frames.insert(hash, frame);
+            }
+        }
+        self.pieces.insert((at.object, at.offset), end);
+        Ok(())
+    }
+
+    fn end_of_new_piece(&self, at: Source, length: usize) -> Option<u64> {
+        let end = at.offset.checked_add(length as u64)?;
+        let before_end = self.pieces.range((at.object, 0)..(at.object, end)).next_back();
+        let overlaps = before_end.is_some_and(|(_, &other_end)| other_end > at.offset);
+        (length <= MAX_PIECE_BYTES && !overlaps).then_some(end)
+    }
+
+    fn write(&mut self, sink: &mut Sink, entry: &Entry, body: &[u8]) -> Result<u64, Stop> {
+        if self.described.len() + self.pieces.len() >= MAX_STORE_ENTRIES {
+            let detail = format!("it reached the format's limit of {MAX_STORE_ENTRIES} entries");
+            return Err(Stop::new(Cause::SizeLimit, FileName::Pages, detail));
+        }
+        let mut label = Vec::new();
+        wire::encode(entry, &mut label);
+        sink.frame(&mut self.file, &label, body)
+    }
+}
+
+fn is_zero(bytes: &[u8]) -> bool {
+    // An early exit inside a chunk would keep the loop from being vectorised.
+    bytes.chunks(256).all(|chunk| chunk.iter().fold(0, |bits, byte| bits | byte) == 0)
+}

@@ -1,0 +1,152 @@
+//! Writing the event streams, and keeping their summary.
+
+use std::collections::BTreeMap;
+
+use super::sink::{Growing, Sink};
+use crate::event::{Event, Kind, Topic};
+use crate::limits::{MAX_EVENT_BYTES, MAX_FRAME_BYTES, MAX_PROCESSES};
+use crate::manifest::{Cause, Stop};
+use crate::name::FileName;
+use crate::summary::{Notes, StreamSummary, Summary};
+use crate::wire;
+
+/// A frame is cut once it has this much, which leaves room for the event that crosses the line.
+const FRAME_BYTES: usize = MAX_FRAME_BYTES - MAX_EVENT_BYTES;
+/// All streams are flushed once they hold this much between them.
+const MAX_PENDING_BYTES: usize = 16 << 20;
+
+struct OpenStream {
+    file: Growing,
+    pending: Vec<u8>,
+    summary: StreamSummary,
+}
+
+#[derive(Default)]
+pub struct StreamsWriter {
+    pub notes: Notes,
+    open: BTreeMap<u32, Box<OpenStream>>,
+    closed: BTreeMap<u32, StreamSummary>,
+    pending_bytes: usize,
+    /// The lowest stream on disk, and its process's count at its last event there.
+    reached: Option<(u32, u64)>,
+}
+
+impl StreamsWriter {
+    pub fn reached(&self) -> u64 {
+        self.reached.map_or(0, |(_, count)| count)
+    }
+
+    pub fn append(&mut self, sink: &mut Sink, stream: u32, mut encoded: &[u8]) -> Result<(), Stop> {
+        while !encoded.is_empty() {
+            self.open_stream(stream)?;
+            let open = self.open.get_mut(&stream).expect("it was just opened");
+            let taken = open.take_events(encoded, &mut self.notes)?;
+            encoded = &encoded[taken..];
+            self.pending_bytes += taken;
+            if open.pending.len() >= FRAME_BYTES {
+                self.write_frame(sink, stream)?;
+            }
+        }
+        if self.pending_bytes > MAX_PENDING_BYTES {
+            self.flush(sink)?;
+        }
+        Ok(())
+    }
+
+    fn open_stream(&mut self, stream: u32) -> Result<(), Stop> {
+        let name = FileName::Events(stream);
+        if self.open.contains_key(&stream) {
+            return Ok(());
+        }
+        if self.closed.contains_key(&stream) {
+            return Err(Stop::new(Cause::WriteFailed, name, "events came after it was closed"));
+        }
+        if self.open.len() + self.closed.len() >= MAX_PROCESSES {
+            return Err(too_many_processes(name));
+        }
+        let summary = StreamSummary::new(stream);
+        let open = OpenStream { file: Growing::new(name), pending: Vec::new(), summary };
+        self.open.insert(stream, Box::new(open));
+        Ok(())
+    }
+
+    fn write_frame(&mut self, sink: &mut Sink, stream: u32) -> Result<(), Stop> {
+        let Some(open) = self.open.get_mut(&stream) else { return Ok(()) };
+        if open.pending.is_empty() {
+            return Ok(());
+        }
+        sink.frame(&mut open.file, &[], &open.pending)?;
+        self.pending_bytes -= open.pending.len();
+        open.pending.clear();
+        if self.reached.is_none_or(|(lowest, _)| stream <= lowest) {
+            self.reached = Some((stream, open.summary.tracker.count_of(stream).unwrap_or(0)));
+        }
+        Ok(())
+    }
+
+    /// Parents go first, so that a child on disk finds its fork there.
+    pub fn flush(&mut self, sink: &mut Sink) -> Result<(), Stop> {
+        for stream in self.open.keys().copied().collect::<Vec<_>>() {
+            self.write_frame(sink, stream)?;
+        }
+        self.open.values_mut().for_each(|open| open.pending = Vec::new());
+        Ok(())
+    }
+
+    pub fn close(&mut self, sink: &mut Sink, stream: u32) -> Result<(), Stop> {
+        let Some(open) = self.open.get(&stream) else { return Ok(()) };
+        let mut epitaph = Vec::new();
+        for kind in open.summary.epitaph() {
+            wire::encode(&Event { ran: 0, at_call: false, digest: None, kind }, &mut epitaph);
+        }
+        self.append(sink, stream, &epitaph)?;
+        self.write_frame(sink, stream)?;
+        if let Some(open) = self.open.remove(&stream) {
+            sink.close(&open.file);
+            self.closed.insert(stream, open.summary);
+        }
+        Ok(())
+    }
+
+    /// Closes every stream.
+    pub fn finish(&mut self, sink: &mut Sink) -> Result<Summary, Stop> {
+        while let Some(&stream) = self.open.keys().next() {
+            self.close(sink, stream)?;
+        }
+        Ok(Summary::join(std::mem::take(&mut self.closed).into_values()))
+    }
+}
+
+pub fn too_many_processes(file: FileName) -> Stop {
+    let detail = format!("the pinball reached the format's limit of {MAX_PROCESSES} processes");
+    Stop::new(Cause::SizeLimit, file, detail)
+}
+
+impl OpenStream {
+    /// Takes events until they or the frame's room run out, and returns how many bytes that was.
+    fn take_events(&mut self, encoded: &[u8], notes: &mut Notes) -> Result<usize, Stop> {
+        let name = FileName::Events(self.summary.owner);
+        let refuse = |detail: String| Stop::new(Cause::WriteFailed, name, detail);
+        let mut taken = 0;
+        while taken < encoded.len() && self.pending.len() + taken < FRAME_BYTES {
+            let (event, length) = wire::decode::<Event>(&encoded[taken..])
+                .map_err(|error| refuse(format!("an event is garbled ({error})")))?;
+            if length > MAX_EVENT_BYTES {
+                return Err(refuse(format!("an event has {length} bytes")));
+            }
+            // The event is kept all the same: `dump` can then show what went wrong.
+            if let Err(disorder) = self.summary.follow(&event) {
+                if self.summary.start.is_none() {
+                    return Err(refuse(format!("its first event {disorder}")));
+                }
+                notes.add(Topic::Lost, &format!("an event of {name} {disorder}"));
+            }
+            if let Kind::Note { topic, text } = event.kind {
+                notes.add(topic, text);
+            }
+            taken += length;
+        }
+        self.pending.extend_from_slice(&encoded[..taken]);
+        Ok(taken)
+    }
+}
