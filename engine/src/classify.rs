@@ -1,0 +1,151 @@
+//! What the translator needs to know about an instruction.
+
+use iced_x86::{Code, FlowControl, Instruction, Mnemonic, OpKind, Register};
+
+/// How an instruction is run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Class {
+    /// Copied as it is.
+    Plain,
+    Jump,
+    Branch,
+    /// `jrcxz` and the `loop` family, which have no long form.
+    ShortBranch,
+    Call,
+    IndirectJump,
+    IndirectCall,
+    Return,
+    Syscall,
+    /// Its result cannot be repeated, so our caller supplies it.
+    Unrepeatable,
+    /// The engine does its work.
+    Emulated,
+    /// It cannot be translated, and raises `SIGILL`.
+    Refused,
+}
+
+impl Class {
+    pub fn is_translated(self) -> bool {
+        !matches!(self, Self::Syscall | Self::Unrepeatable | Self::Emulated | Self::Refused)
+    }
+
+    pub fn falls_through(self) -> bool {
+        !matches!(self, Self::Jump | Self::IndirectJump | Self::Return)
+    }
+}
+
+/// Something about the guest's code that its user should be told.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Remark {
+    /// The instruction's result differs between Intel and AMD.
+    VendorSpecific(Mnemonic),
+    /// The instruction was made to raise `SIGILL`.
+    Refused(Mnemonic),
+}
+
+#[inline]
+pub(crate) fn classify(instruction: &Instruction) -> Class {
+    use Mnemonic::*;
+    if instruction.flow_control() != FlowControl::Next {
+        return classify_transfer(instruction);
+    }
+    match instruction.mnemonic() {
+        Cpuid | Rdtsc | Rdtscp | Rdrand | Rdseed | Rdpid | Rdpmc | Rdpru | Xgetbv | Lsl | Lar
+        | Sldt | Str | Smsw | Sgdt | Sidt => Class::Unrepeatable,
+        Pushf | Pushfq | Popf | Popfq | Wrfsbase | Wrgsbase | Rdgsbase | Fnstenv | Fnsave
+        | Fxsave | Fxsave64 | Xsave | Xsave64 | Xsavec | Xsavec64 | Xsaveopt | Xsaveopt64
+        | Xrstor | Xrstor64 => Class::Emulated,
+        Rdpkru | Wrpkru | Lfs | Lgs | Lss | Umonitor | Umwait | Tpause | Monitorx | Mwaitx => {
+            Class::Refused
+        }
+        Mov | Pop if matches!(instruction.op0_register(), Register::FS | Register::GS) => {
+            Class::Refused
+        }
+        _ => Class::Plain,
+    }
+}
+
+fn classify_transfer(instruction: &Instruction) -> Class {
+    match instruction.code() {
+        Code::Jmp_rel8_64 | Code::Jmp_rel32_64 => Class::Jump,
+        Code::Call_rel32_64 => Class::Call,
+        Code::Jmp_rm64 => Class::IndirectJump,
+        Code::Call_rm64 => Class::IndirectCall,
+        Code::Retnq | Code::Retnq_imm16 => Class::Return,
+        Code::Syscall if instruction.len() == 2 => Class::Syscall,
+        // The 32-bit system call: our caller answers it.
+        Code::Int_imm8 if instruction.immediate8() == 0x80 => Class::Unrepeatable,
+        Code::Int3 | Code::Int1 | Code::Int_imm8 | Code::Iretq => Class::Emulated,
+        _ if instruction.flow_control() == FlowControl::Exception => Class::Emulated,
+        _ if instruction.is_jcc_short_or_near() => Class::Branch,
+        _ if instruction.is_jcx_short() || instruction.is_loop() || instruction.is_loopcc() => {
+            Class::ShortBranch
+        }
+        _ => Class::Refused,
+    }
+}
+
+/// Whether it gives every status flag a value without reading one, and cannot fault. The logical
+/// instructions count: the manuals leave their AF undefined, but every CPU clears it.
+#[inline]
+pub(crate) fn kills_flags(instruction: &Instruction) -> bool {
+    use Mnemonic::*;
+    matches!(instruction.mnemonic(), Add | Sub | Cmp | Neg | Test | And | Or | Xor)
+        && instruction.op0_kind() != OpKind::Memory
+        && instruction.op1_kind() != OpKind::Memory
+}
+
+/// The general registers that it names, as bits. Of those that it uses without naming them, only
+/// `rbx` and `rbp` are included: the translator borrows none of the others for long.
+#[inline]
+pub(crate) fn named_registers(instruction: &Instruction) -> u16 {
+    use Mnemonic::*;
+    let named = [
+        instruction.op0_register(),
+        instruction.op1_register(),
+        instruction.op2_register(),
+        instruction.op3_register(),
+        instruction.memory_base(),
+        instruction.memory_index(),
+    ];
+    let implied = match instruction.mnemonic() {
+        Cmpxchg8b | Cmpxchg16b => 1 << 3,
+        Enter | Leave => 1 << 5,
+        _ => 0,
+    };
+    named.into_iter().filter_map(general_number).fold(implied, |bits, number| bits | 1 << number)
+}
+
+/// The number of the 64-bit register that `register` is a part of.
+#[inline]
+pub(crate) fn general_number(register: Register) -> Option<u8> {
+    register.is_gpr().then(|| register.full_register() as u8 - Register::RAX as u8)
+}
+
+pub(crate) fn uses_gs(instruction: &Instruction) -> bool {
+    instruction.segment_prefix() == Register::GS
+}
+
+#[inline]
+pub(crate) fn is_vendor_specific(mnemonic: Mnemonic) -> bool {
+    use Mnemonic::*;
+    matches!(
+        mnemonic,
+        Rcpps
+            | Rcpss
+            | Rsqrtps
+            | Rsqrtss
+            | Vrcpps
+            | Vrcpss
+            | Vrsqrtps
+            | Vrsqrtss
+            | Fsin
+            | Fcos
+            | Fsincos
+            | Fptan
+            | Fpatan
+            | F2xm1
+            | Fyl2x
+            | Fyl2xp1
+    )
+}

@@ -1,0 +1,235 @@
+//! The CPU that the guest is shown: the host's, with only the features that we can record.
+
+use alloc::string::String;
+use alloc::vec::Vec;
+use core::arch::x86_64::__cpuid_count;
+use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use crate::vector::{EXTENDED, Image};
+
+/// A level of the x86-64 ABI, or everything that the host has.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[allow(missing_docs)]
+pub enum Level {
+    V2 = 2,
+    V3,
+    V4,
+    #[default]
+    Native,
+}
+
+impl Level {
+    /// The inverse of `as u8`.
+    pub fn from_number(number: u8) -> Self {
+        [Self::V2, Self::V3, Self::V4]
+            .into_iter()
+            .find(|&level| level as u8 == number)
+            .unwrap_or_default()
+    }
+
+    /// The state components that a guest gets, as bits of `XCR0`.
+    pub fn components(self) -> u64 {
+        let allowed = match self {
+            Self::V2 => 0x3,
+            Self::V3 => 0x7,
+            Self::V4 | Self::Native => 0xe7,
+        };
+        allowed & host_layout().components | 0x3
+    }
+}
+
+/// The features in one register of one leaf that we allow: bit, name, and the first level with it.
+struct Word {
+    leaf: (u32, u32),
+    register: usize,
+    features: &'static [(u8, &'static str, Level)],
+}
+
+const EAX: usize = 0;
+const EBX: usize = 1;
+const ECX: usize = 2;
+const EDX: usize = 3;
+
+// Left out on purpose: transactions, protection keys, AMX, APX, AVX10, CET, the wait instructions,
+// and all that only a kernel can use.
+#[rustfmt::skip]
+const WORDS: &[Word] = {
+    use Level::{Native as N, V2, V3, V4};
+    &[
+        Word { leaf: (1, 0), register: EDX, features: &[
+            (0, "fpu", V2), (4, "tsc", V2), (8, "cx8", V2), (15, "cmov", V2), (19, "clflush", V2),
+            (23, "mmx", V2), (24, "fxsr", V2), (25, "sse", V2), (26, "sse2", V2),
+        ] },
+        Word { leaf: (1, 0), register: ECX, features: &[
+            (0, "sse3", V2), (1, "pclmulqdq", N), (9, "ssse3", V2), (12, "fma", V3), (13, "cx16", V2),
+            (19, "sse4_1", V2), (20, "sse4_2", V2), (22, "movbe", V3), (23, "popcnt", V2), (25, "aes", N),
+            (26, "xsave", V3), (27, "osxsave", V3), (28, "avx", V3), (29, "f16c", V3), (30, "rdrand", N),
+        ] },
+        Word { leaf: (7, 0), register: EBX, features: &[
+            (0, "fsgsbase", N), (3, "bmi1", V3), (5, "avx2", V3), (8, "bmi2", V3), (9, "erms", N),
+            (16, "avx512f", V4), (17, "avx512dq", V4), (18, "rdseed", N), (19, "adx", N),
+            (21, "avx512ifma", N), (23, "clflushopt", N), (24, "clwb", N), (28, "avx512cd", V4),
+            (29, "sha", N), (30, "avx512bw", V4), (31, "avx512vl", V4),
+        ] },
+        Word { leaf: (7, 0), register: ECX, features: &[
+            (1, "avx512vbmi", N), (6, "avx512vbmi2", N), (8, "gfni", N), (9, "vaes", N),
+            (10, "vpclmulqdq", N), (11, "avx512vnni", N), (12, "avx512bitalg", N),
+            (14, "avx512vpopcntdq", N), (22, "rdpid", N), (27, "movdiri", N),
+        ] },
+        Word { leaf: (7, 0), register: EDX, features: &[
+            (4, "fsrm", N), (8, "avx512vp2intersect", N), (14, "serialize", N), (23, "avx512fp16", N),
+        ] },
+        Word { leaf: (7, 1), register: EAX, features: &[
+            (4, "avxvnni", N), (5, "avx512bf16", N), (23, "avxifma", N),
+        ] },
+        Word { leaf: (0x8000_0001, 0), register: ECX, features: &[
+            (0, "lahf", V2), (5, "lzcnt", V3), (6, "sse4a", N), (8, "prefetchw", N),
+        ] },
+        Word { leaf: (0x8000_0001, 0), register: EDX, features: &[
+            (11, "syscall", V2), (20, "nx", V2), (27, "rdtscp", N), (29, "lm", V2),
+        ] },
+    ]
+};
+
+/// Features whose instructions a replay never runs, or that are only hints, so its CPU may lack them.
+const NOT_NEEDED_TO_REPLAY: [&str; 6] = ["erms", "fsrm", "rdrand", "rdseed", "rdpid", "rdtscp"];
+
+fn host(leaf: u32, subleaf: u32) -> [u32; 4] {
+    let result = __cpuid_count(leaf, subleaf);
+    [result.eax, result.ebx, result.ecx, result.edx]
+}
+
+fn host_if_present(leaf: u32, subleaf: u32) -> [u32; 4] {
+    if leaf <= host(leaf & 0x8000_0000, 0)[EAX] { host(leaf, subleaf) } else { [0; 4] }
+}
+
+/// Whether the answer says which core runs the guest, and so cannot be kept for later.
+pub fn tells_the_core(leaf: u32) -> bool {
+    matches!(leaf, 1 | 0xb | 0x1f | 0x8000_001e | 0x8000_0026)
+}
+
+/// What `cpuid` tells a guest: `eax`, `ebx`, `ecx` and `edx`.
+pub fn identify(level: Level, leaf: u32, subleaf: u32) -> [u32; 4] {
+    let mut answer = host(leaf, subleaf);
+    let subleaf = if matches!(leaf, 7 | 0xd) { subleaf } else { 0 };
+    // The bits that are no instructions: hyper-threading, hypervisor, and the topology leaves.
+    let mut allowed: [u32; 4] = match (leaf, subleaf) {
+        (1, _) => [!0, !0, 1 << 31, 1 << 28],
+        (7, 0) => [!0, 0, 0, 0],
+        (7 | 0x19 | 0x1d | 0x1e | 0x24, _) => [0; 4],
+        (0xd, _) => return describe_state(level.components(), subleaf),
+        (0x8000_0001, _) => [!0, !0, 1 << 22, 0],
+        (0x8000_0008, _) => [!0, 0, !0, 0],
+        _ => [!0; 4],
+    };
+    for word in WORDS.iter().filter(|word| word.leaf == (leaf, subleaf)) {
+        let shown = word.features.iter().filter(|(.., first)| *first <= level);
+        allowed[word.register] |= shown.map(|(bit, ..)| 1 << bit).sum::<u32>();
+    }
+    answer.iter_mut().zip(allowed).for_each(|(value, allowed)| *value &= allowed);
+    answer
+}
+
+/// Leaf 13, for the images that the engine makes.
+fn describe_state(components: u64, subleaf: u32) -> [u32; 4] {
+    let standard = Image::Standard.size(components) as u32;
+    match EXTENDED.iter().find(|(bit, _)| *bit == subleaf && components >> bit & 1 != 0) {
+        Some((_, part)) => [part.len() as u32, part.start as u32, 0, 0],
+        None if subleaf == 0 => [components as u32, standard, standard, 0],
+        // `xsaveopt` and `xsavec`.
+        None if subleaf == 1 => [0x3, Image::Compact.size(components) as u32, 0, 0],
+        None => [0; 4],
+    }
+}
+
+fn features(wanted: impl Fn(bool, Level) -> bool) -> Vec<&'static str> {
+    let mut names = Vec::new();
+    let components = host_layout().components;
+    for word in WORDS {
+        let bits = host_if_present(word.leaf.0, word.leaf.1)[word.register];
+        for &(bit, name, first) in word.features {
+            let needs = if name.starts_with("avx512") {
+                0xe7
+            } else {
+                0x7 * u64::from(name.starts_with("avx"))
+            };
+            if wanted(bits >> bit & 1 != 0 && components & needs == needs, first) {
+                names.push(name);
+            }
+        }
+    }
+    names
+}
+
+/// The names of the features that a guest is shown here.
+pub fn shown_features(level: Level) -> Vec<&'static str> {
+    features(|is_here, first| is_here && first <= level)
+}
+
+/// The features of a level of the ABI that this host lacks.
+pub fn missing_for(level: Level) -> Vec<&'static str> {
+    features(|is_here, first| !is_here && first <= level && level != Level::Native)
+}
+
+/// Those of a recording's features that a replay needs and this host lacks.
+pub fn missing_to_replay(recorded: &[String]) -> Vec<String> {
+    let here = shown_features(Level::Native);
+    let is_fine = |name: &str| here.contains(&name) || NOT_NEEDED_TO_REPLAY.contains(&name);
+    recorded.iter().filter(|name| !is_fine(name)).cloned().collect()
+}
+
+/// The host's vendor, such as `GenuineIntel`.
+pub fn vendor() -> String {
+    let [_, first, third, second] = host(0, 0);
+    String::from_utf8_lossy([first, second, third].map(u32::to_le_bytes).as_flattened())
+        .into_owned()
+}
+
+pub(crate) fn host_has_bmi2() -> bool {
+    host_if_present(7, 0)[EBX] >> 8 & 1 != 0
+}
+
+/// How the host's `xsave` lays out the components that we know.
+pub(crate) struct HostLayout {
+    /// Its bits of `XCR0`; 0 if it has no `xsave`.
+    pub components: u64,
+    /// Where each of [`EXTENDED`] starts.
+    pub offsets: [usize; 4],
+}
+
+pub(crate) fn host_layout() -> HostLayout {
+    // A byte for the components and 12 bits for each offset. `cpuid` is slow in a virtual machine.
+    static PACKED: AtomicU64 = AtomicU64::new(0);
+    const KNOWN: u64 = 1 << 63;
+    if PACKED.load(Relaxed) == 0 {
+        let has_xsave = host(1, 0)[ECX] >> 27 & 1 != 0;
+        // SAFETY: `xgetbv` exists where the kernel has turned `xsave` on.
+        let components =
+            if has_xsave { unsafe { core::arch::x86_64::_xgetbv(0) & 0xe7 } } else { 0 };
+        let offset = |bit: u32| if components >> bit & 1 != 0 { host(0xd, bit)[EBX] } else { 0 };
+        let offsets = EXTENDED.iter().rfold(0, |all, (bit, _)| all << 12 | u64::from(offset(*bit)));
+        PACKED.store(KNOWN | offsets << 8 | components, Relaxed);
+    }
+    let packed = PACKED.load(Relaxed);
+    let offsets = [0, 1, 2, 3].map(|index| (packed >> (8 + 12 * index) & 0xfff) as usize);
+    HostLayout { components: packed & 0xff, offsets }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_level_hides_the_features_above_it() {
+        assert_eq!(identify(Level::V2, 1, 0)[ECX] & 1 << 28, 0);
+        assert_eq!(identify(Level::V3, 7, 0)[EBX] & 1 << 16, 0);
+        assert!(shown_features(Level::V2).contains(&"sse2"));
+        assert!(!shown_features(Level::V3).contains(&"avx512f"));
+    }
+
+    #[test]
+    fn a_feature_that_the_host_lacks_is_named() {
+        let recorded = ["sse2", "rdrand", "avx9000"].map(String::from);
+        assert_eq!(missing_to_replay(&recorded), ["avx9000"]);
+    }
+}

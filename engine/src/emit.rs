@@ -1,0 +1,178 @@
+//! Encodes the few instructions that the translator adds. iced's encoder would cost a millisecond
+//! of tables in every process, and double the time of a translation.
+
+use crate::table::Table;
+
+/// An address in the low area. Guest addresses are `u64`, so the two cannot be mixed up.
+pub(crate) type Host = u32;
+
+/// A general register, by its number.
+pub(crate) type Reg = u8;
+pub(crate) const RAX: Reg = 0;
+pub(crate) const RCX: Reg = 1;
+pub(crate) const RBX: Reg = 3;
+pub(crate) const RSP: Reg = 4;
+pub(crate) const RSI: Reg = 6;
+pub(crate) const RDI: Reg = 7;
+pub(crate) const R10: Reg = 10;
+pub(crate) const R11: Reg = 11;
+
+/// A memory operand.
+#[derive(Clone, Copy)]
+pub(crate) struct Mem {
+    pub base: Option<Reg>,
+    /// The register, and the logarithm of its scale.
+    pub index: Option<(Reg, u8)>,
+    pub displacement: i32,
+}
+
+impl Mem {
+    pub fn at(address: Host) -> Self {
+        Self { base: None, index: None, displacement: address as i32 }
+    }
+
+    pub fn based(base: Reg, displacement: i32) -> Self {
+        Self { base: Some(base), index: None, displacement }
+    }
+
+    pub fn plus(self, index: Reg, scale_log: u8) -> Self {
+        Self { index: Some((index, scale_log)), ..self }
+    }
+}
+
+/// The operand size.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Size {
+    Default,
+    Wide,
+}
+
+pub(crate) const ADDRESS_32: u8 = 0x67;
+pub(crate) const FS: u8 = 0x64;
+pub(crate) const GS: u8 = 0x65;
+pub(crate) const CALL: &[u8] = &[0xe8];
+pub(crate) const JMP: &[u8] = &[0xe9];
+pub(crate) const JNS: &[u8] = &[0x0f, 0x89];
+pub(crate) const MOVZX_BYTE: &[u8] = &[0x0f, 0xb6];
+pub(crate) const MOVZX_WORD: &[u8] = &[0x0f, 0xb7];
+
+/// Machine code that grows at its final address.
+pub(crate) type Emitter = Table<u8>;
+
+impl Emitter {
+    #[inline]
+    pub fn here(&self) -> Host {
+        self.address() as Host + self.len() as Host
+    }
+
+    /// Overwrites code that was emitted earlier.
+    pub fn patch(&mut self, at: Host, bytes: &[u8]) {
+        let offset = (at - self.address() as Host) as usize;
+        self[offset..offset + bytes.len()].copy_from_slice(bytes);
+    }
+
+    /// Points the branch that ends at `end` to `target`.
+    pub fn retarget(&mut self, end: Host, target: Host) {
+        self.patch(end - 4, &target.wrapping_sub(end).to_le_bytes());
+    }
+
+    #[inline]
+    fn rex(&mut self, size: Size, reg: Reg, index: Reg, base: Reg) {
+        let bits = u8::from(size == Size::Wide) << 3 | reg >> 3 << 2 | index >> 3 << 1 | base >> 3;
+        if bits != 0 {
+            self.push(0x40 | bits);
+        }
+    }
+
+    /// An instruction with a memory operand; `reg` is a register or the opcode's extension.
+    #[inline]
+    pub fn with_memory(&mut self, size: Size, opcode: &[u8], reg: Reg, memory: Mem) {
+        let (index, scale) = memory.index.unwrap_or((RSP, 0));
+        self.rex(size, reg, index, memory.base.unwrap_or(0));
+        self.extend(opcode);
+        let (field, scaled) = ((reg & 7) << 3, scale << 6 | (index & 7) << 3);
+        let Some(base) = memory.base else {
+            self.extend(&[field | 4, scaled | 5]);
+            return self.extend(&memory.displacement.to_le_bytes());
+        };
+        let short = i8::try_from(memory.displacement).is_ok();
+        let mode = if short { 0x40 } else { 0x80 };
+        if memory.index.is_some() || base & 7 == RSP {
+            self.extend(&[mode | field | 4, scaled | base & 7]);
+        } else {
+            self.push(mode | field | base & 7);
+        }
+        if short {
+            self.push(memory.displacement as u8);
+        } else {
+            self.extend(&memory.displacement.to_le_bytes());
+        }
+    }
+
+    /// An instruction with two registers, or with an extension and a register.
+    #[inline]
+    pub fn with_register(&mut self, size: Size, opcode: &[u8], reg: Reg, operand: Reg) {
+        self.rex(size, reg, 0, operand);
+        self.extend(opcode);
+        self.push(0xc0 | (reg & 7) << 3 | operand & 7);
+    }
+
+    pub fn load(&mut self, to: Reg, from: Mem) {
+        self.with_memory(Size::Wide, &[0x8b], to, from);
+    }
+
+    pub fn store(&mut self, to: Mem, from: Reg) {
+        self.with_memory(Size::Wide, &[0x89], from, to);
+    }
+
+    pub fn store_value(&mut self, size: Size, to: Mem, value: u32) {
+        self.with_memory(size, &[0xc7], 0, to);
+        self.extend(&value.to_le_bytes());
+    }
+
+    pub fn lea(&mut self, to: Reg, from: Mem) {
+        self.with_memory(Size::Wide, &[0x8d], to, from);
+    }
+
+    pub fn copy(&mut self, to: Reg, from: Reg) {
+        self.with_register(Size::Wide, &[0x8b], to, from);
+    }
+
+    /// `mov`, which leaves the flags alone.
+    pub fn set(&mut self, to: Reg, value: u64) {
+        let size = if value >> 32 == 0 { Size::Default } else { Size::Wide };
+        self.rex(size, 0, 0, to);
+        self.push(0xb8 | to & 7);
+        self.extend(&value.to_le_bytes()[..if size == Size::Wide { 8 } else { 4 }]);
+    }
+
+    pub fn push_register(&mut self, register: Reg) {
+        self.rex(Size::Default, 0, 0, register);
+        self.push(0x50 | register & 7);
+    }
+
+    pub fn pop_register(&mut self, register: Reg) {
+        self.rex(Size::Default, 0, 0, register);
+        self.push(0x58 | register & 7);
+    }
+
+    pub fn swap_bytes(&mut self, register: Reg) {
+        self.rex(Size::Wide, 0, 0, register);
+        self.extend(&[0x0f, 0xc8 | register & 7]);
+    }
+
+    /// `rorx to, from, 32`
+    pub fn swap_halves(&mut self, to: Reg, from: Reg) {
+        let extensions = !(to >> 3 << 7 | from >> 3 << 5) & 0xe0;
+        self.extend(&[0xc4, extensions | 3, 0xfb, 0xf0, 0xc0 | (to & 7) << 3 | from & 7, 32]);
+    }
+
+    /// A branch with a 32-bit displacement. Returns where it ends.
+    #[inline]
+    pub fn branch(&mut self, opcode: &[u8], target: Host) -> Host {
+        self.extend(opcode);
+        let end = self.here() + 4;
+        self.extend(&target.wrapping_sub(end).to_le_bytes());
+        end
+    }
+}

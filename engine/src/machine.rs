@@ -1,0 +1,512 @@
+//! The dispatcher: finds or makes translations, runs them, and says why they stopped.
+
+use alloc::collections::BTreeSet;
+use alloc::vec::Vec;
+use core::sync::atomic::Ordering::Relaxed;
+
+use iced_x86::Instruction;
+use linux_raw_sys::general as kernel;
+
+use crate::cache::{Cache, Reason, Way};
+use crate::classify::{Remark, is_vendor_specific};
+use crate::emit::Host;
+use crate::fault::{Fault, LOW_AREA};
+use crate::layout::{Layout, PAGE, high, low, page_of};
+use crate::memory::{Denied, Memory, READ, WRITE};
+use crate::observe::{Blocks, Observer, Wanted, Watchpoint};
+use crate::registers::{R10, RCX, RSP, Registers, flags};
+use crate::switch::{BRANCHED, CALL_MISSED, Context, FAULTED, JUMP_MISSED, RETURN_MISSED};
+use crate::sys::{self, Sysno};
+use crate::translate::{Barriers, Detour, MAX_OVERSHOOT, Plan, State, Target, Translator};
+
+/// A smaller budget could be spent before the first instruction, since segments count ahead.
+const LEAST_BUDGET: u64 = 256;
+/// The budget probe reads the counter's upper half.
+const MOST_BUDGET: u64 = 1 << 31;
+const ARCH_SET_GS: u64 = 0x1001;
+const ARCH_SET_FS: u64 = 0x1002;
+
+/// The count at which a run ends.
+#[derive(Clone, Copy, Debug)]
+pub enum Limit {
+    /// Just there.
+    Exactly(u64),
+    /// There or a few thousand instructions later, which is cheaper.
+    About(u64),
+}
+
+/// Why a run ended. The registers and the count are exact in every case.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Stop {
+    /// The limit is reached.
+    Limit,
+    /// The guest stands at a `syscall`. Do its work, and call [`Machine::retire`].
+    Syscall,
+    /// The same, for an instruction whose result cannot be repeated.
+    Unrepeatable(Instruction),
+    /// The next instruction faults.
+    Fault(Fault),
+    /// The last instruction completed and raises a signal: `int3`, or any under the trap flag.
+    Trap(Fault),
+    /// The next instruction needs this hidden address. It may be a `rep` that has begun.
+    Hidden(u64),
+    /// The guest stands at a breakpoint. Only [`Machine::step`] passes it.
+    Breakpoint,
+    /// The last instruction used this watched address.
+    Watch(u64),
+    /// The trace must be taken before the guest can go on.
+    TraceFull,
+}
+
+/// What follows a return from translated code.
+pub(crate) enum Next {
+    /// Go on at `rip`.
+    Continue,
+    /// Go on at `rip`, and let this exit, or the indirect branches, get there without us.
+    Link(Option<u32>, Way),
+    /// The next instruction must run alone.
+    Step,
+    /// It must do so before anything else, since the flags are not exact.
+    StepAtOnce,
+    Stop(Stop),
+}
+
+/// A guest's CPU and memory. There is one for each address space; its threads take turns.
+pub struct Machine {
+    /// The current thread's general registers.
+    pub registers: Registers,
+    /// Instructions completed.
+    pub count: u64,
+    /// The address space.
+    pub memory: Memory,
+    /// The state components that the guest may use, as bits of `XCR0`.
+    pub components: u64,
+    /// What was noticed about the code, for the caller to take.
+    pub remarks: Vec<Remark>,
+    pub(crate) cache: Cache,
+    pub(crate) observer: Observer,
+    pub(crate) target: Target,
+    pub(crate) breakpoints: BTreeSet<u64>,
+    plan: Plan,
+    has_base_instructions: bool,
+    /// What the CPU's FS base is known to hold.
+    real_fs_base: Option<u64>,
+}
+
+impl Machine {
+    /// `hardware_capabilities` is the host's `AT_HWCAP2`.
+    ///
+    /// # Safety
+    /// There must be only one in a process, which must use neither FS nor GS, and must send faults
+    /// to [`intercept`](crate::fault::intercept) on an alternate stack. The layout's low area and
+    /// mirror must be free. Ranges given to [`Memory`] must hold nothing of the caller's.
+    pub unsafe fn new(layout: Layout, hardware_capabilities: u64) -> sys::Result<Self> {
+        // SAFETY: the caller's promises.
+        let (cache, observer, memory) =
+            unsafe { (Cache::new(layout)?, Observer::new(layout), Memory::new(layout)) };
+        LOW_AREA.store(layout.low, Relaxed);
+        let machine = Self {
+            registers: Registers { rflags: flags::ALWAYS, ..Registers::default() },
+            count: 0,
+            memory,
+            components: 3,
+            remarks: Vec::new(),
+            cache,
+            observer,
+            target: Target { layout, has_bmi2: crate::cpu::host_has_bmi2() },
+            breakpoints: BTreeSet::new(),
+            plan: Plan::new(),
+            has_base_instructions: hardware_capabilities & 2 != 0,
+            real_fs_base: None,
+        };
+        machine.set_real_gs(None);
+        Ok(machine)
+    }
+
+    #[inline]
+    pub(crate) fn context(&mut self) -> &mut Context {
+        // SAFETY: the low area starts with the context, and translated code is not running.
+        unsafe { &mut *((self.target.layout.low + low::CONTEXT) as *mut Context) }
+    }
+
+    /// The guest's `xmm0` to `xmm15`. Its other vector state is in the CPU.
+    #[inline]
+    pub fn xmm(&mut self) -> &mut [u8; 256] {
+        &mut self.context().xmm
+    }
+
+    /// Must be called when another host thread than the last is about to run the guest.
+    pub fn change_host_thread(&mut self) {
+        self.real_fs_base = None;
+    }
+
+    /// Points GS at the guest's base, or back at the mirror. A new host thread inherits it.
+    pub fn set_real_gs(&self, base: Option<u64>) {
+        let base = base.unwrap_or(self.target.layout.high + high::MIRROR.start);
+        // SAFETY: nothing but translated code uses GS.
+        let _ = unsafe { sys::call(Sysno::arch_prctl, [ARCH_SET_GS, base]) };
+    }
+
+    #[cold]
+    fn load_fs_base(&mut self) {
+        let base = self.registers.fs_base;
+        self.real_fs_base = Some(base);
+        self.context().fs_base = base;
+        // SAFETY: nothing but the guest uses FS. The shifts make the address canonical.
+        unsafe {
+            if self.has_base_instructions {
+                core::arch::asm!("wrfsbase {}", in(reg) (base as i64) << 16 >> 16, options(nostack));
+            } else {
+                let _ = sys::call(Sysno::arch_prctl, [ARCH_SET_FS, base]);
+            }
+        }
+    }
+
+    /// Forgets every translation.
+    pub fn flush(&mut self) {
+        self.observer.forget_blocks();
+        self.memory.changed.clear();
+        self.cache.flush();
+    }
+
+    /// Chooses what is observed from here on.
+    pub fn observe(&mut self, wanted: Wanted) {
+        if wanted != self.observer.wanted {
+            self.flush();
+            self.observer.wanted = wanted;
+        }
+    }
+
+    /// Whether translations made now differ from those of a plain run.
+    pub fn is_instrumented(&self) -> bool {
+        self.observer.is_active() || !self.breakpoints.is_empty()
+    }
+
+    /// Replaces the watchpoints.
+    pub fn set_watchpoints(&mut self, watchpoints: Vec<Watchpoint>) {
+        if watchpoints != self.observer.watchpoints {
+            self.flush();
+            self.observer.set_watchpoints(watchpoints);
+        }
+    }
+
+    /// The first watched address in a range that something other than an instruction writes.
+    pub fn watched_in(&self, range: &core::ops::Range<u64>) -> Option<u64> {
+        let written = self.observer.watchpoints.iter().filter(|point| point.writes);
+        written.filter_map(|point| crate::layout::overlap(&point.range, range).next()).next()
+    }
+
+    /// Replaces the breakpoints.
+    pub fn set_breakpoints(&mut self, breakpoints: BTreeSet<u64>) {
+        for &pc in breakpoints.symmetric_difference(&self.breakpoints) {
+            self.memory.changed.push(pc..pc.saturating_add(1));
+        }
+        if !self.cache.unconfirmed.is_empty() && !breakpoints.is_empty() {
+            self.flush();
+        }
+        self.breakpoints = breakpoints;
+    }
+
+    /// See [`Blocks::Counted`]: instructions since the last call, to be summed by block address.
+    pub fn take_counts(&mut self) -> Vec<(u64, i64)> {
+        self.observer.take_counts()
+    }
+
+    /// Hands over the trace so far, and empties it.
+    pub fn take_trace<T>(&mut self, consume: impl FnOnce(&[u64]) -> T) -> T {
+        let result = consume(&self.observer.trace);
+        self.observer.trace.set_length(0);
+        result
+    }
+
+    /// Runs the guest.
+    pub fn run(&mut self, limit: Limit) -> Stop {
+        let (Limit::Exactly(until) | Limit::About(until)) = limit;
+        let mut next = Next::Continue;
+        loop {
+            let link = match next {
+                Next::Stop(Stop::Syscall) if self.count >= until => return Stop::Limit,
+                Next::Stop(stop) => return stop,
+                Next::Link(exit, way) => Some((exit, way)),
+                Next::Step if self.count >= until => return Stop::Limit,
+                Next::Step if self.breakpoints.contains(&self.registers.rip) => {
+                    return Stop::Breakpoint;
+                }
+                Next::Step | Next::StepAtOnce => {
+                    next = self.step().map_or(Next::Continue, Next::Stop);
+                    continue;
+                }
+                Next::Continue => None,
+            };
+            let mut remaining = until.saturating_sub(self.count);
+            if remaining == 0 {
+                return Stop::Limit;
+            } else if self.is_trace_full() {
+                return Stop::TraceFull;
+            } else if self.registers.rflags & flags::TRAP != 0 {
+                next = Next::Step;
+                continue;
+            } else if matches!(limit, Limit::Exactly(_)) {
+                if remaining < MAX_OVERSHOOT + LEAST_BUDGET {
+                    next = self.run_block(remaining);
+                    continue;
+                }
+                remaining -= MAX_OVERSHOOT;
+            }
+            next = self.run_linked(link, remaining);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn is_trace_full(&self) -> bool {
+        self.observer.is_tracing() && self.observer.trace_room() < 2 * MAX_OVERSHOOT
+    }
+
+    #[inline]
+    fn run_linked(&mut self, link: Option<(Option<u32>, Way)>, budget: u64) -> Next {
+        let mut way = Way::USUAL;
+        if let Some((exit, wanted)) = link {
+            let generation = self.cache.generation;
+            match (self.entry(wanted), exit) {
+                (Err(stop), _) => return Next::Stop(stop),
+                (Ok(entry), None) => self.cache.publish(entry),
+                (Ok(entry), Some(exit)) if generation == self.cache.generation => {
+                    self.link(exit, entry)
+                }
+                _ => {}
+            }
+            way = wanted.state().map_or(way, |_| wanted);
+        }
+        let entry = match self.entry(way) {
+            Ok(entry) => self.cache.entries[entry as usize].host,
+            Err(stop) => return Next::Stop(stop),
+        };
+        let mut budget = budget.clamp(LEAST_BUDGET, MOST_BUDGET);
+        if self.observer.is_tracing() {
+            budget = budget.min(self.observer.trace_room().saturating_sub(MAX_OVERSHOOT));
+        }
+        self.enter(entry, State(way.0), budget)
+    }
+
+    fn link(&mut self, exit: u32, entry: u32) {
+        let from = self.cache.exits[exit as usize].branch - 1;
+        let source = self.cache.fragment_at(from).pc;
+        if self.memory.origin(self.registers.rip).is_none_or(|(range, _)| !range.contains(&source))
+        {
+            self.cache.foreign_links.push(entry);
+        }
+        self.cache.link(exit, entry);
+    }
+
+    /// Runs one block if it fits into `remaining`.
+    fn run_block(&mut self, remaining: u64) -> Next {
+        match self.entry(Way::BLOCK).map(|entry| self.cache.entries[entry as usize]) {
+            Ok(entry) if u64::from(entry.length) <= remaining => {
+                self.enter(entry.host, State::USUAL, 0)
+            }
+            Ok(_) => Next::Step,
+            Err(stop) => Next::Stop(stop),
+        }
+    }
+
+    /// The entry to `rip`, translated now if need be.
+    #[inline]
+    pub(crate) fn entry(&mut self, way: Way) -> Result<u32, Stop> {
+        while let Some(range) = self.memory.changed.pop() {
+            self.cache.invalidate(&range);
+        }
+        if !self.cache.unconfirmed.is_empty() {
+            self.confirm(self.registers.rip);
+        }
+        self.cache.find(self.registers.rip, way).map_or_else(|| self.translate(way), Ok)
+    }
+
+    fn translate(&mut self, way: Way) -> Result<u32, Stop> {
+        if !self.cache.has_room() || !self.observer.has_room() {
+            self.flush();
+        }
+        let pc = self.registers.rip;
+        let (code, next_page) =
+            self.memory.fetch(pc).map_err(|denied| stop_for(denied, Fault::FETCHING))?;
+        let barriers = Barriers {
+            breakpoints: &self.breakpoints,
+            observes_memory: self.observer.observes_memory(),
+            counts_blocks: self.observer.wanted.blocks == Blocks::Counted,
+        };
+        self.plan.make(pc, way, code, &self.cache, &barriers);
+        if let (true, Err(Denied::Hidden(address))) = (self.plan.ran_out, next_page) {
+            return Err(Stop::Hidden(address));
+        }
+        let mnemonics = self.plan.items.iter().map(|item| item.instruction.mnemonic());
+        self.remarks
+            .extend(mnemonics.filter(|&it| is_vendor_specific(it)).map(Remark::VendorSpecific));
+        let entry =
+            Translator::new(&mut self.cache, &mut self.observer, &self.plan, code, self.target)
+                .translate();
+
+        let pages = [page_of(pc), page_of(pc) + PAGE * u64::from(self.plan.straddles())];
+        if way != Way::SINGLE {
+            pages.into_iter().for_each(|page| self.memory.watch(page));
+        } else if pages.iter().any(|&page| self.memory.is_writable(page)) {
+            // The instruction may be the one that writes to its own page, so that is not watched.
+            self.cache.close_entry(entry);
+        }
+        Ok(entry)
+    }
+
+    /// Runs translated code from `host`, and turns what comes back into the guest's state.
+    #[inline]
+    pub(crate) fn enter(&mut self, host: Host, state: State, budget: u64) -> Next {
+        if self.real_fs_base != Some(self.registers.fs_base) {
+            self.load_fs_base();
+        }
+        let Registers { general, rflags, .. } = self.registers;
+        let trace_end = self.observer.trace.as_ptr_range().end as u64;
+        let context = self.context();
+        let counter = usize::from(state.counter());
+        context.raw = general;
+        context.raw[counter] = budget.wrapping_neg();
+        context.home[counter] = general[counter];
+        context.home[R10] = general[R10];
+        context.flags = rflags & flags::LIVE | flags::ALWAYS;
+        context.entry = host.into();
+        context.cursor = trace_end;
+        // SAFETY: `enter` follows the C convention. The code behind `host` writes only to the
+        // context, the observer's tables, the mirror and the guest's memory.
+        unsafe {
+            core::mem::transmute::<usize, extern "C" fn()>(self.cache.routines.enter as usize)()
+        };
+
+        let Context { flags: live, cursor, exit, .. } = *self.context();
+        self.registers.rflags = rflags & !flags::LIVE | live & flags::LIVE;
+        self.observer.trace.set_length((cursor - self.observer.trace.address()) as usize / 8);
+        self.count += budget;
+        match exit {
+            FAULTED => self.after_fault(),
+            BRANCHED | JUMP_MISSED | CALL_MISSED | RETURN_MISSED => self.after_indirect(exit),
+            _ => self.after_exit(exit),
+        }
+    }
+
+    /// Takes the guest's registers and the count out of the context.
+    #[inline]
+    fn recover(&mut self, rip: u64, state: State, pending: i8) {
+        let (context, counter) = (self.context(), usize::from(state.counter()));
+        let mut general = context.raw;
+        let counted = core::mem::replace(&mut general[counter], context.home[counter]);
+        if state.has_scratch() {
+            general[R10] = context.home[R10];
+        }
+        (self.registers.general, self.registers.rip) = (general, rip);
+        self.count = self.count.wrapping_add(counted).wrapping_add_signed(pending.into());
+    }
+
+    #[inline]
+    fn after_exit(&mut self, index: u32) -> Next {
+        let exit = self.cache.exits[index as usize];
+        if exit.reason == Reason::CALL {
+            self.finish_call();
+        }
+        self.recover(exit.pc, exit.state, exit.pending);
+        match exit.reason {
+            Reason::SYSCALL => Next::Stop(Stop::Syscall),
+            Reason::JUMP | Reason::BRANCH => Next::Link(Some(index), Way(exit.state.0)),
+            Reason::CALL => Next::Link(Some(index), Way::CALL),
+            Reason::SPECIAL => Next::Step,
+            Reason::BUDGET => {
+                self.observer.cut_block(exit.branch - 1, exit.pending);
+                Next::StepAtOnce
+            }
+            _ => Next::Continue,
+        }
+    }
+
+    /// Does what the start of a called fragment would have done.
+    fn finish_call(&mut self) {
+        let mirror = self.target.layout.high + high::MIRROR.start;
+        let raw = &self.context().raw;
+        let slot = mirror + u64::from(raw[RSP].wrapping_add(8) as u32);
+        // SAFETY: the host's `call` has just written the stack's top, and the slot is in the mirror.
+        unsafe {
+            let top = raw[RSP] as *mut u64;
+            (slot as *mut u64).write_unaligned(top.read_unaligned());
+            top.write_unaligned(raw[R10]);
+        }
+    }
+
+    fn after_indirect(&mut self, exit: u32) -> Next {
+        if exit == CALL_MISSED {
+            self.finish_call();
+        }
+        let context = self.context();
+        let raw = &mut context.raw;
+        let (rip, rcx, next) = match exit {
+            BRANCHED => (raw[R10], raw[RCX], Next::Continue),
+            JUMP_MISSED => (raw[R10], context.spill, Next::Link(None, Way::INDIRECT_JUMP)),
+            CALL_MISSED => (context.target, context.spill, Next::Link(None, Way::INDIRECT_CALL)),
+            // SAFETY: the landing has just written the target below the stack.
+            _ => (
+                unsafe { ((raw[RSP] - 8) as *const u64).read_unaligned() },
+                raw[R10],
+                Next::Continue,
+            ),
+        };
+        raw[RCX] = rcx;
+        self.recover(rip, State::USUAL, 0);
+        next
+    }
+
+    fn after_fault(&mut self) -> Next {
+        let Context { fault, fault_host, .. } = *self.context();
+        if fault_host < PAGE {
+            let raw = &self.context().raw;
+            // SAFETY: the return through the empty mirror slot has just written there.
+            unsafe { ((raw[RSP] - 8) as *mut u64).write_unaligned(raw[RCX]) };
+            return self.after_indirect(RETURN_MISSED);
+        }
+        let (rip, site) = self.cache.site_at(fault_host as Host);
+        let (state, detour) = site.unpack();
+        let context = self.context();
+        match detour {
+            Detour::Spilled(register) => context.raw[usize::from(register)] = context.spill,
+            Detour::Returning => {
+                context.raw[RCX] = context.raw[R10];
+                context.raw[RSP] -= 8;
+            }
+            _ => {}
+        }
+        self.recover(rip, state, site.pending);
+        if self.observer.is_active() && self.cache.fragment_at(fault_host as Host).is_observed != 0
+        {
+            self.observer.cut_block(fault_host as Host, site.pending);
+        }
+        match detour {
+            Detour::BudgetProbe => Next::Continue,
+            Detour::WatchProbe | Detour::Returning => Next::Step,
+            _ => self.explain(fault),
+        }
+    }
+
+    /// Tells the guest's own faults from those that our protections caused.
+    fn explain(&mut self, fault: Fault) -> Next {
+        if fault.signal == kernel::SIGSEGV && fault.trap == Fault::PAGE_FAULT {
+            let byte = fault.address..fault.address.saturating_add(1);
+            let right = if fault.error & 2 != 0 { WRITE } else { READ };
+            return match self.memory.check(&byte, right) {
+                Ok(()) if self.memory.unwatch(&byte) => Next::Step,
+                Err(Denied::Hidden(address)) => Next::Stop(Stop::Hidden(address)),
+                _ => Next::Stop(Stop::Fault(fault)),
+            };
+        }
+        let names_code = matches!(fault.signal, kernel::SIGILL | kernel::SIGFPE | kernel::SIGTRAP);
+        let address = if names_code { self.registers.rip } else { fault.address };
+        Next::Stop(Stop::Fault(Fault { address, ..fault }))
+    }
+}
+
+pub(crate) fn stop_for(denied: Denied, error: u64) -> Stop {
+    match denied {
+        Denied::Hidden(address) => Stop::Hidden(address),
+        _ => Stop::Fault(Fault::from_denied(denied, error)),
+    }
+}

@@ -1,0 +1,373 @@
+//! The guest's address space: what is mapped, with which rights, and access to it that cannot crash.
+//!
+//! The host's protection of a page can be tighter than the guest's. A *hidden* page allows nothing,
+//! so that our caller learns of its first use. A *watched* page holds translated code and allows no
+//! write, so that we learn when the code changes.
+
+use alloc::collections::BTreeSet;
+use alloc::vec::Vec;
+use core::ops::Range;
+
+use linux_raw_sys::general as kernel;
+use rangemap::RangeMap;
+
+use crate::fault::copy_or_fault;
+use crate::layout::{Layout, PAGE, USER_END, overlap, page_of, pages_of};
+use crate::sys::{self, Errno, Sysno};
+
+/// The guest may read.
+pub const READ: u8 = kernel::PROT_READ as u8;
+/// The guest may write.
+pub const WRITE: u8 = kernel::PROT_WRITE as u8;
+/// The guest may execute.
+pub const EXECUTE: u8 = kernel::PROT_EXEC as u8;
+
+/// What holds for a run of pages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Area {
+    /// The guest's rights.
+    pub protection: u8,
+    /// Any use stops the guest with [`Stop::Hidden`](crate::Stop::Hidden).
+    pub hidden: bool,
+}
+
+impl Area {
+    /// Executable pages stay readable, as on a CPU without protection keys.
+    fn allows(self, right: u8) -> bool {
+        if right == READ { self.protection != 0 } else { self.protection & right != 0 }
+    }
+
+    fn host_protection(self) -> u32 {
+        match self {
+            Self { hidden: true, .. } | Self { protection: 0, .. } => kernel::PROT_NONE,
+            _ => u32::from(READ | self.protection & WRITE),
+        }
+    }
+}
+
+/// Why an access did not happen, and the first address at fault.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Denied {
+    /// Nothing is mapped there.
+    Unmapped(u64),
+    /// The guest lacks the right.
+    Forbidden(u64),
+    /// The page is hidden.
+    Hidden(u64),
+    /// The page lies past the end of its file.
+    PastEnd(u64),
+}
+
+/// The guest's mappings.
+pub struct Memory {
+    layout: Layout,
+    areas: RangeMap<u64, Area>,
+    watched: BTreeSet<u64>,
+    /// Ranges that still hold exactly what their tag stands for.
+    origins: RangeMap<u64, u64>,
+    /// Ranges whose translations may be stale.
+    pub(crate) changed: Vec<Range<u64>>,
+}
+
+impl Memory {
+    /// # Safety
+    /// Whatever range the caller has this map, unmap or adopt must hold nothing of ours, unless it
+    /// lies in the layout's areas, which are refused.
+    pub(crate) unsafe fn new(layout: Layout) -> Self {
+        let (areas, origins) = (RangeMap::new(), RangeMap::new());
+        Self { layout, areas, watched: BTreeSet::new(), origins, changed: Vec::new() }
+    }
+
+    /// Whether `range` is whole pages that a guest could have.
+    pub fn is_available(&self, range: &Range<u64>) -> bool {
+        !range.is_empty()
+            && range.end <= USER_END
+            && *range == pages_of(range)
+            && self.layout.areas().iter().all(|ours| overlap(ours, range).is_empty())
+    }
+
+    /// The area around an address.
+    #[inline]
+    pub fn area(&self, address: u64) -> Option<(&Range<u64>, &Area)> {
+        self.areas.get_key_value(&address)
+    }
+
+    /// The mapped parts of `range`.
+    pub fn areas(&self, range: &Range<u64>) -> Vec<(Range<u64>, Area)> {
+        let found = self.areas.overlapping(range);
+        found.map(|(each, area)| (overlap(each, range), *area)).collect()
+    }
+
+    /// Whether `range` has no hole.
+    pub fn is_mapped(&self, range: &Range<u64>) -> bool {
+        self.areas.gaps(range).next().is_none()
+    }
+
+    /// Maps a file, or zeros, over whatever the guest had there. `flags` are those of `mmap`.
+    pub fn map(
+        &mut self,
+        range: Range<u64>,
+        area: Area,
+        flags: u32,
+        file: Option<(i32, u64)>,
+    ) -> sys::Result<()> {
+        if !self.is_available(&range) {
+            return Err(Errno::ENOMEM);
+        }
+        // SAFETY: the range is the guest's, by the check above and the promise made to `new`.
+        unsafe { sys::map_over(&range, area.host_protection(), flags, file) }?;
+        self.adopt(range, area);
+        Ok(())
+    }
+
+    /// Takes note of a mapping that exists already, with just the host protection of `area`.
+    pub fn adopt(&mut self, range: Range<u64>, area: Area) {
+        self.forget(&range);
+        self.areas.insert(range, area);
+    }
+
+    /// Unmaps what the guest has in `range`.
+    pub fn unmap(&mut self, range: &Range<u64>) -> sys::Result<()> {
+        let parts = if self.is_available(range) {
+            alloc::vec![range.clone()]
+        } else {
+            self.areas(range).into_iter().map(|(part, _)| part).collect()
+        };
+        for part in parts {
+            // SAFETY: the range is the guest's, as in `map`.
+            unsafe { sys::unmap(&part) }?;
+            self.forget(&part);
+        }
+        Ok(())
+    }
+
+    /// Takes note that `range` is gone, or about to be replaced.
+    pub fn forget(&mut self, range: &Range<u64>) {
+        self.note_change(range);
+        self.watched.extract_if(range.clone(), |_| true).for_each(drop);
+        self.areas.remove(range.clone());
+    }
+
+    fn note_change(&mut self, range: &Range<u64>) {
+        if self.areas.overlapping(range).any(|(_, area)| area.allows(EXECUTE)) {
+            self.changed.push(range.clone());
+            self.origins.remove(range.clone());
+        }
+    }
+
+    /// Changes the guest's rights to the mapped parts of `range`.
+    pub fn protect(&mut self, range: &Range<u64>, protection: u8) -> sys::Result<()> {
+        for (part, area) in self.areas(range) {
+            if area.protection != protection {
+                self.release_code(&part);
+                self.set(part, Area { protection, ..area })?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Hides or reveals the mapped parts of `range`. Translations of hidden code stay valid.
+    pub fn set_hidden(&mut self, range: &Range<u64>, hidden: bool) -> sys::Result<()> {
+        for (part, area) in self.areas(range) {
+            if area.hidden != hidden {
+                self.unwatch(&part);
+                self.set(part, Area { hidden, ..area })?;
+            }
+        }
+        Ok(())
+    }
+
+    fn set(&mut self, range: Range<u64>, area: Area) -> sys::Result<()> {
+        // SAFETY: the range is mapped for the guest, and our own accesses to it expect faults.
+        unsafe { sys::protect(&range, area.host_protection()) }?;
+        self.areas.insert(range, area);
+        Ok(())
+    }
+
+    /// Moves a mapped range with its contents.
+    pub fn relocate(&mut self, range: &Range<u64>, to: u64) -> sys::Result<()> {
+        let target = to..to.saturating_add(range.end - range.start);
+        if !self.is_available(range) || !self.is_available(&target) || !self.is_mapped(range) {
+            return Err(Errno::EFAULT);
+        }
+        self.release_code(range);
+        for (part, area) in self.areas(range) {
+            let moved = part.start - range.start + to..part.end - range.start + to;
+            move_pages(part.clone(), moved.start)?;
+            self.forget(&part);
+            self.adopt(moved, area);
+        }
+        Ok(())
+    }
+
+    /// Drops the changes made to the mapped parts of `range`.
+    pub fn discard(&mut self, range: &Range<u64>) -> sys::Result<()> {
+        self.release_code(range);
+        for (part, _) in self.areas(range) {
+            // SAFETY: the range is mapped for the guest.
+            unsafe { sys::advise(&part, kernel::MADV_DONTNEED) }?;
+        }
+        Ok(())
+    }
+
+    /// Declares that `range` is read-only code that is the same wherever it has this tag.
+    pub fn set_origin(&mut self, range: Range<u64>, tag: u64) {
+        self.origins.insert(range, tag);
+    }
+
+    pub(crate) fn origin(&self, address: u64) -> Option<(&Range<u64>, &u64)> {
+        self.origins.get_key_value(&address)
+    }
+
+    /// Makes writes to a page of translated code fault, if the guest can write it.
+    pub(crate) fn watch(&mut self, page: u64) {
+        if self.is_writable(page) && self.watched.insert(page) {
+            // SAFETY: as in `set`.
+            unsafe { sys::protect(&(page..page + PAGE), kernel::PROT_READ) }
+                .expect("too many mappings to watch a page of code; raise vm.max_map_count");
+        }
+    }
+
+    pub(crate) fn is_writable(&self, address: u64) -> bool {
+        self.area(address).is_some_and(|(_, area)| area.allows(WRITE))
+    }
+
+    /// Lets the guest and the kernel write to `range` again. Returns whether any of it was watched.
+    #[inline]
+    pub fn unwatch(&mut self, range: &Range<u64>) -> bool {
+        if self.watched.is_empty() || range.is_empty() {
+            return false;
+        }
+        let pages: Vec<u64> = self.watched.extract_if(pages_of(range), |_| true).collect();
+        for &page in &pages {
+            // SAFETY: this only gives back a right. It joins mappings, so it cannot fail.
+            let _ = unsafe { sys::protect(&(page..page + PAGE), sys::READ_WRITE) };
+            self.changed.push(page..page + PAGE);
+        }
+        !pages.is_empty()
+    }
+
+    fn release_code(&mut self, range: &Range<u64>) {
+        self.unwatch(range);
+        self.note_change(range);
+    }
+
+    /// Whether the guest could access all of `range` with `right` now.
+    #[inline]
+    pub fn check(&self, range: &Range<u64>, right: u8) -> Result<(), Denied> {
+        let mut next = range.start;
+        while next < range.end {
+            let (found, area) = self.area(next).ok_or(Denied::Unmapped(next))?;
+            if !area.allows(right) {
+                return Err(Denied::Forbidden(next));
+            } else if area.hidden {
+                return Err(Denied::Hidden(next));
+            }
+            next = found.end;
+        }
+        Ok(())
+    }
+
+    /// Reads as the guest would.
+    #[inline]
+    pub fn read(&self, address: u64, buffer: &mut [u8]) -> Result<(), Denied> {
+        self.check(&span(address, buffer.len())?, READ)?;
+        // SAFETY: `buffer` is ours to write, and guest memory is never borrowed.
+        unsafe { copy_or_fault(buffer.as_mut_ptr() as u64, address, buffer.len()) }
+    }
+
+    /// Writes as the guest would.
+    #[inline]
+    pub fn write(&mut self, address: u64, bytes: &[u8]) -> Result<(), Denied> {
+        let range = span(address, bytes.len())?;
+        self.check(&range, WRITE)?;
+        self.unwatch(&range);
+        // SAFETY: the destination is the guest's.
+        unsafe { copy_or_fault(address, bytes.as_ptr() as u64, bytes.len()) }
+    }
+
+    /// Reads mapped memory whatever its rights, hidden or not.
+    pub fn peek(&self, address: u64, buffer: &mut [u8]) -> Result<(), Denied> {
+        if self.read(address, buffer).is_ok() {
+            return Ok(());
+        }
+        self.opened(&span(address, buffer.len())?, kernel::PROT_READ, || {
+            // SAFETY: as in `read`.
+            unsafe { copy_or_fault(buffer.as_mut_ptr() as u64, address, buffer.len()) }
+        })
+    }
+
+    /// Writes mapped memory whatever its rights, hidden or not.
+    #[inline]
+    pub fn poke(&mut self, address: u64, bytes: &[u8]) -> Result<(), Denied> {
+        if self.write(address, bytes).is_ok() {
+            return Ok(());
+        }
+        let range = span(address, bytes.len())?;
+        self.release_code(&pages_of(&range));
+        self.opened(&range, sys::READ_WRITE, || {
+            // SAFETY: `opened` has checked that the destination is the guest's.
+            unsafe { copy_or_fault(address, bytes.as_ptr() as u64, bytes.len()) }
+        })
+    }
+
+    fn opened(
+        &self,
+        range: &Range<u64>,
+        needed: u32,
+        access: impl FnOnce() -> Result<(), Denied>,
+    ) -> Result<(), Denied> {
+        if let Some(hole) = self.areas.gaps(range).next() {
+            return Err(Denied::Unmapped(hole.start));
+        }
+        let mut closed = self.areas(&pages_of(range));
+        closed.retain(|(_, area)| area.host_protection() & needed != needed);
+        for (part, _) in &closed {
+            // SAFETY: this only adds rights. If it fails, the access reports a fault.
+            let _ = unsafe { sys::protect(part, needed) };
+        }
+        let result = access();
+        for (part, area) in &closed {
+            // SAFETY: this restores the earlier state.
+            let _ = unsafe { sys::protect(part, area.host_protection()) };
+        }
+        result
+    }
+
+    /// The code from `address` to the end of its page, and a little of the next page if that is
+    /// code too; otherwise why not.
+    pub(crate) fn fetch(&self, address: u64) -> Result<(&[u8], Result<(), Denied>), Denied> {
+        let fetchable = |at: u64| {
+            self.check(&span(at, 1)?, EXECUTE)?;
+            // SAFETY: the byte on our stack is ours to write.
+            unsafe { copy_or_fault(sys::output(&mut 0u8), at, 1) }
+        };
+        fetchable(address)?;
+        let page_end = page_of(address) + PAGE;
+        let next_page = fetchable(page_end);
+        let length = page_end - address + if next_page.is_ok() { 16 } else { 0 };
+        // SAFETY: both pages have just been read, and the guest does not run while `self` is borrowed.
+        let code = unsafe { core::slice::from_raw_parts(address as *const u8, length as usize) };
+        Ok((code, next_page))
+    }
+}
+
+#[inline]
+fn span(address: u64, length: usize) -> Result<Range<u64>, Denied> {
+    Ok(address..address.checked_add(length as u64).ok_or(Denied::Unmapped(address))?)
+}
+
+/// `mremap` takes only one kernel mapping at a time, and we do not know where those end.
+fn move_pages(range: Range<u64>, to: u64) -> sys::Result<()> {
+    let length = range.end - range.start;
+    let flags = u64::from(kernel::MREMAP_MAYMOVE | kernel::MREMAP_FIXED);
+    // SAFETY: `relocate` has checked that both ranges are the guest's.
+    match unsafe { sys::call(Sysno::mremap, [range.start, length, length, flags, to]) } {
+        Err(Errno::EFAULT) if length > PAGE => {
+            let half = page_of(length / 2);
+            move_pages(range.start..range.start + half, to)?;
+            move_pages(range.start + half..range.end, to + half)
+        }
+        result => result.map(drop),
+    }
+}

@@ -1,0 +1,146 @@
+//! The way into translated code and out of it.
+
+use core::mem::offset_of;
+
+use crate::emit::{Emitter, Host, JMP, Mem, RCX, RSP, Size};
+use crate::fault::Fault;
+
+/// What translated code and the engine hand each other. It starts the low area.
+#[repr(C, align(16))]
+pub(crate) struct Context {
+    /// The guest's `xmm0` to `xmm15` while the engine runs. The images use legacy SSE only, and no
+    /// floating point, so all other vector state stays in the CPU.
+    pub xmm: [u8; 256],
+    /// The CPU's registers on the way in and out.
+    pub raw: [u64; 16],
+    /// The guest's values of the registers that translated code has borrowed.
+    pub home: [u64; 16],
+    pub flags: u64,
+    pub host_stack: u64,
+    pub entry: u64,
+    /// A register that is borrowed for one instruction.
+    pub spill: u64,
+    /// Where an indirect branch goes.
+    pub target: u64,
+    pub fs_base: u64,
+    /// The end of the trace.
+    pub cursor: u64,
+    pub fault: Fault,
+    pub fault_host: u64,
+    /// The index of the exit that was taken, or one of the constants below.
+    pub exit: u32,
+}
+
+pub(crate) const FAULTED: u32 = u32::MAX;
+/// `r10` is the target, and the guest's `rcx` is in `spill`.
+pub(crate) const JUMP_MISSED: u32 = u32::MAX - 1;
+/// `r10` is the return address, the host's is on the stack, and the guest's `rcx` is in `spill`.
+pub(crate) const CALL_MISSED: u32 = u32::MAX - 2;
+/// The target is just below the stack, and the guest's `rcx` is in `r10`.
+pub(crate) const RETURN_MISSED: u32 = u32::MAX - 3;
+/// `r10` is the target of a branch that was not to be followed.
+pub(crate) const BRANCHED: u32 = u32::MAX - 4;
+
+/// The addresses that translated code uses.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Routines {
+    context: Host,
+    pub leave: Host,
+    /// An `extern "C" fn()` that runs translated code from `entry`.
+    pub enter: Host,
+    pub jump_missed: Host,
+    pub call_missed: Host,
+    pub return_missed: Host,
+    pub branched: Host,
+}
+
+const CALLEE_SAVED: [u8; 6] = [3, 5, 12, 13, 14, 15];
+
+impl Routines {
+    /// Emits them all. `leave` comes first, where the fault handler expects it.
+    pub fn emit(out: &mut Emitter, context: Host) -> Self {
+        let mut routines = Self { context, leave: out.here(), ..Self::default() };
+        routines.emit_leave(out);
+        routines.enter = out.here();
+        routines.emit_enter(out);
+        routines.jump_missed = routines.emit_exit(out, JUMP_MISSED);
+        routines.call_missed = routines.emit_exit(out, CALL_MISSED);
+        routines.return_missed = routines.emit_exit(out, RETURN_MISSED);
+        routines.branched = routines.emit_exit(out, BRANCHED);
+        routines
+    }
+
+    fn field(&self, offset: usize) -> Mem {
+        Mem::at(self.context + offset as Host)
+    }
+
+    pub fn home(&self, register: u8) -> Mem {
+        self.field(offset_of!(Context, home) + 8 * usize::from(register))
+    }
+
+    pub fn spill(&self) -> Mem {
+        self.field(offset_of!(Context, spill))
+    }
+
+    pub fn target(&self) -> Mem {
+        self.field(offset_of!(Context, target))
+    }
+
+    pub fn fs_base(&self) -> Mem {
+        self.field(offset_of!(Context, fs_base))
+    }
+
+    pub fn cursor(&self) -> Mem {
+        self.field(offset_of!(Context, cursor))
+    }
+
+    fn raw(&self, register: u8) -> Mem {
+        self.field(offset_of!(Context, raw) + 8 * usize::from(register))
+    }
+
+    fn move_xmm(&self, out: &mut Emitter, movaps: &[u8]) {
+        for register in 0..16 {
+            out.with_memory(
+                Size::Default,
+                movaps,
+                register,
+                self.field(16 * usize::from(register)),
+            );
+        }
+    }
+
+    /// ```text
+    /// mov dword [exit], number
+    /// jmp leave
+    /// ```
+    /// Always 16 bytes. Changes no register or flag.
+    pub fn emit_exit(&self, out: &mut Emitter, number: u32) -> Host {
+        let start = out.here();
+        out.store_value(Size::Default, self.field(offset_of!(Context, exit)), number);
+        out.branch(JMP, self.leave);
+        start
+    }
+
+    /// Saves the guest's state without touching its stack, and returns from `enter`.
+    fn emit_leave(&self, out: &mut Emitter) {
+        (0..16).for_each(|register| out.store(self.raw(register), register));
+        out.load(RSP, self.field(offset_of!(Context, host_stack)));
+        out.push(0x9c); // pushfq
+        out.pop_register(RCX);
+        out.store(self.field(offset_of!(Context, flags)), RCX);
+        out.push(0xfc); // cld
+        self.move_xmm(out, &[0x0f, 0x29]);
+        CALLEE_SAVED.iter().rev().for_each(|&register| out.pop_register(register));
+        out.push(0xc3); // ret
+    }
+
+    fn emit_enter(&self, out: &mut Emitter) {
+        CALLEE_SAVED.iter().for_each(|&register| out.push_register(register));
+        out.store(self.field(offset_of!(Context, host_stack)), RSP);
+        self.move_xmm(out, &[0x0f, 0x28]);
+        out.with_memory(Size::Default, &[0xff], 6, self.field(offset_of!(Context, flags))); // push
+        out.push(0x9d); // popfq
+        (0..16).for_each(|register| out.load(register, self.raw(register)));
+        out.with_memory(Size::Default, &[0xff], 4, self.field(offset_of!(Context, entry))); // jmp
+    }
+}

@@ -1,0 +1,68 @@
+//! Emits the instruction count and the budget test.
+
+use super::plan::Segment;
+use super::probes::OpenBlock;
+use super::{Detour, Translator};
+use crate::cache::Reason;
+use crate::emit::{ADDRESS_32, Host, JNS, MOVZX_BYTE, Mem, R10, Size};
+use crate::layout::low;
+
+impl Translator<'_> {
+    /// Adds a whole segment to the counter, and perhaps tests it:
+    ///
+    /// ```text
+    /// lea counter, [counter + n]  ; or, before an instruction that kills the flags:
+    ///                             ;   add counter, n
+    ///                             ;   jns out
+    /// ```
+    pub(super) fn emit_count(&mut self, segment: &Segment, block: Option<&OpenBlock>) {
+        let item = &self.plan.items[segment.count_before];
+        let (counter, length) = (self.state.counter(), segment.items.len() as i8);
+        if let Some(block) = block {
+            self.count_block(block, segment.flags_are_dead);
+        }
+        self.pending -= length;
+        if segment.tests_budget && segment.flags_are_dead {
+            self.out().with_register(Size::Wide, &[0x83], 0, counter);
+            self.out().push(length as u8);
+            let branch = self.out().branch(JNS, 0);
+            self.cache.add_exit(
+                item.instruction.ip(),
+                branch,
+                Reason::BUDGET,
+                self.state,
+                self.pending,
+            );
+            return;
+        }
+        self.out().lea(counter, Mem::based(counter, length.into()));
+        if segment.tests_budget {
+            self.take_scratch();
+            self.mark(item, Detour::BudgetProbe);
+            self.emit_budget_probe();
+        }
+    }
+
+    /// A test that leaves the flags alone. The counter's upper half is -1 while there is budget
+    /// and 0 after, so the load moves from the last byte of a readable page into the guard page.
+    ///
+    /// ```text
+    /// rorx  r10, counter, 32          ; without BMI2: mov r10, counter; bswap r10
+    /// movzx r10d, byte [r10d + guard] ; faults when the budget is spent
+    /// ```
+    fn emit_budget_probe(&mut self) {
+        let (counter, guard) = (self.state.counter(), self.guard());
+        if self.has_bmi2 {
+            self.out().swap_halves(R10, counter);
+        } else {
+            self.out().copy(R10, counter);
+            self.out().swap_bytes(R10);
+        }
+        self.out().push(ADDRESS_32);
+        self.out().with_memory(Size::Default, MOVZX_BYTE, R10, Mem::based(R10, guard as i32));
+    }
+
+    pub(super) fn guard(&self) -> Host {
+        (self.layout.low + low::GUARD) as Host
+    }
+}
