@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use pinball_format::text::escape;
+use pinball_format::{OpenError, Problem};
 
 /// The pinball diverged, or is incomplete or damaged.
 pub const BAD_PINBALL: u8 = 1;
@@ -54,5 +55,20 @@ impl From<io::Error> for Failure {
             io::ErrorKind::BrokenPipe => Self { status: 141, line: None },
             _ => Self::usage(format!("cannot write the output: {error}; send it somewhere else")),
         }
+    }
+}
+
+impl From<OpenError> for Failure {
+    fn from(error: OpenError) -> Self {
+        match error {
+            OpenError::NotAPinball { .. } => Self::usage(error),
+            OpenError::Damaged { .. } => Self::bad_pinball(error),
+        }
+    }
+}
+
+impl From<Problem> for Failure {
+    fn from(problem: Problem) -> Self {
+        Self::bad_pinball(problem)
     }
 }

@@ -25,12 +25,20 @@ const EXAMPLE: &str = "Example:
 
 #[derive(Subcommand)]
 enum Command {
+    Verify(commands::verify::Args),
+    Info(commands::info::Args),
+    Dump(commands::dump::Args),
+    Import(commands::import::Args),
     Completions(commands::completions::Args),
     Man(commands::man::Args),
 }
 
 fn run(command: Command) -> Result<ExitCode, Failure> {
     match command {
+        Command::Verify(args) => commands::verify::run(args),
+        Command::Info(args) => commands::info::run(args),
+        Command::Dump(args) => commands::dump::run(args),
+        Command::Import(args) => commands::import::run(args),
         Command::Completions(args) => commands::completions::run(args),
         Command::Man(args) => commands::man::run(args),
     }

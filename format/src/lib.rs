@@ -18,6 +18,8 @@ mod address;
 #[cfg(feature = "std")]
 mod compression;
 #[cfg(feature = "std")]
+pub mod describe;
+#[cfg(feature = "std")]
 mod frame;
 #[cfg(feature = "std")]
 mod manifest;
@@ -44,6 +46,6 @@ pub use self::{
     name::FileName,
     problem::{Code, OpenError, Problem},
     read::{EventReader, ObjectInfo, PageStore, Pinball},
-    verify::{Report, check_files, verify},
+    verify::{Report, check_files, check_sizes, verify},
     write::{WriteError, WriteOptions, Writer},
 };

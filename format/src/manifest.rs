@@ -127,6 +127,12 @@ impl Process {
     pub fn exit(&self) -> Option<Exit> {
         self.ending.and_then(Exit::of)
     }
+
+    /// The streams that hold its events, in order. A `vfork` child starts in its parent's.
+    pub fn streams(&self) -> Vec<u32> {
+        let borrowed = self.born_in.filter(|_| !self.forked);
+        borrowed.into_iter().chain(self.has_stream.then_some(self.index)).collect()
+    }
 }
 
 /// Something that the user should know about the recording.

@@ -100,9 +100,23 @@ fn empty_address_files(dir: &Path) -> impl Iterator<Item = Problem> {
 /// Checks that each file in the manifest is there, with its size and its hash. It unpacks nothing.
 /// Whether the recording itself was complete is for [`Manifest::shortcomings`] to say.
 pub fn check_files(pinball: &Pinball) -> Vec<Problem> {
+    check_each(pinball, |name, record| check_file(pinball, name, record))
+}
+
+/// Checks only that each file in the manifest is there, with its size. It reads nothing.
+pub fn check_sizes(pinball: &Pinball) -> Vec<Problem> {
+    check_each(pinball, |name, record| {
+        files::check_size(name, files::open(pinball.path(), name)?.1, record)
+    })
+}
+
+fn check_each(
+    pinball: &Pinball,
+    check: impl Fn(FileName, &FileRecord) -> Result<(), Problem>,
+) -> Vec<Problem> {
     let files = pinball.stored.files.iter();
     let named = files.filter_map(|(name, record)| Some((FileName::parse(name)?, record)));
-    named.filter_map(|(name, record)| check_file(pinball, name, record).err()).collect()
+    named.filter_map(|(name, record)| check(name, record).err()).collect()
 }
 
 fn check_file(pinball: &Pinball, name: FileName, record: &FileRecord) -> Result<(), Problem> {

@@ -1,1 +1,3 @@
 //! Pinballs from other sources than a recording. Internal to `pinball`.
+
+pub mod pinplay;

@@ -1,4 +1,8 @@
 //! One module for each command, with its `Args` and its `run`.
 
 pub mod completions;
+pub mod dump;
+pub mod import;
+pub mod info;
 pub mod man;
+pub mod verify;

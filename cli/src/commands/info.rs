@@ -1,0 +1,150 @@
+//! `pinball info`
+
+use std::io::{self, BufWriter, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use pinball_format::describe::topic_name;
+use pinball_format::event::Ending;
+use pinball_format::text::escape;
+use pinball_format::units::{show_count, show_size};
+use pinball_format::{Exit, Manifest, Note, Pinball, Problem, Process, Region, check_sizes};
+use pinball_import::pinplay::{self, Survey};
+use serde_json::{Value, json};
+
+use crate::failure::Failure;
+use crate::output::json_line;
+
+/// Show what a pinball holds: command, status, processes, and calls that were denied
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  pinball info run --json")]
+pub struct Args {
+    /// A pinball, or the basename of one of PinPlay's
+    dir: PathBuf,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+struct Facts<'a> {
+    manifest: &'a Manifest,
+    bytes: u64,
+    problems: Vec<Problem>,
+    pinplay_version: Option<String>,
+}
+
+pub fn run(args: Args) -> Result<ExitCode, Failure> {
+    if let Some(basename) = pinplay::basename(&args.dir) {
+        let Survey { version, ref manifest, bytes, problems, .. } = Survey::of(&basename);
+        let pinplay_version = version.map(|(major, minor)| format!("{major}.{minor}"));
+        return show(&Facts { manifest, bytes, problems, pinplay_version }, args.json);
+    }
+    let pinball = Pinball::open(&args.dir)?;
+    let manifest = pinball.manifest();
+    let problems = [manifest.shortcomings(), check_sizes(&pinball)].concat();
+    show(&Facts { manifest, bytes: pinball.bytes(), problems, pinplay_version: None }, args.json)
+}
+
+fn show(facts: &Facts, json: bool) -> Result<ExitCode, Failure> {
+    let mut out = BufWriter::new(io::stdout().lock());
+    if json {
+        json_line(&mut out, &to_json(facts))?;
+    } else {
+        for (label, value) in rows(facts) {
+            writeln!(out, "{label:<16}{}", escape(value))?;
+        }
+        print_processes(&mut out, &facts.manifest.processes)?;
+    }
+    out.flush()?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn to_json(facts: &Facts) -> Value {
+    let (manifest, header) = (facts.manifest, &facts.manifest.header);
+    let process = |it: &Process| {
+        json!({
+            "index": it.index, "parent": it.parent, "command": it.command,
+            "instructions": it.instructions.saturating_sub(it.first_count),
+            "first_count": it.first_count,
+            "threads": it.threads, "syscalls": it.syscalls, "exit": it.exit(),
+        })
+    };
+    let note =
+        |it: &Note| json!({"topic": topic_name(it.topic), "text": it.text, "count": it.count});
+    json!({
+        "format_version": manifest.format_version,
+        "pinplay_version": facts.pinplay_version,
+        "kind": if header.region.is_some() { "region" } else { "whole" },
+        "complete": facts.problems.is_empty(),
+        "command": header.command,
+        "instructions": manifest.instructions(),
+        "bytes": facts.bytes,
+        "exit": manifest.exit,
+        "region": header.region,
+        "origin": header.origin,
+        "cpu": header.cpu,
+        "chaos_seed": header.chaos_seed,
+        "processes": manifest.processes.iter().map(process).collect::<Value>(),
+        "notes": manifest.notes.iter().map(note).collect::<Value>(),
+        "problems": facts.problems,
+    })
+}
+
+fn rows(facts: &Facts) -> Vec<(&'static str, String)> {
+    let (manifest, header) = (facts.manifest, &facts.manifest.header);
+    let version = facts.pinplay_version.clone().unwrap_or(manifest.format_version.to_string());
+    let mut rows = vec![
+        ("command", header.command.join(" ")),
+        ("complete", if facts.problems.is_empty() { "yes" } else { "no" }.into()),
+        (
+            "program",
+            manifest.exit.map_or("has no recorded exit status".into(), |it| it.to_string()),
+        ),
+        ("instructions", show_count(manifest.instructions())),
+        ("size", show_size(facts.bytes)),
+        ("made by", format!("{}, format {version}", header.origin)),
+    ];
+    rows.extend(header.region.map(|region| ("region", describe_region(region))));
+    if !header.cpu.features.is_empty() {
+        rows.push(("cpu", format!("{} ({})", header.cpu.vendor, header.cpu.level)));
+        rows.push(("features", header.cpu.features.join(" ")));
+    }
+    rows.extend(header.chaos_seed.map(|seed| ("chaos seed", seed.to_string())));
+    for Note { topic, text, count } in &manifest.notes {
+        let times = if *count > 1 { format!(" ({} times)", show_count(*count)) } else { "".into() };
+        rows.push((topic_name(*topic), format!("{text}{times}")));
+    }
+    for problem in &facts.problems {
+        rows.push(("problem", format!("{}: {problem}", problem.code.name_and_remedy().0)));
+    }
+    rows
+}
+
+fn describe_region(region: Region) -> String {
+    let [start, warmup, length] = [region.start, region.warmup, region.length].map(show_count);
+    let weight = region.weight.map(|weight| format!(", weight {weight}")).unwrap_or_default();
+    format!("{length} instructions from {start}, warm-up {warmup}{weight}")
+}
+
+fn print_processes(out: &mut impl Write, processes: &[Process]) -> io::Result<()> {
+    writeln!(out, "\nprocess  parent       instructions  threads    syscalls  end        command")?;
+    for process in processes {
+        let end = match (process.exit(), process.ending) {
+            (Some(Exit::Code(code)), _) => format!("exit {code}"),
+            (Some(Exit::Signal(signal)), _) => format!("signal {signal}"),
+            (None, Some(Ending::Unrecorded)) => "went on".into(),
+            (None, _) => "unknown".into(),
+        };
+        writeln!(
+            out,
+            "{:>7}  {:>6}  {:>17}  {:>7}  {:>10}  {end:<9}  {}",
+            process.index,
+            process.parent.map_or("-".into(), |parent| parent.to_string()),
+            show_count(process.instructions.saturating_sub(process.first_count)),
+            process.threads,
+            show_count(process.syscalls),
+            escape(process.command.join(" ")),
+        )?;
+    }
+    Ok(())
+}
