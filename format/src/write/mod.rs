@@ -6,6 +6,8 @@ mod finish;
 mod sink;
 mod store;
 mod streams;
+#[cfg(test)]
+mod tests;
 
 use std::fmt::Display;
 use std::io;
