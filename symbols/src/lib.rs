@@ -1,1 +1,21 @@
-//! x
+//! Names and source lines for guest addresses, from the bytes of ELF files. Internal to `pinball`.
+//!
+//! An [`Image`] is one file, with the addresses that its linker gave it. An [`AddressSpace`]
+//! follows where files are mapped as a run goes on.
+
+#![forbid(unsafe_code)]
+
+mod functions;
+mod image;
+mod lines;
+mod names;
+mod plt;
+mod space;
+
+pub use functions::Function;
+pub use image::{Image, NotElf};
+pub use lines::SourceLine;
+pub use names::Entry;
+pub use space::{AddressSpace, FunctionId, Location};
+
+type Elf<'data> = object::read::elf::ElfFile64<'data, object::LittleEndian>;

@@ -1,0 +1,126 @@
+//! Which function each address of code belongs to.
+
+use std::cell::OnceCell;
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use gimli::{BaseAddresses, CieOrFde, EhFrame, UnwindSection};
+use object::{Object, ObjectSection, SectionKind};
+use rangemap::RangeMap;
+
+use crate::Elf;
+use crate::image::Segment;
+use crate::names::{Symbol, Version, demangle};
+
+pub struct Function {
+    /// As linked.
+    pub address: u64,
+    /// An entry of the procedure linkage table, which only jumps on to the function of its name.
+    pub is_stub: bool,
+    symbol: String,
+    name: OnceCell<String>,
+}
+
+impl Function {
+    /// Demangled. A stub is `NAME@plt`, and code with no symbol is `IMAGE+0xOFFSET`.
+    pub fn name(&self) -> &str {
+        let suffix = if self.is_stub { "@plt" } else { "" };
+        self.name.get_or_init(|| format!("{}{suffix}", demangle(&self.symbol)))
+    }
+}
+
+#[derive(Default)]
+pub struct Functions {
+    all: Vec<Function>,
+    by_start: BTreeMap<u64, usize>,
+    owners: RangeMap<u64, usize>,
+}
+
+impl Functions {
+    /// Paints the code with each source of bounds in turn, the most trusted last.
+    pub fn new(
+        elf: &Elf,
+        segments: &[Segment],
+        symbols: &[Symbol],
+        image: &str,
+        base: u64,
+    ) -> Self {
+        let mut best = BTreeMap::<u64, &Symbol>::new();
+        for symbol in symbols {
+            let kept = best.entry(symbol.entry.address).or_insert(symbol);
+            *kept = std::cmp::min_by_key(*kept, symbol, |symbol| symbol.rank());
+        }
+        let code = elf.sections().filter(|section| section.kind() == SectionKind::Text);
+        let sections: Vec<_> =
+            code.map(|section| sized(section.address(), section.size())).collect();
+        let segments = segments.iter().filter(|segment| segment.executable);
+        // Each runs to the end of its section, until the next one paints over it.
+        let starts = best.keys().filter_map(|start| {
+            Some(*start..sections.iter().find(|section| section.contains(start))?.end)
+        });
+        let labels = starts.filter(|range| best[&range.start].size == 0);
+        let whole = best.iter().map(|(&start, symbol)| sized(start, symbol.size));
+        let layers = segments.map(|segment| segment.addresses.clone()).chain(sections.clone());
+        let mut functions = Self::default();
+        for range in layers.chain(labels).chain(unwind_ranges(elf)).chain(whole) {
+            let start = range.start;
+            functions.paint(range, || match best.get(&start) {
+                Some(symbol) => (symbol.name.clone(), symbol.version == Version::Stub),
+                None => (format!("{image}+{:#x}", start.wrapping_sub(base)), false),
+            });
+        }
+        functions
+    }
+
+    pub fn whole_file(image: &str) -> Self {
+        let mut functions = Self::default();
+        functions.paint(0..u64::MAX, || (format!("{image}+0x0"), false));
+        functions
+    }
+
+    fn paint(&mut self, range: Range<u64>, describe: impl FnOnce() -> (String, bool)) {
+        if range.is_empty() {
+            return;
+        }
+        let index = *self.by_start.entry(range.start).or_insert_with(|| {
+            let (symbol, is_stub) = describe();
+            self.all.push(Function {
+                address: range.start,
+                is_stub,
+                symbol,
+                name: OnceCell::new(),
+            });
+            self.all.len() - 1
+        });
+        self.owners.insert(range, index);
+    }
+
+    pub fn all(&self) -> &[Function] {
+        &self.all
+    }
+
+    pub fn at(&self, address: u64) -> Option<usize> {
+        self.owners.get(&address).copied()
+    }
+}
+
+fn sized(start: u64, size: u64) -> Range<u64> {
+    start..start.saturating_add(size)
+}
+
+/// The functions that `.eh_frame` describes, which stripping leaves in place.
+fn unwind_ranges(elf: &Elf) -> Vec<Range<u64>> {
+    let Some(section) = elf.section_by_name(".eh_frame") else { return Vec::new() };
+    let table = EhFrame::new(section.data().unwrap_or(&[]), gimli::LittleEndian);
+    let bases = BaseAddresses::default().set_eh_frame(section.address());
+    let mut entries = table.entries(&bases);
+    let mut ranges = Vec::new();
+    while let Ok(Some(entry)) = entries.next() {
+        if let CieOrFde::Fde(partial) = entry
+            && let Ok(function) = partial.parse(EhFrame::cie_from_offset)
+        {
+            ranges.push(sized(function.initial_address(), function.len()));
+        }
+    }
+    ranges
+}
