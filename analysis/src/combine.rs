@@ -42,7 +42,8 @@ pub fn combine(regions: &[Region], file: &Path) -> Result<Combined, InputError> 
     let (mut means, mut ignored) = (Vec::new(), Vec::new());
     for (column, name) in table.header.fields.iter().enumerate() {
         let known = [&KEY_COLUMNS[..], &DESCRIPTIONS, &["cpi", "ipc", ""]].concat();
-        if known.contains(&simplified(name).as_str()) {
+        let is_in_cpi = table.counters().is_some_and(|counters| counters.contains(&column));
+        if is_in_cpi || known.contains(&simplified(name).as_str()) {
             continue;
         }
         if table.results.iter().all(|(row, _)| row.decimal(column, name).is_err()) {
@@ -77,9 +78,13 @@ impl<'a> Table<'a> {
         }
         let key_of = |row: &Row| KEY_COLUMNS.iter().find_map(|name| column(row, &[name]));
         let mut candidates = rows.iter().enumerate().filter(|(_, row)| row.fields.len() > 1);
-        let (top, key) = candidates.find_map(|(top, row)| Some((top, key_of(row)?))).ok_or_else(|| {
-            InputError::whole(file, "no column is named region; begin with a line like region,cpi")
-        })?;
+        let (top, key) =
+            candidates.find_map(|(top, row)| Some((top, key_of(row)?))).ok_or_else(|| {
+                InputError::whole(
+                    file,
+                    "no column is named region; begin with a line like region,cpi",
+                )
+            })?;
         let matched = match_rows(file, &rows[top], &rows[top + 1..], key, regions)?;
         let results = matched.into_iter().zip(regions.iter().map(|region| region.weight / total));
         Ok(Self { file, header: &rows[top], results: results.collect() })
@@ -93,12 +98,17 @@ impl<'a> Table<'a> {
         self.results.iter().map(term).sum()
     }
 
+    /// The columns of cycles and of instructions.
+    fn counters(&self) -> Option<[usize; 2]> {
+        let instructions = column(self.header, &["instructions", "instrs", "insts"])?;
+        Some([column(self.header, &["cycles"])?, instructions])
+    }
+
     fn cpi(&self) -> Result<Option<f64>, InputError> {
         let find = |names: &[&str]| column(self.header, names);
-        let instructions = find(&["instructions", "instrs", "insts"]);
-        match (find(&["cpi"]), find(&["cycles"]).zip(instructions), find(&["ipc"])) {
+        match (find(&["cpi"]), self.counters(), find(&["ipc"])) {
             (Some(cpi), _, _) => self.mean(|row| positive(row, cpi, "CPI")).map(Some),
-            (_, Some((cycles, instructions)), _) => self
+            (_, Some([cycles, instructions]), _) => self
                 .mean(|row| Ok(count(row, cycles, "cycles")? / count(row, instructions, "count")?))
                 .map(Some),
             (_, _, Some(ipc)) => self.mean(|row| Ok(1.0 / positive(row, ipc, "IPC")?)).map(Some),

@@ -5,10 +5,14 @@
 pub mod bb;
 pub mod combine;
 mod input;
+pub mod models;
+pub mod pages;
 pub mod pinplay;
+pub mod profile;
 mod random;
 pub mod regions;
 pub mod simpoint;
 pub mod summary;
+pub mod trace;
 
 pub use input::InputError;

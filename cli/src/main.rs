@@ -2,11 +2,14 @@
 
 mod commands;
 pub mod failure;
+mod knobs;
 pub mod output;
 
+use std::ffi::OsString;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
+use pinball_analysis::pinplay::knobs::begins_with_knob;
 
 use crate::failure::Failure;
 
@@ -29,6 +32,8 @@ enum Command {
     Info(commands::info::Args),
     Dump(commands::dump::Args),
     Import(commands::import::Args),
+    Simpoint(commands::simpoint::Args),
+    Combine(commands::combine::Args),
     Completions(commands::completions::Args),
     Man(commands::man::Args),
 }
@@ -39,24 +44,32 @@ fn run(command: Command) -> Result<ExitCode, Failure> {
         Command::Info(args) => commands::info::run(args),
         Command::Dump(args) => commands::dump::run(args),
         Command::Import(args) => commands::import::run(args),
+        Command::Simpoint(args) => commands::simpoint::run(args),
+        Command::Combine(args) => commands::combine::run(args),
         Command::Completions(args) => commands::completions::run(args),
         Command::Man(args) => commands::man::run(args),
     }
 }
 
 fn main() -> ExitCode {
-    match Cli::try_parse() {
-        Ok(cli) => run(cli.command).unwrap_or_else(Failure::report),
-        Err(error) => explain_usage(&error),
+    let args: Vec<_> = std::env::args_os().skip(1).collect();
+    let run = if begins_with_knob(&args) { knobs::run } else { parse_and_run };
+    run(&args).unwrap_or_else(Failure::report)
+}
+
+fn parse_and_run(args: &[OsString]) -> Result<ExitCode, Failure> {
+    match Cli::try_parse_from([&"pinball".into()].into_iter().chain(args)) {
+        Ok(cli) => run(cli.command),
+        Err(error) => Ok(explain_usage(&error, args)),
     }
 }
 
 /// Prints help, the version or a usage error.
-fn explain_usage(error: &clap::Error) -> ExitCode {
+fn explain_usage(error: &clap::Error, args: &[OsString]) -> ExitCode {
     // A reader that has left needs no help.
     let _ = error.print();
     // `record` passes on its program's status, and programs often exit 2.
-    let recording = std::env::args_os().nth(1).is_some_and(|command| command == "record");
+    let recording = args.first().is_some_and(|command| command == "record");
     match (error.use_stderr(), recording) {
         (false, _) => ExitCode::SUCCESS,
         (true, false) => ExitCode::from(failure::USAGE),

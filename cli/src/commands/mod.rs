@@ -1,8 +1,10 @@
 //! One module for each command, with its `Args` and its `run`.
 
+pub mod combine;
 pub mod completions;
 pub mod dump;
 pub mod import;
 pub mod info;
 pub mod man;
+pub mod simpoint;
 pub mod verify;

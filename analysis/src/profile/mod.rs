@@ -1,0 +1,37 @@
+//! The results of profiling, and the files that other programs read them from.
+
+mod call_tree;
+pub mod callgrind;
+
+use std::collections::BTreeMap;
+
+pub use self::call_tree::{CallTree, Node};
+
+/// A place in the source. The default stands for one that is not known.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Line {
+    pub file: String,
+    pub number: u32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Function {
+    pub name: String,
+    pub image: String,
+    /// The line of its first instruction.
+    pub entry: Line,
+    /// Its own instructions.
+    pub lines: BTreeMap<Line, u64>,
+    pub calls: Vec<Calls>,
+}
+
+/// All calls from one line to one function.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Calls {
+    pub from: Line,
+    /// An index into the profile's functions.
+    pub callee: usize,
+    pub count: u64,
+    /// Those of the callee and of all that it called.
+    pub instructions: u64,
+}

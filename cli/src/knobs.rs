@@ -1,0 +1,28 @@
+//! Runs a command line in PinPlay's spelling.
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+use pinball_analysis::pinplay::knobs::translate;
+use pinball_format::text::escape;
+
+use crate::failure::{self, Failure};
+
+/// Runs each command that `args` stand for, and returns the first status that is not 0.
+pub fn run(args: &[OsString]) -> Result<ExitCode, Failure> {
+    let has = |knob: &str| args.iter().take_while(|arg| *arg != "--").any(|arg| arg == knob);
+    let recording = has("-log") && !has("-replay");
+    let refusal = if recording { failure::RECORDING_FAILED } else { failure::USAGE };
+    let translation = translate(args).map_err(|why| Failure::new(refusal, why))?;
+    for note in &translation.notes {
+        eprintln!("pinball: {}", escape(note));
+    }
+    let mut status = ExitCode::SUCCESS;
+    for command in &translation.commands {
+        let own = crate::parse_and_run(command)?;
+        if status == ExitCode::SUCCESS {
+            status = own;
+        }
+    }
+    Ok(status)
+}
