@@ -258,7 +258,8 @@ impl Machine {
     }
 
     #[inline]
-    pub(crate) fn is_trace_full(&self) -> bool {
+    /// Whether the trace must be taken before the guest goes on.
+    pub fn is_trace_full(&self) -> bool {
         self.observer.is_tracing() && self.observer.trace_room() < 2 * MAX_OVERSHOOT
     }
 

@@ -23,6 +23,11 @@ impl EventReader {
         Self { file, current, next, scratch: Vec::new(), raw: Vec::new(), used: 0 }
     }
 
+    /// Goes on from the frame at which another reader of the same stream would.
+    pub fn skip_to(&mut self, other: &Self) {
+        (self.current, self.next, self.used) = (other.current, other.next, self.raw.len());
+    }
+
     /// Whether there are more events.
     #[inline]
     fn fill(&mut self) -> Result<bool, Problem> {

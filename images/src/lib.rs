@@ -1,0 +1,54 @@
+//! The freestanding programs that share a process with a guest. Internal to `pinball`.
+
+use std::fs::File;
+use std::io::{self, Write};
+
+use nix::errno::Errno;
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use object::LittleEndian as LE;
+use object::elf::{ET_EXEC, FileHeader64, ProgramHeader64};
+
+/// An image, as it was linked.
+pub struct Image {
+    name: &'static str,
+    bytes: &'static [u8],
+}
+
+/// Replays a stream of events.
+pub static REPLAYER: Image = Image {
+    name: "pinball-replayer",
+    bytes: include_bytes!(concat!(env!("OUT_DIR"), "/pinball-replayer-inside")),
+};
+
+/// Asks for a `memfd` that can be executed where `vm.memfd_noexec` is 1.
+const MFD_EXEC: MFdFlags = MFdFlags::from_bits_retain(0x10);
+
+impl Image {
+    /// A file in memory that the kernel will load at `base`. It is closed on `execve`.
+    pub fn placed_at(&self, base: u64) -> io::Result<File> {
+        let created = match memfd_create(self.name, MFdFlags::MFD_CLOEXEC | MFD_EXEC) {
+            // Before Linux 6.3 there is no such flag, and no need for it.
+            Err(Errno::EINVAL) => memfd_create(self.name, MFdFlags::MFD_CLOEXEC),
+            other => other,
+        };
+        let mut file = File::from(created?);
+        let (head, rest) = self.bytes.split_at(4096);
+        let mut head = head.to_vec();
+        fix_address(&mut head, base).expect("the image starts with its ELF and program headers");
+        file.write_all(&head)?;
+        file.write_all(rest)?;
+        Ok(file)
+    }
+}
+
+/// Makes a position-independent program one with a fixed address. It still relocates itself.
+fn fix_address(head: &mut [u8], base: u64) -> Result<(), ()> {
+    let (header, rest) = object::pod::from_bytes_mut::<FileHeader64<LE>>(head)?;
+    header.e_type.set(LE, ET_EXEC);
+    header.e_entry.set(LE, header.e_entry.get(LE) + base);
+    let count = header.e_phnum.get(LE).into();
+    for segment in object::pod::slice_from_bytes_mut::<ProgramHeader64<LE>>(rest, count)?.0 {
+        segment.p_vaddr.set(LE, segment.p_vaddr.get(LE) + base);
+    }
+    Ok(())
+}

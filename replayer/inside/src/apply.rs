@@ -1,0 +1,346 @@
+//! Checks an event against the guest's state, and applies it.
+
+use alloc::boxed::Box;
+use alloc::format;
+use alloc::vec::Vec;
+use core::fmt::Debug;
+use core::ops::Range;
+
+use linux_raw_sys::general::{MAP_NORESERVE, MAP_PRIVATE};
+use pinball_engine::Stop;
+use pinball_engine::access::is_repeated;
+use pinball_engine::memory::{Area, Denied, EXECUTE, WRITE};
+use pinball_engine::registers::{RAX, RCX, Registers};
+use pinball_engine::sys;
+use pinball_engine::vector::VectorState;
+use pinball_format::digest::Chain;
+use pinball_format::event::{Assignment, Event, Kind, Outcome, OutputData, Source, Span, Start, Syscall, Task};
+use pinball_protocol::{Goal, MAX_MESSAGE, Reason, Reply};
+use pinball_runtime::convert::place_vectors;
+
+use crate::replay::{Replay, Step, Thread, diverged};
+use crate::space::EVERYTHING;
+
+const MOST_LOADED_AT_ONCE: u64 = 1 << 20;
+/// A longer output is sent on in parts.
+const MOST_OUTPUT_AT_ONCE: usize = MAX_MESSAGE / 8;
+
+fn impossible<E: Debug>(what: &'static str) -> impl Fn(E) -> Reason {
+    move |error| diverged(what, "one that can be done", format!("{error:x?}"))
+}
+
+fn nonempty(range: Span) -> Step<Range<u64>> {
+    Some(range.range()).filter(|range| !range.is_empty()).ok_or_else(|| diverged("a range", "some pages", "none"))
+}
+
+impl Replay {
+    /// Adds the event to the digest, and compares what it says about the present state.
+    #[inline]
+    pub fn check(&mut self, event: &Event) -> Step {
+        if let Kind::Syscall(call) = &event.kind {
+            self.check_syscall(call)?;
+        }
+        if event.kind.is_checked() {
+            self.chain.add_registers(&self.machine.registers.general, self.machine.registers.rip);
+        }
+        if let Kind::Output { sequence, stream, data } = event.kind {
+            let bytes = self.gather(data)?;
+            if !matches!(data, OutputData::Inline(_)) {
+                self.chain.add_bytes(&bytes);
+            }
+            self.check_digest(event)?;
+            self.send_output(self.task, u64::MAX);
+            self.current()?.output = Some((sequence, stream, bytes));
+        }
+        if matches!(event.kind, Kind::Start(_)) { Ok(()) } else { self.check_digest(event) }
+    }
+
+    #[inline]
+    fn check_digest(&self, event: &Event) -> Step {
+        match event.digest {
+            Some(recorded) if recorded != self.chain.0 => Err(diverged(
+                "the digest of registers and output",
+                format!("{recorded:#018x}"),
+                format!("{:#018x}", self.chain.0),
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    #[inline]
+    fn check_syscall(&self, call: &Syscall) -> Step {
+        let registers = &self.machine.registers;
+        if call.outcome == Outcome::Replaced {
+            return Ok(());
+        } else if call.number != registers.general[RAX] {
+            return Err(diverged("the system call's number", call.number, registers.general[RAX]));
+        }
+        let mut pairs = call.arguments.into_iter().zip(registers.syscall_arguments()).take(call.arity.into()).enumerate();
+        pairs.find(|(_, (recorded, actual))| recorded != actual).map_or(Ok(()), |(index, (recorded, actual))| {
+            let subject = format!("argument {} of system call {}", index + 1, call.number);
+            Err(diverged(&subject, format!("{recorded:#x}"), format!("{actual:#x}")))
+        })
+    }
+
+    fn gather(&mut self, data: OutputData) -> Step<Vec<u8>> {
+        let mut bytes = Vec::new();
+        match data {
+            OutputData::Inline(inline) => bytes.extend(inline),
+            OutputData::Memory(span) => self.read_onto(span, &mut bytes)?,
+            OutputData::Scattered(pairs) => {
+                for &[start, length] in pairs.as_chunks().0.as_chunks().0 {
+                    let (start, length) = (u64::from_le_bytes(start), u64::from_le_bytes(length));
+                    self.read_onto(Span { start, length }, &mut bytes)?;
+                }
+            }
+        }
+        Ok(bytes)
+    }
+
+    fn read_onto(&mut self, span: Span, bytes: &mut Vec<u8>) -> Step {
+        let start = bytes.len();
+        let end = start.saturating_add(span.length as usize);
+        if end > 4 * MAX_MESSAGE {
+            return Err(diverged("an output's length", format!("at most {}", 4 * MAX_MESSAGE), end));
+        }
+        bytes.resize(end, 0);
+        loop {
+            match self.machine.memory.read(span.start, &mut bytes[start..]) {
+                Err(Denied::Hidden(address)) => self.space.touch(address, &mut self.machine.memory),
+                result => return result.map_err(impossible("reading an output")),
+            }
+        }
+    }
+
+    fn send_output(&mut self, task: Task, written: u64) {
+        let unsent = self.threads.get_mut(&task).and_then(|thread| thread.output.take());
+        if let Some((sequence, stream, mut bytes)) = unsent {
+            bytes.truncate(written as usize);
+            // Even an empty output is sent: it closes a gap in the sequence.
+            for data in bytes.chunks(MOST_OUTPUT_AT_ONCE).chain(bytes.is_empty().then_some(&[][..])) {
+                self.channel.send(&Reply::Output { process: task.process, sequence, stream, data });
+            }
+        }
+    }
+
+    /// Outputs whose results were never logged went out whole, for all that we know.
+    pub fn send_unfinished_outputs(&mut self, process: Option<u32>) {
+        let of_process = self.threads.iter().filter(|(task, _)| process.is_none_or(|it| it == task.process));
+        let mut unfinished: Vec<_> =
+            of_process.filter_map(|(task, thread)| Some((thread.output.as_ref()?.0, *task))).collect();
+        unfinished.sort_unstable();
+        unfinished.into_iter().for_each(|(_, task)| self.send_output(task, u64::MAX));
+    }
+
+    fn current(&mut self) -> Step<&mut Thread> {
+        self.threads.get_mut(&self.task).ok_or_else(|| diverged("the current thread", "a live one", "none"))
+    }
+
+    #[inline]
+    pub fn apply(&mut self, kind: &Kind, goal: &Goal) -> Step {
+        match *kind {
+            Kind::Syscall(ref call) => return self.complete_syscall(call),
+            Kind::Write { address, data } => self.write(address, data)?,
+            Kind::Written(length) => self.send_output(self.task, length),
+            Kind::Instruction { length, results, .. } => {
+                self.retire();
+                self.machine.registers.rip = self.machine.registers.rip.wrapping_add(length.into());
+                results.into_iter().flatten().try_for_each(|result| self.assign(result))?;
+            }
+            Kind::Start(start) => self.start(start),
+            Kind::Ready => self.is_ready = true,
+            Kind::Exec { .. } => return self.replace_program(),
+            Kind::Birth { task, tid, count, registers } => {
+                if self.threads.keys().all(|other| other.process != task.process) {
+                    self.counts.insert(task.process, count);
+                }
+                let (registers, vectors) = (Registers::from_words(registers.0), Box::new(self.machine.vectors()));
+                self.threads.insert(task, Thread { tid, registers, vectors, output: None });
+            }
+            Kind::Switch(task) => self.switch(task)?,
+            Kind::Death(task) => {
+                self.send_output(task, u64::MAX);
+                self.threads.remove(&task);
+                if task.process != self.owner {
+                    return Err(Reason::Departed(task.process));
+                }
+            }
+            Kind::Fork { process } => return Err(Reason::Forked(process)),
+            Kind::End(ending) => {
+                self.send_unfinished_outputs(Some(self.task.process).filter(|&it| it != self.owner));
+                return Err(Reason::Ended(self.task.process, ending));
+            }
+            Kind::Registers(registers) => {
+ (self.machine.registers, self.passing) = (Registers::from_words(registers.0), false);
+}
+            Kind::Register(assignment) => self.assign(assignment)?,
+            Kind::Vectors(ref vectors) => {
+                let state = place_vectors(vectors).ok_or("too many bytes").map_err(impossible("setting vectors"))?;
+                self.machine.set_vectors(&state);
+            }
+            Kind::Map { range, protection, source, name } => {
+                self.map(range.range(), protection, source, name)?;
+                if goal.code && protection & EXECUTE != 0 {
+                    return Err(Reason::Code);
+                }
+            }
+            Kind::Unmap(_) | Kind::Protect { .. } | Kind::Move { .. } | Kind::Discard(_) => self.change_mapping(kind)?,
+            Kind::Load { range, source } => self.load(range.range(), source)?,
+            Kind::PartialRepeat { remaining } => self.repeat_partly(remaining)?,
+            Kind::Signal { number, .. } if goal.signals => return Err(Reason::Signal(number)),
+            Kind::Signal { .. } | Kind::Unborn { .. } | Kind::Output { .. } | Kind::Progress | Kind::Note { .. } => {}
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn retire(&mut self) {
+        self.passing = false;
+        self.machine.retire();
+        if self.observation.trace && self.machine.is_trace_full() {
+            self.send_trace();
+        }
+    }
+
+    #[inline]
+    fn complete_syscall(&mut self, call: &Syscall) -> Step {
+        self.retire();
+        let registers = &mut self.machine.registers;
+        match call.outcome {
+            Outcome::Returned { result, r11 } => {
+                registers.pass_syscall(r11);
+                registers.general[RAX] = result as u64;
+            }
+            Outcome::Restarted { r11 } => {
+                registers.pass_syscall(r11);
+                registers.rip = registers.rip.wrapping_sub(2);
+            }
+            Outcome::Exited => registers.rip = registers.rip.wrapping_add(2),
+            Outcome::Replaced => {}
+        }
+        self.written_by_kernel.take().map_or(Ok(()), |address| Err(Reason::Watch(address)))
+    }
+
+    fn assign(&mut self, Assignment { register, value }: Assignment) -> Step {
+        let word = self.machine.registers.word_mut(register.into());
+        *word.ok_or_else(|| diverged("a register's number", "0 to 19", register))? = value;
+        Ok(())
+    }
+
+    fn start(&mut self, start: Start) {
+        (self.task, self.owner, self.chain, self.is_ready) = (start.task, start.task.process, Chain(start.chain), false);
+        (self.machine.count, self.machine.components) = (start.count, start.components & 0xe7 | 3);
+        self.counts.clear();
+        self.keep_only_current(start.tid);
+        if !start.forked {
+            self.machine.set_vectors(&VectorState::INITIAL);
+        }
+    }
+
+    fn keep_only_current(&mut self, tid: u32) {
+        let thread = Thread { tid, registers: Registers::default(), vectors: Box::new(VectorState::INITIAL), output: None };
+        self.threads = [(self.task, thread)].into();
+    }
+
+    fn replace_program(&mut self) -> Step {
+        self.announced = false;
+        self.send_unfinished_outputs(None);
+        let tid = self.current()?.tid;
+        self.keep_only_current(tid);
+        self.machine.memory.unmap(&EVERYTHING).map_err(impossible("clearing memory"))?;
+        self.space.unmap(&EVERYTHING);
+        self.machine.flush();
+        self.machine.set_vectors(&VectorState::INITIAL);
+        Err(Reason::Replaced)
+    }
+
+    fn switch(&mut self, to: Task) -> Step {
+        let filters = self.observation.process.or(self.observation.thread).is_some();
+        if self.observation.counts && filters && self.is_observed(self.task) != self.is_observed(to) {
+            self.collect_counts();
+        }
+        if let Some(thread) = self.threads.get_mut(&self.task) {
+            (thread.registers, *thread.vectors) = (self.machine.registers, self.machine.vectors());
+        }
+        let thread = self.threads.get(&to).ok_or_else(|| diverged("the next thread", "a live one", to.thread))?;
+        self.machine.registers = thread.registers;
+        self.machine.set_vectors(&thread.vectors);
+        if to.process != self.task.process {
+            self.counts.insert(self.task.process, self.machine.count);
+            self.machine.count = self.counts.remove(&to.process).unwrap_or(0);
+        }
+        (self.task, self.passing) = (to, false);
+        Ok(())
+    }
+
+    fn map(&mut self, range: Range<u64>, protection: u8, source: Option<Source>, name: &[u8]) -> Step {
+        let area = Area { protection: protection & 7, hidden: source.is_some() && self.space.is_tracking() };
+        let memory = &mut self.machine.memory;
+        memory.map(range.clone(), area, sys::FRESH, None).map_err(impossible("a mapping"))?;
+        if let Some(Source { object, offset }) = source {
+            // The caller says how long the object is. The rest of the range stays zeros.
+            let answer = self.channel.ask(&Reply::NeedObject(object));
+            let size = answer.supply().try_into().map_or(0, u64::from_le_bytes);
+            let filled = range.start..range.end.min(range.start.saturating_add(size.saturating_sub(offset)));
+            let fd = answer.fd.ok_or("no descriptor").map_err(impossible("mapping an object"))?;
+            let mapped = (!filled.is_empty()).then(|| memory.map(filled, area, MAP_PRIVATE | MAP_NORESERVE, Some((fd, offset))));
+            sys::close(fd);
+            mapped.transpose().map_err(impossible("mapping an object"))?;
+            if protection & (EXECUTE | WRITE) == EXECUTE {
+                memory.set_origin(range.clone(), object.0 as u64 ^ offset.wrapping_sub(range.start));
+            }
+        }
+        self.space.map(range, source, name);
+        Ok(())
+    }
+
+    fn change_mapping(&mut self, kind: &Kind) -> Step {
+        let memory = &mut self.machine.memory;
+        let changed = match *kind {
+            Kind::Unmap(range) => memory.unmap(&nonempty(range)?).map(|()| self.space.unmap(&range.range())),
+            Kind::Protect { range, protection } => memory.protect(&nonempty(range)?, protection & 7),
+            Kind::Move { range, to } => memory.relocate(&range.range(), to).map(|()| self.space.relocate(&range.range(), to)),
+            Kind::Discard(range) => memory.discard(&nonempty(range)?).map(|()| self.space.discard(&range.range(), memory)),
+            _ => Ok(()),
+        };
+        changed.map_err(impossible("a change of mapping"))
+    }
+
+    #[inline]
+    fn write(&mut self, address: u64, data: &[u8]) -> Step {
+        self.machine.memory.poke(address, data).map_err(impossible("a write"))?;
+        let watched = self.machine.watched_in(&(address..address + data.len() as u64));
+        self.written_by_kernel = self.written_by_kernel.or(watched);
+        Ok(())
+    }
+
+    fn load(&mut self, range: Range<u64>, source: Source) -> Step {
+        for address in range.clone().step_by(MOST_LOADED_AT_ONCE as usize) {
+            let at = Source { offset: source.offset.wrapping_add(address - range.start), ..source };
+            let length = (range.end - address).min(MOST_LOADED_AT_ONCE) as u32;
+            let answer = self.channel.ask(&Reply::NeedBytes(at, length));
+            self.machine.memory.poke(address, answer.supply()).map_err(impossible("a load"))?;
+        }
+        Ok(())
+    }
+
+    /// Does the repetitions that came before a fault, without the fault: how far a CPU gets before
+    /// it faults is its own affair.
+    fn repeat_partly(&mut self, remaining: u64) -> Step {
+        let (before, count) = (self.machine.registers, self.machine.count);
+        self.machine.registers.general[RCX] = before.general[RCX].saturating_sub(remaining);
+        loop {
+            let ran = self.machine.decode().and_then(|instruction| {
+                if is_repeated(&instruction) { self.machine.run_natively(&instruction) } else { Err(Stop::Limit) }
+            });
+            match ran {
+                Ok(()) => break,
+                Err(Stop::Hidden(address)) => self.space.touch(address, &mut self.machine.memory),
+                Err(_) => return Err(diverged("an interrupted string instruction", "one that can begin", "none")),
+            }
+        }
+        let registers = &mut self.machine.registers;
+        (registers.rip, registers.general[RCX], self.machine.count) = (before.rip, remaining, count);
+        Ok(())
+    }
+}

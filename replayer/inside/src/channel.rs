@@ -1,0 +1,116 @@
+//! The sandbox's end of the channel to its caller.
+
+use alloc::vec::Vec;
+
+use linux_raw_sys::general::POLLIN;
+use pinball_engine::sys::{self, Sysno};
+use pinball_format::wire;
+use pinball_protocol::{CHANNEL, Reply, Request, frame};
+use pinball_runtime::socket;
+
+/// Replies are gathered up to this size, or until the caller must answer.
+const BATCH: usize = 128 << 10;
+
+pub struct Channel {
+    unsent: Vec<u8>,
+    interrupted: bool,
+}
+
+/// A request, and the descriptor that came with it.
+pub struct Message {
+    bytes: Vec<u8>,
+    pub fd: Option<i32>,
+}
+
+impl Message {
+    pub fn request(&self) -> Request<'_> {
+        wire::decode(&self.bytes).map_or_else(|_| fail("a request is malformed"), |(request, _)| request)
+    }
+
+    /// The bytes that answer a need.
+    pub fn supply(&self) -> &[u8] {
+        match self.request() {
+            Request::Supply(bytes) => bytes,
+            _ => fail("a need was not answered"),
+        }
+    }
+}
+
+/// Tells the caller why the sandbox ends.
+pub fn fail(why: &str) -> ! {
+    let mut bytes = Vec::new();
+    frame(&Reply::Failed(why), &mut bytes);
+    let _ = sys::write_all(CHANNEL, &bytes);
+    sys::exit(1)
+}
+
+impl Channel {
+    pub fn new() -> Self {
+        Self { unsent: Vec::new(), interrupted: false }
+    }
+
+    pub fn send(&mut self, reply: &Reply) {
+        frame(reply, &mut self.unsent);
+        if self.unsent.len() >= BATCH {
+            self.flush();
+        }
+    }
+
+    pub fn flush(&mut self) {
+        if sys::write_all(CHANNEL, &self.unsent).is_err() {
+            sys::exit(0);
+        }
+        self.unsent.clear();
+    }
+
+    /// Waits for the next message that is no interrupt. Ends the process if the caller has left.
+    pub fn receive(&mut self) -> Message {
+        self.flush();
+        loop {
+            let message = read_message();
+            match message.request() {
+                Request::Interrupt => self.interrupted = true,
+                _ => return message,
+            }
+        }
+    }
+
+    pub fn ask(&mut self, need: &Reply) -> Message {
+        self.send(need);
+        self.receive()
+    }
+
+    pub fn forget_interrupt(&mut self) {
+        self.interrupted = false;
+    }
+
+    /// Whether the caller wants the run to end. Nothing else can arrive during one.
+    pub fn is_interrupted(&mut self) -> bool {
+        self.flush();
+        let mut watched = [CHANNEL as u32, POLLIN];
+        // SAFETY: the kernel writes to `watched`.
+        if unsafe { sys::call(Sysno::poll, [sys::output(&mut watched), 1, 0]) } == Ok(1) {
+            read_message();
+            self.interrupted = true;
+        }
+        self.interrupted
+    }
+}
+
+fn read_message() -> Message {
+    let mut length = [0; 4];
+    let fd = read_exactly(&mut length);
+    let mut bytes = alloc::vec![0; u32::from_le_bytes(length) as usize];
+    read_exactly(&mut bytes);
+    Message { bytes, fd }
+}
+
+fn read_exactly(mut buffer: &mut [u8]) -> Option<i32> {
+    let mut attached = None;
+    while !buffer.is_empty() {
+        let Ok((got @ 1.., fd)) = socket::receive(CHANNEL, buffer) else { sys::exit(0) };
+        attached = attached.or(fd);
+        buffer = &mut buffer[got..];
+    }
+    attached
+}

@@ -1,0 +1,242 @@
+//! Runs the guest from one event to the next.
+
+use alloc::boxed::Box;
+use alloc::collections::{BTreeMap, BTreeSet};
+use alloc::format;
+use alloc::string::{String, ToString};
+use alloc::vec::Vec;
+
+use pinball_engine::registers::Registers;
+use pinball_engine::vector::VectorState;
+use pinball_engine::{Limit, Machine, Stop};
+use pinball_format::digest::Chain;
+use pinball_format::event::{self, Event, Kind, Outcome, Standard, Syscall, Task};
+use pinball_format::wire;
+use pinball_protocol::{Difference, Goal, Observation, Reason, Reply};
+
+use crate::channel::Channel;
+use crate::space::Space;
+
+/// Instructions between two looks at the channel.
+const POLL_INTERVAL: u64 = 1 << 26;
+
+/// A task. The registers of the current one are in the machine.
+pub struct Thread {
+    pub tid: u32,
+    pub registers: Registers,
+    pub vectors: Box<VectorState>,
+    /// An output whose result has not come yet.
+    pub output: Option<(u64, Standard, Vec<u8>)>,
+}
+
+pub struct Replay {
+    pub machine: Machine,
+    pub channel: Channel,
+    pub space: Space,
+    pub task: Task,
+    /// The process whose stream this is.
+    pub owner: u32,
+    pub threads: BTreeMap<Task, Thread>,
+    /// The counts of the processes that are not current.
+    pub counts: BTreeMap<u32, u64>,
+    pub chain: Chain,
+    pub is_ready: bool,
+    /// The events in hand, and how far they have been applied.
+    pub frame: Vec<u8>,
+    pub offset: usize,
+    pub applied: u64,
+    /// How many of the next event's instructions have run.
+    pub ran: u64,
+    /// The caller has been told that the next event replaces the program.
+    pub announced: bool,
+    pub observation: Observation,
+    pub breakpoints: BTreeSet<u64>,
+    pub ignored_hits: u64,
+    pub probes: BTreeSet<u64>,
+    /// Block counts of the observed tasks that have not been taken yet.
+    pub block_counts: BTreeMap<u64, i64>,
+    /// The breakpoint or probe at the next instruction has been dealt with.
+    pub passing: bool,
+    /// A watched address that the system call in progress has written.
+    pub written_by_kernel: Option<u64>,
+    until_poll: u64,
+}
+
+/// A step of the replay: `Err` ends the run.
+pub type Step<T = ()> = Result<T, Reason>;
+
+pub fn diverged(subject: &str, expected: impl ToString, actual: impl ToString) -> Reason {
+    let (expected, actual) = (expected.to_string(), actual.to_string());
+    Reason::Diverged(Difference { subject: subject.into(), expected, actual })
+}
+
+impl Replay {
+    pub fn new(machine: Machine, channel: Channel) -> Self {
+        Self {
+            machine,
+            channel,
+            space: Space::default(),
+            task: Task::default(),
+            owner: 0,
+            threads: BTreeMap::new(),
+            counts: BTreeMap::new(),
+            chain: Chain::default(),
+            is_ready: false,
+            frame: Vec::new(),
+            offset: 0,
+            applied: 0,
+            ran: 0,
+            announced: false,
+            observation: Observation::default(),
+            breakpoints: BTreeSet::new(),
+            ignored_hits: 0,
+            probes: BTreeSet::new(),
+            block_counts: BTreeMap::new(),
+            passing: false,
+            written_by_kernel: None,
+            until_poll: POLL_INTERVAL,
+        }
+    }
+
+    pub fn run(&mut self, goal: Goal) -> Reason {
+        self.channel.forget_interrupt();
+        self.passing |= goal.passes_breakpoint;
+        let mut frame = core::mem::take(&mut self.frame);
+        let reason = loop {
+            if let Err(reason) = self.advance(&mut frame, &goal) {
+                break reason;
+            }
+        };
+        self.frame = frame;
+        self.send_trace();
+        reason
+    }
+
+    /// Runs some of the next event's instructions, or applies it.
+    #[inline]
+    fn advance(&mut self, frame: &mut Vec<u8>, goal: &Goal) -> Step {
+        let stop_at = goal.count.filter(|&(process, _)| process == self.task.process);
+        let mut stop_at = stop_at.map_or(u64::MAX, |(_, count)| count);
+        if self.is_ready && self.machine.count >= stop_at {
+            return Err(Reason::Reached);
+        }
+        if goal.step == Some(self.task) {
+            stop_at = stop_at.min(self.machine.count + 1);
+        }
+        if self.offset == frame.len() {
+            *frame = self.channel.ask(&Reply::NeedEvents).supply().to_vec();
+            self.offset = 0;
+            if frame.is_empty() {
+                self.send_unfinished_outputs(None);
+                return Err(Reason::OutOfEvents);
+            }
+        }
+        let (event, length) = wire::decode::<Event>(&frame[self.offset..])
+            .map_err(|error| diverged("the next event", "a well-formed one", error))?;
+        let (task, count) = (self.task, self.machine.count);
+        if self.ran < event.ran {
+            self.execute(&event, stop_at)?;
+        }
+        let has_stepped = |replay: &Self| goal.step == Some(task) && replay.task == task && replay.machine.count > count && replay.is_ready;
+        if self.ran == event.ran && self.machine.count < stop_at || !self.is_ready {
+            self.take(&event, &frame[self.offset..self.offset + length], goal)?;
+        }
+        if has_stepped(self) { Err(Reason::Reached) } else { Ok(()) }
+    }
+
+    fn take(&mut self, event: &Event, encoded: &[u8], goal: &Goal) -> Step {
+        if event.kind.completes_instruction() {
+            if goal.syscalls && matches!(event.kind, Kind::Syscall(_)) && !self.passing {
+                return Err(Reason::Syscall);
+            }
+            // Such a call has moved `rip` already.
+            if !matches!(event.kind, Kind::Syscall(Syscall { outcome: Outcome::Replaced, .. })) {
+                self.meet_breakpoint()?;
+            }
+        } else if let Kind::Exec { path, .. } = event.kind
+            && !core::mem::replace(&mut self.announced, true)
+        {
+            return Err(Reason::Replacing(path.to_vec()));
+        }
+        self.check(event)?;
+        if self.observation.events {
+            self.send_trace();
+            self.channel.send(&Reply::Event(self.task, self.machine.count, encoded));
+        }
+        (self.offset, self.applied, self.ran) = (self.offset + encoded.len(), self.applied + 1, 0);
+        self.apply(&event.kind, goal)
+    }
+
+    /// Deals with a breakpoint or a probe at `rip`, once.
+    #[inline]
+    fn meet_breakpoint(&mut self) -> Step {
+        let Registers { rip, .. } = self.machine.registers;
+        if self.passing || self.probes.is_empty() && self.breakpoints.is_empty() {
+            return Ok(());
+        }
+        if self.breakpoints.contains(&rip) {
+            self.ignored_hits = self.ignored_hits.checked_sub(1).ok_or(Reason::Breakpoint)?;
+        }
+        if self.probes.contains(&rip) {
+            self.send_trace();
+            let registers = event::Registers(self.machine.registers.to_words());
+            self.channel.send(&Reply::Probe(self.task, self.machine.count, registers));
+        }
+        self.passing = true;
+        Ok(())
+    }
+
+    /// Runs towards `event`, but not past the count `stop_at`.
+    fn execute(&mut self, event: &Event, stop_at: u64) -> Step {
+        let start = self.machine.count;
+        let due = start.saturating_add(event.ran - self.ran);
+        let nearest = due.min(stop_at);
+        let limit = if nearest - start > 2 * POLL_INTERVAL {
+            Limit::About(start + POLL_INTERVAL)
+        } else if event.at_call && due <= stop_at.saturating_sub(1) {
+            Limit::About(due + 1)
+        } else {
+            Limit::Exactly(nearest)
+        };
+        let stop = if self.passing { self.machine.step().unwrap_or(Stop::Limit) } else { self.machine.run(limit) };
+        self.machine.remarks.clear();
+        let ran = self.machine.count - start;
+        self.ran += ran;
+        self.passing &= ran == 0;
+        if self.machine.count > due {
+            return Err(diverged("the next event's count", due, format!("none up to {}", self.machine.count)));
+        }
+        let is_early = |what: String| {
+            diverged("the next event", format!("one at count {due}"), format!("{what} at count {}", start + ran))
+        };
+        match stop {
+            Stop::Limit | Stop::Trap(_) => {}
+            Stop::Watch(address) => return Err(Reason::Watch(address)),
+            Stop::TraceFull => self.send_trace(),
+            Stop::Hidden(address) => self.space.touch(address, &mut self.machine.memory),
+            _ if self.machine.count == due => {}
+            Stop::Breakpoint => self.meet_breakpoint()?,
+            Stop::Syscall => return Err(is_early("a system call".into())),
+            Stop::Unrepeatable(_) => return Err(is_early("an instruction that needs an event".into())),
+            Stop::Fault(fault) => return Err(is_early(format!("signal {} for {:#x}", fault.signal, fault.address))),
+        }
+        self.until_poll = self.until_poll.saturating_sub(ran + 256);
+        if self.until_poll == 0 {
+            self.until_poll = POLL_INTERVAL;
+            if self.channel.is_interrupted() {
+                return Err(Reason::Interrupted);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn send_trace(&mut self) {
+        self.machine.take_trace(|words| {
+            // SAFETY: any words are valid bytes.
+            let bytes = unsafe { words.align_to::<u8>().1 };
+            if !bytes.is_empty() {
+                self.channel.send(&Reply::Trace(bytes));
+            }
+        });
+    }
+}

@@ -1,0 +1,169 @@
+//! Answers the caller's requests.
+
+use alloc::vec::Vec;
+
+use linux_raw_sys::general::{CLONE_PARENT, SIGCHLD};
+use pinball_engine::layout::{PAGE, page_of};
+use pinball_engine::observe::{self, Blocks, Wanted};
+use pinball_engine::sys::{self, Sysno};
+use pinball_format::event::{Registers, Span, Task};
+use pinball_protocol::{CHANNEL, Halt, Observation, Reason, Reply, Request, Thread};
+use pinball_runtime::convert::name_vectors;
+
+use crate::channel::fail;
+use crate::replay::Replay;
+
+const MOST_READ_AT_ONCE: u64 = 1 << 20;
+
+impl Replay {
+    pub fn serve(mut self) -> ! {
+        loop {
+            let message = self.channel.receive();
+            self.answer(message.request(), message.fd.unwrap_or(-1));
+            message.fd.map(sys::close);
+        }
+    }
+
+    fn answer(&mut self, request: Request, fd: i32) {
+        let reply = match request {
+            Request::Run(goal) => {
+                let reason = self.run(goal);
+                Reply::Halted(self.halt(reason))
+            }
+            Request::Fork => self.fork(fd),
+            Request::ReadMemory(span) => return self.read_memory(span),
+            Request::Threads => Reply::Threads(self.list_threads()),
+            Request::Vectors(task) => {
+                let waiting = self.threads.get(&task).filter(|_| task != self.task);
+                let state = waiting.map_or_else(|| self.machine.vectors(), |thread| (*thread.vectors).clone());
+                return self.channel.send(&Reply::Vectors(name_vectors(&state)));
+            }
+            Request::Mappings => Reply::Mappings(self.space.mappings(&self.machine.memory)),
+            Request::TakeCounts => {
+                self.collect_counts();
+                let counts = core::mem::take(&mut self.block_counts).into_iter();
+                Reply::Counts(counts.filter(|(_, count)| *count > 0).map(|(pc, count)| (pc, count as u64)).collect())
+            }
+            Request::Touches => Reply::Touches(self.space.touches()),
+            Request::SaveTranslations => {
+                let snapshot = self.machine.snapshot();
+                Reply::Saved(snapshot.write(fd, 0).map_or(0, |()| snapshot.size()))
+            }
+            _ => {
+                self.configure(request, fd);
+                Reply::Done
+            }
+        };
+        self.channel.send(&reply);
+    }
+
+    fn configure(&mut self, request: Request, fd: i32) {
+        match request {
+            Request::ChangeStream => (self.offset, self.applied, self.is_ready) = (self.frame.len(), 0, false),
+            Request::Observe(observation) => {
+                let blocks = match observation {
+                    Observation { trace: true, .. } => Blocks::Traced,
+                    Observation { counts: true, .. } => Blocks::Counted,
+                    _ => Blocks::Ignored,
+                };
+                self.machine.observe(Wanted { blocks, addresses: observation.trace && observation.addresses });
+                self.observation = observation;
+            }
+            Request::Breakpoints { addresses, ignored } => {
+                (self.breakpoints, self.ignored_hits) = (addresses.into_iter().collect(), ignored);
+                self.machine.set_breakpoints(&self.breakpoints | &self.probes);
+            }
+            Request::Probes(addresses) => {
+                self.probes = addresses.into_iter().collect();
+                self.machine.set_breakpoints(&self.breakpoints | &self.probes);
+            }
+            Request::Watchpoints(points) => {
+                let convert = |it: pinball_protocol::Watchpoint| observe::Watchpoint { range: it.range.range(), reads: it.reads, writes: it.writes };
+                self.machine.set_watchpoints(points.into_iter().map(convert).collect());
+            }
+            Request::TrackTouches => {
+                self.machine.flush();
+                self.space.track(&mut self.machine.memory);
+            }
+            // Without them it is only slower.
+            Request::AdoptTranslations if self.is_plain() => _ = self.machine.adopt(fd, 0),
+            Request::AdoptTranslations => {}
+            _ => fail("a request came out of turn"),
+        }
+    }
+
+    /// Whether translations are the same as in any other replay of the program.
+    fn is_plain(&self) -> bool {
+        !self.machine.is_instrumented() && !self.space.is_tracking()
+    }
+
+    fn halt(&self, reason: Reason) -> Halt {
+        Halt {
+            reason,
+            task: self.task,
+            count: self.machine.count,
+            registers: Registers(self.machine.registers.to_words()),
+            events: self.applied,
+            ran: self.ran,
+            chain: self.chain.0,
+            components: self.machine.components,
+            translated: if self.is_plain() { self.machine.translated_bytes() } else { 0 },
+        }
+    }
+
+    /// The copy is our caller's child too, so that the caller can end it and wait for it.
+    fn fork(&mut self, channel: i32) -> Reply<'static> {
+        // SAFETY: we have one thread, and share no memory that is written.
+        unsafe {
+            match sys::call(Sysno::clone, [(CLONE_PARENT | SIGCHLD).into()]) {
+                Ok(0) => {
+                    let _ = sys::call(Sysno::dup2, [channel as u64, CHANNEL as u64]);
+                    Reply::Forked(sys::call(Sysno::getpid, []).unwrap_or(0) as i32)
+                }
+                Ok(_) => Reply::Done,
+                Err(_) => Reply::Failed("no further process can be made; raise `ulimit -u`"),
+            }
+        }
+    }
+
+    fn read_memory(&mut self, span: Span) {
+        let mut bytes = alloc::vec![0; span.length.min(MOST_READ_AT_ONCE) as usize];
+        let memory = &self.machine.memory;
+        if memory.peek(span.start, &mut bytes).is_err() {
+            let mut done = 0;
+            while done < bytes.len() {
+                let at = span.start.wrapping_add(done as u64);
+                let end = bytes.len().min(done + (PAGE - (at - page_of(at))) as usize);
+                if memory.peek(at, &mut bytes[done..end]).is_err() {
+                    break;
+                }
+                done = end;
+            }
+            bytes.truncate(done);
+        }
+        self.channel.send(&Reply::Memory(&bytes));
+    }
+
+    fn list_threads(&self) -> Vec<Thread> {
+        let describe = |(&task, thread): (&Task, &crate::replay::Thread)| {
+            let registers = if task == self.task { &self.machine.registers } else { &thread.registers };
+            let other = self.counts.get(&task.process).filter(|_| task.process != self.task.process);
+            let count = other.copied().unwrap_or(self.machine.count);
+            Thread { task, tid: thread.tid, count, registers: Registers(registers.to_words()) }
+        };
+        self.threads.iter().map(describe).collect()
+    }
+
+    pub fn is_observed(&self, task: Task) -> bool {
+        let Observation { process, thread, .. } = self.observation;
+        process.is_none_or(|it| it == task.process) && thread.is_none_or(|it| it == task.thread)
+    }
+
+    /// Empties the machine's block counts, which are all the current task's or all unwanted.
+    pub fn collect_counts(&mut self) {
+        let counts = self.machine.take_counts();
+        if self.is_observed(self.task) {
+            counts.into_iter().for_each(|(pc, count)| *self.block_counts.entry(pc).or_default() += count);
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! What the guest's mappings were made from, and which of them have been used.
+
+use alloc::collections::BTreeMap;
+use alloc::rc::Rc;
+use alloc::vec::Vec;
+use core::ops::Range;
+
+use pinball_engine::layout::{PAGE, USER_END, overlap, page_of};
+use pinball_engine::memory::Memory;
+use pinball_format::event::{ObjectId, Source};
+use pinball_protocol::{Mapping, Touches};
+use rangemap::{RangeMap, RangeSet};
+
+pub const EVERYTHING: Range<u64> = 0..USER_END;
+
+/// Where a range's contents come from. `shift` is the offset there minus the address, which is the
+/// same for every part of the range.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Place {
+    /// `None` stands for the state at which tracking began.
+    object: Option<ObjectId>,
+    shift: u64,
+}
+
+impl Place {
+    fn moved(self, by: u64) -> Self {
+        Self { shift: self.shift.wrapping_sub(by), ..self }
+    }
+}
+
+#[derive(Clone, PartialEq, Eq)]
+struct Origin {
+    place: Option<Place>,
+    name: Rc<[u8]>,
+}
+
+#[derive(Default)]
+struct Tracking {
+    /// The hidden ranges.
+    unused: RangeMap<u64, Place>,
+    used: BTreeMap<Option<ObjectId>, RangeSet<u64>>,
+}
+
+#[derive(Default)]
+pub struct Space {
+    origins: RangeMap<u64, Origin>,
+    tracking: Option<Tracking>,
+}
+
+fn shift_range<V: Clone + Eq>(map: &mut RangeMap<u64, V>, range: &Range<u64>, to: u64, moved: impl Fn(&V, u64) -> V) {
+    let by = to.wrapping_sub(range.start);
+    let parts: Vec<_> = map.overlapping(range).map(|(part, value)| (overlap(part, range), moved(value, by))).collect();
+    map.remove(range.clone());
+    map.remove(to..range.end.wrapping_add(by));
+    map.extend(parts.into_iter().map(|(part, value)| (part.start.wrapping_add(by)..part.end.wrapping_add(by), value)));
+}
+
+impl Space {
+    /// Whether a new mapping of an object must be hidden.
+    pub fn is_tracking(&self) -> bool {
+        self.tracking.is_some()
+    }
+
+    pub fn map(&mut self, range: Range<u64>, source: Option<Source>, name: &[u8]) {
+        self.unmap(&range);
+        let place = source.map(|at| Place { object: Some(at.object), shift: at.offset.wrapping_sub(range.start) });
+        if let (Some(tracking), Some(place)) = (&mut self.tracking, place) {
+            tracking.unused.insert(range.clone(), place);
+        }
+        self.origins.insert(range, Origin { place, name: name.into() });
+    }
+
+    pub fn unmap(&mut self, range: &Range<u64>) {
+        self.origins.remove(range.clone());
+        if let Some(tracking) = &mut self.tracking {
+            tracking.unused.remove(range.clone());
+        }
+    }
+
+    pub fn relocate(&mut self, range: &Range<u64>, to: u64) {
+        shift_range(&mut self.origins, range, to, |origin, by| Origin {
+            place: origin.place.map(|place| place.moved(by)),
+            name: origin.name.clone(),
+        });
+        if let Some(tracking) = &mut self.tracking {
+            shift_range(&mut tracking.unused, range, to, |place, by| place.moved(by));
+        }
+    }
+
+    /// A discarded range shows its object again, whose pages may not have been used yet.
+    pub fn discard(&mut self, range: &Range<u64>, memory: &mut Memory) {
+        let Some(tracking) = &mut self.tracking else { return };
+        for (part, origin) in self.origins.overlapping(range) {
+            let part = overlap(part, range);
+            let _ = memory.set_hidden(&part, origin.place.is_some());
+            match origin.place {
+                Some(place) => tracking.unused.insert(part, place),
+                None => tracking.unused.remove(part),
+            }
+        }
+    }
+
+    pub fn mappings(&self, memory: &Memory) -> Vec<Mapping> {
+        let mut mappings: Vec<Mapping> = Vec::new();
+        for (range, origin) in self.origins.iter() {
+            let first = mappings.len();
+            for (part, area) in memory.areas(range) {
+                match mappings[first..].last_mut() {
+                    Some(last) if last.protection == area.protection => last.range.length += part.end - part.start,
+                    _ => mappings.push(Mapping {
+                        source: origin.place.and_then(|Place { object, shift }| {
+                            Some(Source { object: object?, offset: part.start.wrapping_add(shift) })
+                        }),
+                        range: part.into(),
+                        protection: area.protection,
+                        name: origin.name.to_vec(),
+                    }),
+                }
+            }
+        }
+        mappings
+    }
+
+    pub fn track(&mut self, memory: &mut Memory) {
+        let mut tracking = Tracking::default();
+        tracking.unused.extend(self.origins.iter().map(|(range, _)| (range.clone(), Place { object: None, shift: 0 })));
+        self.tracking = Some(tracking);
+        // Hiding only ever joins mappings, so it cannot fail.
+        let _ = memory.set_hidden(&EVERYTHING, true);
+    }
+
+    /// Reveals the page at `address`; or more, where the kernel has no mapping left for one page.
+    pub fn touch(&mut self, address: u64, memory: &mut Memory) {
+        let mut range = page_of(address)..page_of(address) + PAGE;
+        while memory.set_hidden(&range, false).is_err() && range != EVERYTHING {
+            let size = range.end - range.start;
+            range = range.start.saturating_sub(size)..(range.end + size).min(USER_END);
+        }
+        let Some(Tracking { unused, used }) = &mut self.tracking else { return };
+        for (part, place) in unused.overlapping(&range) {
+            let part = overlap(part, &range);
+            let start = part.start.wrapping_add(place.shift);
+            used.entry(place.object).or_default().insert(start..start + (part.end - part.start));
+        }
+        unused.remove(range);
+    }
+
+    pub fn touches(&self) -> Touches {
+        let mut touches = Touches::default();
+        for (object, ranges) in self.tracking.iter().flat_map(|tracking| &tracking.used) {
+            let spans = ranges.iter().map(|range| range.clone().into());
+            match *object {
+                None => touches.pages.extend(spans),
+                Some(object) => touches.objects.extend(spans.map(|span| (object, span))),
+            }
+        }
+        touches
+    }
+}

@@ -1,0 +1,282 @@
+//! The messages between a replay's caller and its sandbox. Internal to `pinball`.
+//!
+//! Each is a 32-bit length and a wire-encoded value. The caller sends a [`Request`] and reads
+//! [`Reply`]s up to a final one; those named `Need...` it answers on the way.
+#![no_std]
+#![forbid(unsafe_code)]
+#![deny(missing_docs)]
+
+extern crate alloc;
+
+use alloc::string::String;
+use alloc::vec::Vec;
+
+use pinball_format::event::{Ending, ObjectId, Registers, Source, Span, Standard, Task, Vectors};
+use pinball_format::wire::{self, bytes};
+use serde::{Deserialize, Serialize};
+
+/// The sandbox's descriptor for its channel.
+pub const CHANNEL: i32 = 0;
+/// The largest message.
+pub const MAX_MESSAGE: usize = 40 << 20;
+
+/// Appends a message to `out`.
+pub fn frame<T: Serialize>(message: &T, out: &mut Vec<u8>) {
+    let start = out.len();
+    out.extend([0; 4]);
+    wire::encode(message, out);
+    let length = (out.len() - start - 4) as u32;
+    out[start..start + 4].copy_from_slice(&length.to_le_bytes());
+}
+
+/// From the caller.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Request<'a> {
+    /// The first request: where the low area goes, and the seccomp program to install.
+    Setup {
+        /// See `Layout`.
+        low: u64,
+        /// BPF instructions.
+        #[serde(serialize_with = "bytes")]
+        filter: &'a [u8],
+    },
+    /// Answers a need: with events (none at the end), with bytes, or with an attached file.
+    Supply(#[serde(serialize_with = "bytes")] &'a [u8]),
+    /// Replays, and ends with [`Reply::Halted`].
+    Run(Goal),
+    /// Ends a run soon. Ignored, and not answered, at any other time.
+    Interrupt,
+    /// Copies the sandbox. The copy serves the attached channel, and answers [`Reply::Forked`] there.
+    Fork,
+    /// Drops the events that are left: the next ones are another stream's.
+    ChangeStream,
+    /// Reads as much of a range as is mapped from its start, up to 1 MiB.
+    ReadMemory(Span),
+    /// Lists the tasks.
+    Threads,
+    /// Reads a task's vector registers.
+    Vectors(Task),
+    /// Lists the mappings.
+    Mappings,
+    /// Chooses what a run reports.
+    Observe(Observation),
+    /// Replaces the breakpoints. The first `ignored` hits do not stop.
+    Breakpoints {
+        /// Where.
+        addresses: Vec<u64>,
+        /// How many hits to pass.
+        ignored: u64,
+    },
+    /// Replaces the addresses at which a run sends [`Reply::Probe`] and goes on.
+    Probes(Vec<u64>),
+    /// Replaces the watchpoints.
+    Watchpoints(Vec<Watchpoint>),
+    /// Takes the block counts.
+    TakeCounts,
+    /// Notes from here on which memory is used.
+    TrackTouches,
+    /// Lists it.
+    Touches,
+    /// Takes its translations from the attached file.
+    AdoptTranslations,
+    /// Writes its translations to the attached file; answers with their size, or 0.
+    SaveTranslations,
+}
+
+/// Where a run stops, besides at what always stops it (see [`Reason`]).
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Goal {
+    /// At the first moment that this process is current with at least this count.
+    pub count: Option<(u32, u64)>,
+    /// When this task has completed one instruction.
+    pub step: Option<Task>,
+    /// A breakpoint at the current instruction does not stop the run before it has begun.
+    pub passes_breakpoint: bool,
+    /// After code is mapped.
+    pub code: bool,
+    /// At a signal, before its handler or the end of the process.
+    pub signals: bool,
+    /// Before each system call completes. `passes_breakpoint` passes this too.
+    pub syscalls: bool,
+}
+
+/// What a run reports on its way.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Observation {
+    /// Instructions are counted by block, for [`Request::TakeCounts`].
+    pub counts: bool,
+    /// Blocks are traced: see `pinball_engine::observe`. Excludes `counts`.
+    pub trace: bool,
+    /// The trace has the address of each access.
+    pub addresses: bool,
+    /// Each event is sent, just before it is applied.
+    pub events: bool,
+    /// Only this process is counted. A trace has all tasks, and the events tell them apart.
+    pub process: Option<u32>,
+    /// Only this thread is.
+    pub thread: Option<u32>,
+}
+
+/// Memory whose use stops a run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Watchpoint {
+    /// Where.
+    pub range: Span,
+    /// Reading it stops.
+    pub reads: bool,
+    /// Writing it stops, by an instruction or by the kernel.
+    pub writes: bool,
+}
+
+/// From the sandbox. The caller trusts none of it.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Reply<'a> {
+    /// Asks for the next events.
+    NeedEvents,
+    /// Asks for a file with an object's contents.
+    NeedObject(ObjectId),
+    /// Asks for up to 1 MiB from the page store.
+    NeedBytes(Source, u32),
+    /// An output has been made again.
+    Output {
+        /// Whose.
+        process: u32,
+        /// Its place among all outputs.
+        sequence: u64,
+        /// Where to.
+        stream: Standard,
+        /// What.
+        #[serde(serialize_with = "bytes")]
+        data: &'a [u8],
+    },
+    /// Whole records of the trace, as little-endian words.
+    Trace(#[serde(serialize_with = "bytes")] &'a [u8]),
+    /// An encoded event, after the trace that leads to it.
+    Event(Task, u64, #[serde(serialize_with = "bytes")] &'a [u8]),
+    /// A task is about to run a probed instruction.
+    Probe(Task, u64, Registers),
+    /// The request is done.
+    Done,
+    /// The run has ended.
+    Halted(Halt),
+    /// The id of the new process.
+    Forked(i32),
+    /// Answers [`Request::ReadMemory`].
+    Memory(#[serde(serialize_with = "bytes")] &'a [u8]),
+    /// Answers [`Request::Threads`].
+    Threads(Vec<Thread>),
+    /// Answers [`Request::Vectors`].
+    Vectors(#[serde(borrow)] Vectors<'a>),
+    /// Answers [`Request::Mappings`].
+    Mappings(Vec<Mapping>),
+    /// Instructions by block address, in rising order.
+    Counts(Vec<(u64, u64)>),
+    /// Answers [`Request::Touches`].
+    Touches(Touches),
+    /// Answers [`Request::SaveTranslations`].
+    Saved(u64),
+    /// The sandbox cannot go on.
+    Failed(&'a str),
+}
+
+/// Where a run has ended, and why.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Halt {
+    /// Why.
+    pub reason: Reason,
+    /// The current task.
+    pub task: Task,
+    /// The count of its process.
+    pub count: u64,
+    /// Its registers.
+    pub registers: Registers,
+    /// How many events of the stream have been applied.
+    pub events: u64,
+    /// How many of the next event's `ran` instructions have run.
+    pub ran: u64,
+    /// The digest so far.
+    pub chain: u64,
+    /// The state components that the guest was shown.
+    pub components: u64,
+    /// The bytes of translated code; 0 if it is of no use to another process.
+    pub translated: u64,
+}
+
+/// Why a run has ended.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Reason {
+    /// The goal's count or step.
+    Reached,
+    /// The task stands at a breakpoint.
+    Breakpoint,
+    /// The last instruction used this watched address.
+    Watch(u64),
+    /// Code was mapped.
+    Code,
+    /// This signal arrives.
+    Signal(u8),
+    /// The task stands at a system call, whose effects on memory have been applied.
+    Syscall,
+    /// The caller asked.
+    Interrupted,
+    /// This process starts from the present state.
+    Forked(u32),
+    /// This `vfork` child has left the stream. If it has one of its own, that can start.
+    Departed(u32),
+    /// The next event replaces the program with the one at this path.
+    Replacing(Vec<u8>),
+    /// The program has been replaced, and nothing is mapped yet.
+    Replaced,
+    /// A process has ended. If it is the stream's own, so has the stream.
+    Ended(u32, Ending),
+    /// There is no further event.
+    OutOfEvents,
+    /// The replay differs from the recording.
+    Diverged(Difference),
+}
+
+/// What a replay found, against what was recorded.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Difference {
+    /// The thing compared.
+    pub subject: String,
+    /// The recording's value.
+    pub expected: String,
+    /// The replay's.
+    pub actual: String,
+}
+
+/// A live task.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Thread {
+    /// Which.
+    pub task: Task,
+    /// The kernel's id for it.
+    pub tid: u32,
+    /// The count of its process.
+    pub count: u64,
+    /// Its registers.
+    pub registers: Registers,
+}
+
+/// A mapped range.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Mapping {
+    /// Where.
+    pub range: Span,
+    /// The guest's rights.
+    pub protection: u8,
+    /// What it was mapped from.
+    pub source: Option<Source>,
+    /// A path or a label.
+    pub name: Vec<u8>,
+}
+
+/// The memory that has been used since [`Request::TrackTouches`].
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Touches {
+    /// Pages of the state at that moment, by the addresses that they had then.
+    pub pages: Vec<Span>,
+    /// Parts of objects that were mapped, or gone back to, afterwards.
+    pub objects: Vec<(ObjectId, Span)>,
+}

@@ -1,0 +1,65 @@
+//! The caller's end of the channel to a sandbox.
+
+use std::io::{self, BufReader, IoSlice, Read};
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use nix::errno::Errno;
+use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
+use pinball_format::wire;
+use pinball_protocol::{MAX_MESSAGE, Reply, Request, frame};
+
+use crate::Error;
+
+/// Sends whole requests, from any thread.
+#[derive(Clone)]
+pub struct Sender(Arc<Mutex<UnixStream>>);
+
+pub struct Receiver {
+    stream: BufReader<UnixStream>,
+    message: Vec<u8>,
+}
+
+pub fn open(stream: UnixStream) -> io::Result<(Sender, Receiver)> {
+    let sender = Sender(Arc::new(Mutex::new(stream.try_clone()?)));
+    Ok((sender, Receiver { stream: BufReader::with_capacity(64 << 10, stream), message: Vec::new() }))
+}
+
+impl Sender {
+    pub fn send(&self, request: &Request, attached: Option<BorrowedFd>) -> Result<(), Error> {
+        let mut bytes = Vec::new();
+        frame(request, &mut bytes);
+        let stream = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let fd = attached.map(|fd| [fd.as_raw_fd()]);
+        let (mut rights, mut unsent) = (fd.as_ref().map(|fd| ControlMessage::ScmRights(fd)), &bytes[..]);
+        while !unsent.is_empty() {
+            let data = [IoSlice::new(unsent)];
+            match sendmsg::<()>(stream.as_raw_fd(), &data, rights.as_slice(), MsgFlags::MSG_NOSIGNAL, None) {
+                Ok(sent) => (rights, unsent) = (None, &unsent[sent..]),
+                Err(Errno::EINTR) => {}
+                Err(errno) => return Err(Error::sandbox(format!("it does not listen ({errno})"))),
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Receiver {
+    pub fn receive(&mut self) -> Result<Reply<'_>, Error> {
+        let ended = |_| Error::sandbox("it ended without a word");
+        let mut length = [0; 4];
+        self.stream.read_exact(&mut length).map_err(ended)?;
+        let length = u32::from_le_bytes(length) as usize;
+        if length > MAX_MESSAGE {
+            return Err(Error::sandbox("it sent an overlong message"));
+        } else if length > self.message.len() {
+            self.message.resize(length, 0);
+        }
+        self.stream.read_exact(&mut self.message[..length]).map_err(ended)?;
+        match wire::decode(&self.message[..length]).map_err(Error::sandbox)?.0 {
+            Reply::Failed(why) => Err(Error::sandbox(why)),
+            reply => Ok(reply),
+        }
+    }
+}

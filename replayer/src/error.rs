@@ -1,0 +1,76 @@
+//! Why a replay failed.
+
+use std::fmt::{self, Display};
+use std::io;
+
+use pinball_format::event::Task;
+use pinball_format::{OpenError, Problem};
+use pinball_protocol::Difference;
+
+/// Why a replay failed.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// There is no pinball, or no use in its manifest.
+    #[error(transparent)]
+    Open(#[from] OpenError),
+    /// The pinball is incomplete or damaged.
+    #[error("{0}")]
+    Damaged(#[from] Problem),
+    /// The guest did something else than it did when it was recorded.
+    #[error("{0}")]
+    Diverged(Box<Divergence>),
+    /// This CPU cannot run the guest.
+    #[error(
+        "this CPU lacks {}, which the recorded program was shown; replay on a CPU that has it, or \
+         record again with --cpu x86-64-v3 or --cpu x86-64-v2",
+        .0.join(", ")
+    )]
+    MissingFeatures(Vec<String>),
+    /// No such process.
+    #[error("the pinball has no process {0}; `pinball info` lists them")]
+    NoSuchProcess(u32),
+    /// The guest's addresses leave none for the engine.
+    #[error("the guest leaves the engine no 254 MB under 2 GB; it cannot be replayed")]
+    NoRoom,
+    /// The sandbox could not start, or ended by itself.
+    #[error("the replay's sandbox failed: {0}; check the memory and process limits, and report it if they are ample")]
+    Sandbox(String),
+    /// The caller's own output failed.
+    #[error("cannot write the output: {0}; send it somewhere else")]
+    Output(io::Error),
+}
+
+impl Error {
+    pub(crate) fn sandbox(cause: impl Display) -> Self {
+        Self::Sandbox(cause.to_string())
+    }
+}
+
+/// Where a replay left its recording.
+#[derive(Clone, Debug)]
+pub struct Divergence {
+    /// The process and thread.
+    pub task: Task,
+    /// The process's count.
+    pub count: u64,
+    /// The instruction's address.
+    pub address: u64,
+    /// Its function or image, if it has one.
+    pub symbol: Option<String>,
+    /// What differs.
+    pub difference: Difference,
+}
+
+impl Display for Divergence {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let Self { task: Task { process, thread }, count, address, symbol, difference } = self;
+        let Difference { subject, expected, actual } = difference;
+        write!(
+            out,
+            "the replay diverged in process {process}, thread {thread}, at count {count}, at {address:#x} \
+             ({}): for {subject}, expected {expected}, found {actual}; replay an unaltered copy, on a CPU \
+             of the vendor that recorded it",
+            symbol.as_deref().unwrap_or("no symbol"),
+        )
+    }
+}

@@ -1,0 +1,21 @@
+//! Replays a pinball in sandboxed children. Internal to `pinball`.
+//!
+//! [`replay_all`] replays every process. A [`Session`] replays one, and can stop, look and fork.
+#![deny(missing_docs)]
+
+mod channel;
+mod error;
+mod filter;
+mod output;
+mod recording;
+mod sandbox;
+mod session;
+mod tree;
+
+pub use pinball_protocol::{Goal, Halt, Mapping, Observation, Reason, Thread, Touches, Watchpoint};
+
+pub use self::error::{Divergence, Error};
+pub use self::output::Sink;
+pub use self::recording::Recording;
+pub use self::session::{Interrupter, Listener, Session};
+pub use self::tree::{replay_all, replay_one};

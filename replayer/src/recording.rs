@@ -1,0 +1,151 @@
+//! An open pinball, and what all replays of it share.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use nix::fcntl::{FcntlArg, SealFlag, fcntl};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use pinball_engine::cpu;
+use pinball_engine::layout::{Layout, PAGE};
+use pinball_format::event::{ObjectId, Topic};
+use pinball_format::{Code, Pinball, Problem, check_files};
+
+use crate::Error;
+
+/// Translations that are kept for later processes, in all.
+const MOST_TRANSLATIONS: u64 = 256 << 20;
+
+/// An object as a sealed file, and its size in whole pages.
+pub(crate) type Unpacked = Arc<(File, u64)>;
+
+/// The translations that some process of a program has left.
+#[derive(Clone)]
+pub(crate) struct Translations {
+    pub file: Arc<File>,
+    pub code_bytes: u64,
+    pub size: u64,
+}
+
+/// A pinball that this machine can replay.
+pub struct Recording {
+    pinball: Pinball,
+    pub(crate) partial: bool,
+    pub(crate) layout: Layout,
+    pub(crate) image: File,
+    objects: Mutex<HashMap<ObjectId, Arc<Mutex<Option<Unpacked>>>>>,
+    translations: Mutex<HashMap<Vec<u8>, Translations>>,
+}
+
+impl Recording {
+    /// Opens a pinball. Unless `partial`, it must be complete and its files intact; if `partial`,
+    /// a replay ends quietly where the good frames do.
+    pub fn open(dir: &Path, partial: bool) -> Result<Arc<Self>, Error> {
+        let pinball = Pinball::open(dir)?;
+        if !partial && let Some(problem) = pinball.manifest().shortcomings().into_iter().chain(check_files(&pinball)).next() {
+            return Err(problem.into());
+        }
+        let missing = cpu::missing_to_replay(&pinball.header().cpu.features);
+        if !missing.is_empty() {
+            return Err(Error::MissingFeatures(missing));
+        }
+        let mut used = Vec::new();
+        for process in &pinball.manifest().processes {
+            match pinball.address_ranges(process.index) {
+                Ok(ranges) => used.extend(ranges),
+                Err(_) if partial => {}
+                Err(problem) => return Err(problem.into()),
+            }
+        }
+        used.sort_unstable_by_key(|range| (range.start, range.end));
+        used.dedup();
+        let layout = Layout::avoiding(&used).ok_or(Error::NoRoom)?;
+        let image = pinball_images::REPLAYER.placed_at(layout.high).map_err(Error::sandbox)?;
+        let (objects, translations) = Default::default();
+        Ok(Arc::new(Self { pinball, partial, layout, image, objects, translations }))
+    }
+
+    /// The pinball.
+    pub fn pinball(&self) -> &Pinball {
+        &self.pinball
+    }
+
+    /// The process that the others descend from.
+    pub fn first_process(&self) -> u32 {
+        self.pinball.manifest().processes.first().map_or(0, |process| process.index)
+    }
+
+    /// What the user should hear before a replay on a CPU of another vendor.
+    pub fn vendor_warning(&self) -> Option<String> {
+        let (recorded, here) = (&self.pinball.header().cpu.vendor, cpu::vendor());
+        let notes = self.pinball.manifest().notes.iter().filter(|note| note.topic == Topic::VendorSpecific);
+        let names: Vec<_> = notes.map(|note| note.text.as_str()).collect();
+        (*recorded != here && !names.is_empty()).then(|| {
+            format!(
+                "the program ran {} on {recorded}, and results differ on {here}; if the replay diverges, replay on {recorded}",
+                names.join(", ")
+            )
+        })
+    }
+
+    /// An object's contents, unpacked once for all sandboxes.
+    pub(crate) fn object(&self, id: ObjectId) -> Result<Unpacked, Error> {
+        let slot = Arc::clone(self.objects.lock().unwrap_or_else(PoisonError::into_inner).entry(id).or_default());
+        let mut slot = slot.lock().unwrap_or_else(PoisonError::into_inner);
+        match &*slot {
+            Some(unpacked) => Ok(Arc::clone(unpacked)),
+            None => Ok(Arc::clone(slot.insert(self.unpack(id)?))),
+        }
+    }
+
+    fn unpack(&self, id: ObjectId) -> Result<Unpacked, Error> {
+        let pages = self.pinball.pages()?;
+        if !pages.contains(id) {
+            return Err(self.not_stored(id));
+        }
+        let file = memory_file("pinball-object").map_err(Error::sandbox)?;
+        let mut size = pages.object(id).map_or(0, |object| object.size);
+        for (offset, length) in pages.pieces(id) {
+            file.write_all_at(&pages.read_piece(id, offset)?, offset).map_err(Error::sandbox)?;
+            size = size.max(offset.saturating_add(length));
+        }
+        let size = size.checked_next_multiple_of(PAGE).unwrap_or(u64::MAX);
+        file.set_len(size).and_then(|()| seal(&file)).map_err(Error::sandbox)?;
+        Ok(Arc::new((file, size)))
+    }
+
+    pub(crate) fn not_stored(&self, id: ObjectId) -> Error {
+        let lacks = format!("lacks pages of the object {:032x}, which an event needs", id.0);
+        Problem::new(Code::PagesMismatch, pinball_format::FileName::Pages, lacks).into()
+    }
+
+    pub(crate) fn translations(&self, program: &[u8]) -> Option<Translations> {
+        self.translations.lock().unwrap_or_else(PoisonError::into_inner).get(program).cloned()
+    }
+
+    /// Whether this much code is enough more than what is kept for the program to be worth keeping.
+    pub(crate) fn wants_translations(&self, program: &[u8], code_bytes: u64) -> bool {
+        let kept = self.translations.lock().unwrap_or_else(PoisonError::into_inner);
+        let known = kept.get(program).map_or(0, |it| it.code_bytes);
+        self.pinball.manifest().processes.len() > 2
+            && code_bytes > known + known / 32
+            && kept.values().map(|it| it.size).sum::<u64>() < MOST_TRANSLATIONS
+    }
+
+    pub(crate) fn keep_translations(&self, program: &[u8], translations: Translations) {
+        self.translations.lock().unwrap_or_else(PoisonError::into_inner).insert(program.into(), translations);
+    }
+}
+
+pub(crate) fn memory_file(name: &str) -> io::Result<File> {
+    Ok(memfd_create(name, MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?.into())
+}
+
+/// After this no sandbox can change the file under another.
+pub(crate) fn seal(file: &File) -> io::Result<()> {
+    let seals = SealFlag::F_SEAL_WRITE | SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW;
+    Ok(fcntl(file, FcntlArg::F_ADD_SEALS(seals)).map(drop)?)
+}

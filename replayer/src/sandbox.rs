@@ -1,0 +1,103 @@
+//! The life of a sandbox process.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+
+use nix::sys::resource::{Resource, setrlimit};
+use nix::sys::signal::{Signal, kill, killpg};
+use nix::sys::wait::{Id, WaitPidFlag, waitid, waitpid};
+use nix::unistd::{Pid, getpgid};
+use pinball_protocol::{Reply, Request};
+
+use crate::channel::{self, Receiver, Sender};
+use crate::{Error, Recording, filter};
+
+/// A started sandbox and all its copies, even those that we were not told of.
+struct Group(Pid);
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        // The leader has not been waited for, so the number is still this group's.
+        let _ = killpg(self.0, Signal::SIGKILL);
+        while waitpid(Pid::from_raw(-self.0.as_raw()), None).is_ok() {}
+    }
+}
+
+pub struct Sandbox {
+    pub sender: Sender,
+    pub receiver: Receiver,
+    pid: Pid,
+    group: Arc<Group>,
+}
+
+impl Sandbox {
+    pub fn start(recording: &Recording) -> Result<Self, Error> {
+        let mut sandbox = Self::spawn(recording).map_err(|error| Error::sandbox(format!("it cannot start ({error})")))?;
+        // If it has ended already, its last message says why.
+        let _ = sandbox.sender.send(&Request::Setup { low: recording.layout.low, filter: &filter::bytes() }, None);
+        sandbox.receiver.receive()?;
+        Ok(sandbox)
+    }
+
+    fn spawn(recording: &Recording) -> io::Result<Self> {
+        let (ours, theirs) = UnixStream::pair()?;
+        let image = recording.image.as_raw_fd();
+        let mut command = Command::new("/");
+        command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null()).process_group(0);
+        let enter = move || {
+            setrlimit(Resource::RLIMIT_CORE, 0, 0)?;
+            let arguments = [c"pinball-replayer".as_ptr(), std::ptr::null()];
+            // SAFETY: the strings and both lists are terminated. Marking descriptors closes none yet.
+            unsafe {
+                // Should memory run out, a replay is the first thing to end.
+                let score = libc::open(c"/proc/self/oom_score_adj".as_ptr(), libc::O_WRONLY | libc::O_CLOEXEC);
+                libc::write(score, c"1000".as_ptr().cast(), 4);
+                if libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) != 0 {
+                    (3..1024).for_each(|fd| _ = libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC));
+                }
+                let (list, empty) = (arguments.as_ptr(), arguments[1..].as_ptr());
+                libc::syscall(libc::SYS_execveat, image, c"".as_ptr(), list, empty, libc::AT_EMPTY_PATH);
+            }
+            Err(io::Error::last_os_error())
+        };
+        // SAFETY: `enter` makes only system calls.
+        let pid = Pid::from_raw(unsafe { command.pre_exec(enter) }.spawn()?.id() as i32);
+        let group = Arc::new(Group(pid));
+        let (sender, receiver) = channel::open(ours)?;
+        Ok(Self { sender, receiver, pid, group })
+    }
+
+    /// A copy of the sandbox as it is now.
+    pub fn fork(&mut self) -> Result<Self, Error> {
+        let (ours, theirs) = UnixStream::pair().map_err(Error::sandbox)?;
+        self.sender.send(&Request::Fork, Some(theirs.as_fd()))?;
+        drop(theirs);
+        self.receiver.receive()?;
+        let (sender, mut receiver) = channel::open(ours).map_err(Error::sandbox)?;
+        let Reply::Forked(pid) = receiver.receive()? else { return Err(Error::sandbox("its copy gave no id")) };
+        let pid = Pid::from_raw(pid);
+        let peek = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
+        if pid.as_raw() <= 0 || waitid(Id::Pid(pid), peek).is_err() || getpgid(Some(pid)) != Ok(self.group.0) {
+            return Err(Error::sandbox("its copy gave another process's id"));
+        }
+        Ok(Self { sender, receiver, pid, group: Arc::clone(&self.group) })
+    }
+
+    pub fn id(&self) -> u32 {
+        self.pid.as_raw() as u32
+    }
+}
+
+impl Drop for Sandbox {
+    fn drop(&mut self) {
+        // It is our child and has not been waited for, so the id is still its own.
+        let _ = kill(self.pid, Signal::SIGKILL);
+        if self.pid != self.group.0 {
+            let _ = waitpid(self.pid, None);
+        }
+    }
+}

@@ -1,0 +1,375 @@
+//! The replay of one process, under the caller's control.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+
+use pinball_format::event::{Ending, Event, Registers, Source, Span, Standard, Task, Vectors};
+use pinball_format::{EventReader, Process, wire};
+use pinball_protocol::{
+    Difference, Goal, Halt, Mapping, Observation, Reason, Reply, Request, Thread, Touches, Watchpoint,
+};
+
+use crate::channel::Sender;
+use crate::recording::{Translations, memory_file, seal};
+use crate::sandbox::Sandbox;
+use crate::{Divergence, Error, Recording};
+
+const MOST_BYTES_AT_ONCE: usize = 1 << 20;
+
+/// Hears what a run reports, in the order in which it happened. An error ends the run, and the
+/// session with it.
+pub trait Listener {
+    /// Output of any process of the stream. One output may come in several parts.
+    fn output(&mut self, _process: u32, _sequence: u64, _stream: Standard, _data: &[u8]) -> Result<(), Error> {
+        Ok(())
+    }
+
+    /// Whole records of the trace (see `pinball_engine::observe`), as little-endian words.
+    fn trace(&mut self, _words: &[[u8; 8]]) -> Result<(), Error> {
+        Ok(())
+    }
+
+    /// An event that is about to be applied to this task, at this count.
+    fn event(&mut self, _task: Task, _count: u64, _event: &Event) -> Result<(), Error> {
+        Ok(())
+    }
+
+    /// A task is about to run a probed instruction.
+    fn probe(&mut self, _task: Task, _count: u64, _registers: &Registers) -> Result<(), Error> {
+        Ok(())
+    }
+}
+
+/// Hears nothing.
+impl Listener for () {}
+
+/// Ends a session's run from another thread.
+#[derive(Clone)]
+pub struct Interrupter(Sender);
+
+impl Interrupter {
+    /// The run in progress, if any, soon ends with [`Reason::Interrupted`].
+    pub fn interrupt(&self) {
+        // A sandbox that has gone needs no interrupting.
+        let _ = self.0.send(&Request::Interrupt, None);
+    }
+}
+
+/// A sandbox that replays one process.
+pub struct Session {
+    recording: Arc<Recording>,
+    sandbox: Sandbox,
+    /// The process that is followed, and the stream that it is in now.
+    process: u32,
+    stream: u32,
+    events: EventReader,
+    /// The path of the program that this sandbox loaded last; empty in a forked child.
+    program: Vec<u8>,
+    last: Option<Halt>,
+}
+
+fn out_of_turn<T>() -> Result<T, Error> {
+    Err(Error::sandbox("it answered out of turn"))
+}
+
+impl Session {
+    /// Replays a process's ancestors up to its birth, and stands at its first count.
+    pub fn open(recording: &Arc<Recording>, process: u32) -> Result<Self, Error> {
+        let manifest = recording.pinball().manifest();
+        let mut lineage: Vec<&Process> = vec![manifest.process(process).ok_or(Error::NoSuchProcess(process))?];
+        // An ancestor that executed a program after `vfork` needs nothing from those before it.
+        while let [.., youngest] = lineage[..]
+            && (youngest.forked || !youngest.has_stream || lineage.len() == 1)
+            && let Some(older) = youngest.born_in.and_then(|stream| manifest.process(stream))
+            && lineage.len() <= manifest.processes.len()
+        {
+            lineage.push(older);
+        }
+        let mut lineage = lineage.into_iter().rev();
+        let mut session = Self::start(recording, lineage.next().map_or(process, |oldest| oldest.index))?;
+        for child in lineage.filter(|child| child.forked) {
+            while session.advance(Goal::default(), &mut ())?.reason != Reason::Forked(child.index) {
+                if session.is_over() {
+                    return Err(Error::NoSuchProcess(child.index));
+                }
+            }
+            if child.has_stream {
+                session.change_stream(child.index)?;
+            } else {
+                // It was killed before its first instruction.
+                session.last.iter_mut().for_each(|halt| {
+                    (halt.reason, halt.task, halt.count) = (Reason::Ended(process, Ending::Signal(9)), Task { process, thread: 0 }, 0);
+                });
+            }
+        }
+        session.process = process;
+        session.run(Goal { count: Some((process, 0)), ..Goal::default() }, &mut ())?;
+        Ok(session)
+    }
+
+    /// A new sandbox, before the first event of a stream that inherits nothing.
+    pub(crate) fn start(recording: &Arc<Recording>, stream: u32) -> Result<Self, Error> {
+        let (events, sandbox) = (recording.pinball().events(stream)?, Sandbox::start(recording)?);
+        let recording = Arc::clone(recording);
+        Ok(Self { recording, sandbox, process: stream, stream, events, program: Vec::new(), last: None })
+    }
+
+    /// Goes on with another stream, from the present state.
+    pub(crate) fn change_stream(&mut self, stream: u32) -> Result<(), Error> {
+        (self.events, self.stream, self.process) = (self.recording.pinball().events(stream)?, stream, stream);
+        (self.last, self.program) = (None, Vec::new());
+        self.tell(&Request::ChangeStream, None)
+    }
+
+    /// The pinball.
+    pub fn recording(&self) -> &Arc<Recording> {
+        &self.recording
+    }
+
+    /// The process that is followed.
+    pub fn process(&self) -> u32 {
+        self.process
+    }
+
+    /// The stream that it is in: its own, or its parent's between `vfork` and `execve`.
+    pub fn stream(&self) -> u32 {
+        self.stream
+    }
+
+    /// The sandbox's process id.
+    pub fn sandbox_id(&self) -> u32 {
+        self.sandbox.id()
+    }
+
+    /// Where the last run ended.
+    pub fn position(&self) -> Option<&Halt> {
+        self.last.as_ref()
+    }
+
+    /// Whether the process has ended, or its events have.
+    pub fn is_over(&self) -> bool {
+        self.last.as_ref().is_some_and(|halt| match halt.reason {
+            Reason::Ended(process, _) => process == self.process || process == self.stream,
+            Reason::Departed(process) => process == self.process && !self.has_stream(process),
+            ref other => *other == Reason::OutOfEvents,
+        })
+    }
+
+    pub(crate) fn has_stream(&self, process: u32) -> bool {
+        self.recording.pinball().manifest().process(process).is_some_and(|it| it.has_stream)
+    }
+
+    /// Replays until the goal, a breakpoint, a watchpoint, an interrupt or the end; with
+    /// [`Goal::code`], also until the program is replaced.
+    pub fn run(&mut self, mut goal: Goal, listener: &mut dyn Listener) -> Result<Halt, Error> {
+        loop {
+            if let (true, Some(halt)) = (self.is_over(), &self.last) {
+                return Ok(halt.clone());
+            }
+            let halt = self.advance(goal, listener)?;
+            goal.passes_breakpoint = false;
+            match halt.reason {
+                Reason::Departed(process) if process == self.process && self.has_stream(process) => self.change_stream(process)?,
+                Reason::Replaced if goal.code => return Ok(halt),
+                Reason::Forked(_) | Reason::Departed(_) | Reason::Ended(..) | Reason::Replacing(_) | Reason::Replaced => {}
+                _ => return Ok(halt),
+            }
+        }
+    }
+
+    /// Replays to a count of the process, or to whatever else stops [`Self::run`] first.
+    pub fn run_to(&mut self, count: u64, listener: &mut dyn Listener) -> Result<Halt, Error> {
+        self.run(Goal { count: Some((self.process, count)), ..Goal::default() }, listener)
+    }
+
+    /// Replays up to the sandbox's next halt of any kind.
+    pub(crate) fn advance(&mut self, goal: Goal, listener: &mut dyn Listener) -> Result<Halt, Error> {
+        self.sandbox.sender.send(&Request::Run(goal), None)?;
+        let halt = match self.serve(listener) {
+            // The pages that the next event needs did not reach the disk.
+            Err(Error::Damaged(_)) if self.recording.partial && let Some(last) = &self.last => Halt { reason: Reason::OutOfEvents, ..last.clone() },
+            other => other?,
+        };
+        self.last = Some(halt.clone());
+        match &halt.reason {
+            Reason::Diverged(difference) => return Err(self.divergence(&halt, difference.clone())),
+            Reason::Replacing(path) => {
+                self.save_translations(halt.translated)?;
+                self.program.clone_from(path);
+            }
+            Reason::Replaced => {
+                if let Some(kept) = self.recording.translations(&self.program) {
+                    self.tell(&Request::AdoptTranslations, Some(kept.file.as_fd()))?;
+                }
+            }
+            Reason::Ended(process, ending) => self.check_end(&halt, *process, *ending)?,
+            Reason::OutOfEvents if !self.recording.partial => {
+                let (subject, expected, actual) = ("the last event".into(), "the end of the process".into(), "another".into());
+                return Err(self.divergence(&halt, Difference { subject, expected, actual }));
+            }
+            _ => {}
+        }
+        Ok(halt)
+    }
+
+    fn check_end(&mut self, halt: &Halt, process: u32, ending: Ending) -> Result<(), Error> {
+        let listed = self.recording.pinball().manifest().process(process).map(|it| (it.instructions, it.ending));
+        if let Some((count, Some(expected))) = listed
+            && (count, expected) != (halt.count, ending)
+        {
+            let describe = |count, ending| format!("{ending:?} at count {count}");
+            let (expected, actual) = (describe(count, expected), describe(halt.count, ending));
+            return Err(self.divergence(halt, Difference { subject: "the end".into(), expected, actual }));
+        }
+        if process == self.stream { self.save_translations(halt.translated) } else { Ok(()) }
+    }
+
+    /// Answers the sandbox's needs until it halts.
+    fn serve(&mut self, listener: &mut dyn Listener) -> Result<Halt, Error> {
+        let Self { recording, sandbox: Sandbox { sender, receiver, .. }, events, .. } = self;
+        loop {
+            match receiver.receive()? {
+                Reply::Halted(halt) => return Ok(halt),
+                Reply::Output { process, sequence, stream, data } => listener.output(process, sequence, stream, data)?,
+                Reply::Trace(bytes) => listener.trace(bytes.as_chunks().0)?,
+                Reply::Event(task, count, bytes) => listener.event(task, count, &wire::decode(bytes).map_err(Error::sandbox)?.0)?,
+                Reply::Probe(task, count, registers) => listener.probe(task, count, &registers)?,
+                Reply::NeedEvents => {
+                    let frame = events.next_frame().or_else(|problem| if recording.partial { Ok(None) } else { Err(problem) })?;
+                    sender.send(&Request::Supply(frame.unwrap_or_default()), None)?;
+                }
+                Reply::NeedObject(id) => {
+                    let (file, size) = &*recording.object(id)?;
+                    sender.send(&Request::Supply(&size.to_le_bytes()), Some(file.as_fd()))?;
+                }
+                Reply::NeedBytes(Source { object, offset }, length) => {
+                    let pages = recording.pinball().pages()?;
+                    let mut bytes = vec![0; MOST_BYTES_AT_ONCE.min(length as usize)];
+                    if !pages.covers(object, offset, bytes.len() as u64) {
+                        return Err(recording.not_stored(object));
+                    }
+                    pages.read(object, offset, &mut bytes)?;
+                    sender.send(&Request::Supply(&bytes), None)?;
+                }
+                _ => return out_of_turn(),
+            }
+        }
+    }
+
+    fn divergence(&mut self, halt: &Halt, difference: Difference) -> Error {
+        let address = halt.registers.0[16];
+        let mappings = self.mappings().unwrap_or_default();
+        let symbol = mappings.iter().find(|it| it.range.range().contains(&address)).and_then(|it| {
+            Some(format!("{}+{:#x}", String::from_utf8_lossy(&it.name), it.source?.offset.wrapping_add(address - it.range.start)))
+        });
+        Error::Diverged(Box::new(Divergence { task: halt.task, count: halt.count, address, symbol, difference }))
+    }
+
+    fn save_translations(&mut self, code_bytes: u64) -> Result<(), Error> {
+        if self.program.is_empty() || !self.recording.wants_translations(&self.program, code_bytes) {
+            return Ok(());
+        }
+        let file = memory_file("pinball-translations").map_err(Error::sandbox)?;
+        self.sandbox.sender.send(&Request::SaveTranslations, Some(file.as_fd()))?;
+        if let Reply::Saved(size @ 1..) = self.sandbox.receiver.receive()?
+            && seal(&file).is_ok()
+        {
+            self.recording.keep_translations(&self.program, Translations { file: Arc::new(file), code_bytes, size });
+        }
+        Ok(())
+    }
+
+    fn ask(&mut self, request: &Request) -> Result<Reply<'_>, Error> {
+        self.sandbox.sender.send(request, None)?;
+        self.sandbox.receiver.receive()
+    }
+
+    fn tell(&mut self, request: &Request, attached: Option<BorrowedFd>) -> Result<(), Error> {
+        self.sandbox.sender.send(request, attached)?;
+        self.sandbox.receiver.receive().map(drop)
+    }
+
+    /// A checkpoint: a session that goes on from here by itself, with the same settings. It costs
+    /// the pages that either of the two goes on to write.
+    pub fn fork(&mut self) -> Result<Self, Error> {
+        let mut events = self.recording.pinball().events(self.stream)?;
+        events.skip_to(&self.events);
+        let (recording, program, last) = (Arc::clone(&self.recording), self.program.clone(), self.last.clone());
+        Ok(Self { recording, sandbox: self.sandbox.fork()?, process: self.process, stream: self.stream, events, program, last })
+    }
+
+    /// A handle for ending this session's runs.
+    pub fn interrupter(&self) -> Interrupter {
+        Interrupter(self.sandbox.sender.clone())
+    }
+
+    /// Reads guest memory, whatever its protection, and returns how much of it is mapped.
+    pub fn read_memory(&mut self, address: u64, buffer: &mut [u8]) -> Result<usize, Error> {
+        let mut done = 0;
+        for part in buffer.chunks_mut(MOST_BYTES_AT_ONCE) {
+            let span = Span { start: address.wrapping_add(done as u64), length: part.len() as u64 };
+            let Reply::Memory(bytes) = self.ask(&Request::ReadMemory(span))? else { return out_of_turn() };
+            part.get_mut(..bytes.len()).map_or_else(out_of_turn, Ok)?.copy_from_slice(bytes);
+            done += bytes.len();
+            if bytes.len() < part.len() {
+                break;
+            }
+        }
+        Ok(done)
+    }
+
+    /// The live tasks of the stream.
+    pub fn threads(&mut self) -> Result<Vec<Thread>, Error> {
+        let Reply::Threads(threads) = self.ask(&Request::Threads)? else { return out_of_turn() };
+        Ok(threads)
+    }
+
+    /// A task's x87, vector and mask registers.
+    pub fn vectors(&mut self, task: Task) -> Result<Vectors<'_>, Error> {
+        let Reply::Vectors(vectors) = self.ask(&Request::Vectors(task))? else { return out_of_turn() };
+        Ok(vectors)
+    }
+
+    /// The guest's mappings, in rising order.
+    pub fn mappings(&mut self) -> Result<Vec<Mapping>, Error> {
+        let Reply::Mappings(mappings) = self.ask(&Request::Mappings)? else { return out_of_turn() };
+        Ok(mappings)
+    }
+
+    /// Chooses what runs report from here on.
+    pub fn observe(&mut self, observation: Observation) -> Result<(), Error> {
+        self.tell(&Request::Observe(observation), None)
+    }
+
+    /// Replaces the breakpoints. The first `ignored` hits of any of them do not stop.
+    pub fn set_breakpoints(&mut self, addresses: Vec<u64>, ignored: u64) -> Result<(), Error> {
+        self.tell(&Request::Breakpoints { addresses, ignored }, None)
+    }
+
+    /// Replaces the addresses at which [`Listener::probe`] is called.
+    pub fn set_probes(&mut self, addresses: Vec<u64>) -> Result<(), Error> {
+        self.tell(&Request::Probes(addresses), None)
+    }
+
+    /// Replaces the watchpoints.
+    pub fn set_watchpoints(&mut self, watchpoints: Vec<Watchpoint>) -> Result<(), Error> {
+        self.tell(&Request::Watchpoints(watchpoints), None)
+    }
+
+    /// With [`Observation::counts`]: the instructions since the last call, by block address.
+    pub fn take_counts(&mut self) -> Result<Vec<(u64, u64)>, Error> {
+        let Reply::Counts(counts) = self.ask(&Request::TakeCounts)? else { return out_of_turn() };
+        Ok(counts)
+    }
+
+    /// Notes from here on which memory the guest and its outputs use.
+    pub fn track_touches(&mut self) -> Result<(), Error> {
+        self.tell(&Request::TrackTouches, None)
+    }
+
+    /// What has been used since [`Self::track_touches`].
+    pub fn touches(&mut self) -> Result<Touches, Error> {
+        let Reply::Touches(touches) = self.ask(&Request::Touches)? else { return out_of_turn() };
+        Ok(touches)
+    }
+}
