@@ -30,7 +30,16 @@ fn main() {
     // Beside the profiles' folders, so that `check`, `test` and `build --release` share one build.
     let build = out.ancestors().nth(4).unwrap_or(&out).join("images");
     let mut cargo = Command::new(variable("CARGO"));
-    cargo.args(["build", "--locked", "--profile", "image", "--features", "image", "--target", TARGET]);
+    cargo.args([
+        "build",
+        "--locked",
+        "--profile",
+        "image",
+        "--features",
+        "image",
+        "--target",
+        TARGET,
+    ]);
     cargo.args(IMAGES.iter().flat_map(|image| ["--package", image]));
     cargo.arg("--manifest-path").arg(root.join("Cargo.toml")).arg("--target-dir").arg(&build);
     // Flags such as `target-cpu=native` would let the image use the guest's vector registers.
@@ -38,6 +47,7 @@ fn main() {
     cargo.env_remove("RUSTC_WORKSPACE_WRAPPER").env_remove("CARGO_BUILD_BUILD_DIR");
     assert!(cargo.status().expect("Cargo runs").success(), "the images did not build");
     for image in IMAGES {
-        fs::copy(build.join(TARGET).join("image").join(image), out.join(image)).expect("the image was built");
+        fs::copy(build.join(TARGET).join("image").join(image), out.join(image))
+            .expect("the image was built");
     }
 }

@@ -28,6 +28,7 @@ const EXAMPLE: &str = "Example:
 
 #[derive(Subcommand)]
 enum Command {
+    Replay(commands::replay::Args),
     Verify(commands::verify::Args),
     Info(commands::info::Args),
     Dump(commands::dump::Args),
@@ -40,6 +41,7 @@ enum Command {
 
 fn run(command: Command) -> Result<ExitCode, Failure> {
     match command {
+        Command::Replay(args) => commands::replay::run(args),
         Command::Verify(args) => commands::verify::run(args),
         Command::Info(args) => commands::info::run(args),
         Command::Dump(args) => commands::dump::run(args),

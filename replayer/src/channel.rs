@@ -23,7 +23,10 @@ pub struct Receiver {
 
 pub fn open(stream: UnixStream) -> io::Result<(Sender, Receiver)> {
     let sender = Sender(Arc::new(Mutex::new(stream.try_clone()?)));
-    Ok((sender, Receiver { stream: BufReader::with_capacity(64 << 10, stream), message: Vec::new() }))
+    Ok((
+        sender,
+        Receiver { stream: BufReader::with_capacity(64 << 10, stream), message: Vec::new() },
+    ))
 }
 
 impl Sender {
@@ -32,10 +35,17 @@ impl Sender {
         frame(request, &mut bytes);
         let stream = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let fd = attached.map(|fd| [fd.as_raw_fd()]);
-        let (mut rights, mut unsent) = (fd.as_ref().map(|fd| ControlMessage::ScmRights(fd)), &bytes[..]);
+        let (mut rights, mut unsent) =
+            (fd.as_ref().map(|fd| ControlMessage::ScmRights(fd)), &bytes[..]);
         while !unsent.is_empty() {
             let data = [IoSlice::new(unsent)];
-            match sendmsg::<()>(stream.as_raw_fd(), &data, rights.as_slice(), MsgFlags::MSG_NOSIGNAL, None) {
+            match sendmsg::<()>(
+                stream.as_raw_fd(),
+                &data,
+                rights.as_slice(),
+                MsgFlags::MSG_NOSIGNAL,
+                None,
+            ) {
                 Ok(sent) => (rights, unsent) = (None, &unsent[sent..]),
                 Err(Errno::EINTR) => {}
                 Err(errno) => return Err(Error::sandbox(format!("it does not listen ({errno})"))),

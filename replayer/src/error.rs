@@ -33,7 +33,9 @@ pub enum Error {
     #[error("the guest leaves the engine no 254 MB under 2 GB; it cannot be replayed")]
     NoRoom,
     /// The sandbox could not start, or ended by itself.
-    #[error("the replay's sandbox failed: {0}; check the memory and process limits, and report it if they are ample")]
+    #[error(
+        "the replay's sandbox failed: {0}; check the memory and process limits, and report it if they are ample"
+    )]
     Sandbox(String),
     /// The caller's own output failed.
     #[error("cannot write the output: {0}; send it somewhere else")]

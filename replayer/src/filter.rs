@@ -28,18 +28,26 @@ const ALLOWED: [i64; 15] = [
 
 fn program() -> Result<BpfProgram, BackendError> {
     let only = |argument, value: i32| {
-        SeccompRule::new(vec![SeccompCondition::new(argument, Qword, SeccompCmpOp::Eq, value as u64)?])
+        SeccompRule::new(vec![SeccompCondition::new(
+            argument,
+            Qword,
+            SeccompCmpOp::Eq,
+            value as u64,
+        )?])
     };
     let mut rules: BTreeMap<_, _> = ALLOWED.into_iter().map(|call| (call, Vec::new())).collect();
     rules.insert(libc::SYS_clone, vec![only(0, libc::CLONE_PARENT | libc::SIGCHLD)?]);
     rules.insert(libc::SYS_madvise, vec![only(2, libc::MADV_DONTNEED)?]);
-    SeccompFilter::new(rules, SeccompAction::KillProcess, SeccompAction::Allow, TargetArch::x86_64)?.try_into()
+    SeccompFilter::new(rules, SeccompAction::KillProcess, SeccompAction::Allow, TargetArch::x86_64)?
+        .try_into()
 }
 
 /// The filter's instructions, as the kernel reads them.
 pub fn bytes() -> Vec<u8> {
     let program = program().expect("the rules are fixed, and valid");
-    let encode = |it: &seccompiler::sock_filter| [&it.code.to_le_bytes()[..], &[it.jt, it.jf], &it.k.to_le_bytes()].concat();
+    let encode = |it: &seccompiler::sock_filter| {
+        [&it.code.to_le_bytes()[..], &[it.jt, it.jf], &it.k.to_le_bytes()].concat()
+    };
     program.iter().flat_map(encode).collect()
 }
 
@@ -72,8 +80,23 @@ mod tests {
     fn code_in_the_sandbox_cannot_reach_files_sockets_programs_or_processes() {
         use libc::*;
         assert!(matches!(fate_of(SYS_getpid), WaitStatus::Exited(_, 0)));
-        for call in [SYS_openat, SYS_creat, SYS_mkdir, SYS_socket, SYS_connect, SYS_execve, SYS_execveat, SYS_kill, SYS_tgkill, SYS_clone, SYS_setsid] {
-            assert!(matches!(fate_of(call), WaitStatus::Signaled(_, Signal::SIGSYS, _)), "call {call}");
+        for call in [
+            SYS_openat,
+            SYS_creat,
+            SYS_mkdir,
+            SYS_socket,
+            SYS_connect,
+            SYS_execve,
+            SYS_execveat,
+            SYS_kill,
+            SYS_tgkill,
+            SYS_clone,
+            SYS_setsid,
+        ] {
+            assert!(
+                matches!(fate_of(call), WaitStatus::Signaled(_, Signal::SIGSYS, _)),
+                "call {call}"
+            );
         }
     }
 }

@@ -54,7 +54,13 @@ impl<'a> Merger<'a> {
         self.queues.get(&source).is_some_and(|queue| !queue.outputs.is_empty())
     }
 
-    pub fn push(&mut self, source: u32, sequence: u64, stream: Standard, data: &[u8]) -> io::Result<()> {
+    pub fn push(
+        &mut self,
+        source: u32,
+        sequence: u64,
+        stream: Standard,
+        data: &[u8],
+    ) -> io::Result<()> {
         if self.held == 0 && (sequence <= self.next || self.queues.len() == 1) {
             self.next = self.next.max(sequence.saturating_add(1));
             return (self.sink)(stream, data);
@@ -69,9 +75,14 @@ impl<'a> Merger<'a> {
         loop {
             self.queues.retain(|_, queue| !queue.is_closed || !queue.outputs.is_empty());
             let is_settled = self.queues.values().all(|queue| !queue.outputs.is_empty());
-            let first = self.queues.values_mut().min_by_key(|queue| queue.outputs.front().map_or(u64::MAX, |it| it.sequence));
+            let first = self
+                .queues
+                .values_mut()
+                .min_by_key(|queue| queue.outputs.front().map_or(u64::MAX, |it| it.sequence));
             let is_due = |output: &mut Waiting| is_settled || output.sequence <= self.next;
-            let Some(output) = first.and_then(|queue| queue.outputs.pop_front_if(is_due)) else { return Ok(()) };
+            let Some(output) = first.and_then(|queue| queue.outputs.pop_front_if(is_due)) else {
+                return Ok(());
+            };
             self.held -= output.cost();
             self.next = self.next.max(output.sequence.saturating_add(1));
             (self.sink)(output.stream, &output.data)?;

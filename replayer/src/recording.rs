@@ -45,7 +45,10 @@ impl Recording {
     /// a replay ends quietly where the good frames do.
     pub fn open(dir: &Path, partial: bool) -> Result<Arc<Self>, Error> {
         let pinball = Pinball::open(dir)?;
-        if !partial && let Some(problem) = pinball.manifest().shortcomings().into_iter().chain(check_files(&pinball)).next() {
+        if !partial
+            && let Some(problem) =
+                pinball.manifest().shortcomings().into_iter().chain(check_files(&pinball)).next()
+        {
             return Err(problem.into());
         }
         let missing = cpu::missing_to_replay(&pinball.header().cpu.features);
@@ -81,7 +84,8 @@ impl Recording {
     /// What the user should hear before a replay on a CPU of another vendor.
     pub fn vendor_warning(&self) -> Option<String> {
         let (recorded, here) = (&self.pinball.header().cpu.vendor, cpu::vendor());
-        let notes = self.pinball.manifest().notes.iter().filter(|note| note.topic == Topic::VendorSpecific);
+        let notes =
+            self.pinball.manifest().notes.iter().filter(|note| note.topic == Topic::VendorSpecific);
         let names: Vec<_> = notes.map(|note| note.text.as_str()).collect();
         (*recorded != here && !names.is_empty()).then(|| {
             format!(
@@ -93,7 +97,9 @@ impl Recording {
 
     /// An object's contents, unpacked once for all sandboxes.
     pub(crate) fn object(&self, id: ObjectId) -> Result<Unpacked, Error> {
-        let slot = Arc::clone(self.objects.lock().unwrap_or_else(PoisonError::into_inner).entry(id).or_default());
+        let slot = Arc::clone(
+            self.objects.lock().unwrap_or_else(PoisonError::into_inner).entry(id).or_default(),
+        );
         let mut slot = slot.lock().unwrap_or_else(PoisonError::into_inner);
         match &*slot {
             Some(unpacked) => Ok(Arc::clone(unpacked)),
@@ -136,7 +142,10 @@ impl Recording {
     }
 
     pub(crate) fn keep_translations(&self, program: &[u8], translations: Translations) {
-        self.translations.lock().unwrap_or_else(PoisonError::into_inner).insert(program.into(), translations);
+        self.translations
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .insert(program.into(), translations);
     }
 }
 

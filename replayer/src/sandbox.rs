@@ -36,9 +36,12 @@ pub struct Sandbox {
 
 impl Sandbox {
     pub fn start(recording: &Recording) -> Result<Self, Error> {
-        let mut sandbox = Self::spawn(recording).map_err(|error| Error::sandbox(format!("it cannot start ({error})")))?;
+        let mut sandbox = Self::spawn(recording)
+            .map_err(|error| Error::sandbox(format!("it cannot start ({error})")))?;
         // If it has ended already, its last message says why.
-        let _ = sandbox.sender.send(&Request::Setup { low: recording.layout.low, filter: &filter::bytes() }, None);
+        let _ = sandbox
+            .sender
+            .send(&Request::Setup { low: recording.layout.low, filter: &filter::bytes() }, None);
         sandbox.receiver.receive()?;
         Ok(sandbox)
     }
@@ -47,20 +50,35 @@ impl Sandbox {
         let (ours, theirs) = UnixStream::pair()?;
         let image = recording.image.as_raw_fd();
         let mut command = Command::new("/");
-        command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null()).process_group(0);
+        command
+            .stdin(OwnedFd::from(theirs))
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .process_group(0);
         let enter = move || {
             setrlimit(Resource::RLIMIT_CORE, 0, 0)?;
             let arguments = [c"pinball-replayer".as_ptr(), std::ptr::null()];
             // SAFETY: the strings and both lists are terminated. Marking descriptors closes none yet.
             unsafe {
                 // Should memory run out, a replay is the first thing to end.
-                let score = libc::open(c"/proc/self/oom_score_adj".as_ptr(), libc::O_WRONLY | libc::O_CLOEXEC);
+                let score = libc::open(
+                    c"/proc/self/oom_score_adj".as_ptr(),
+                    libc::O_WRONLY | libc::O_CLOEXEC,
+                );
                 libc::write(score, c"1000".as_ptr().cast(), 4);
-                if libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) != 0 {
+                if libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) != 0
+                {
                     (3..1024).for_each(|fd| _ = libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC));
                 }
                 let (list, empty) = (arguments.as_ptr(), arguments[1..].as_ptr());
-                libc::syscall(libc::SYS_execveat, image, c"".as_ptr(), list, empty, libc::AT_EMPTY_PATH);
+                libc::syscall(
+                    libc::SYS_execveat,
+                    image,
+                    c"".as_ptr(),
+                    list,
+                    empty,
+                    libc::AT_EMPTY_PATH,
+                );
             }
             Err(io::Error::last_os_error())
         };
@@ -78,10 +96,15 @@ impl Sandbox {
         drop(theirs);
         self.receiver.receive()?;
         let (sender, mut receiver) = channel::open(ours).map_err(Error::sandbox)?;
-        let Reply::Forked(pid) = receiver.receive()? else { return Err(Error::sandbox("its copy gave no id")) };
+        let Reply::Forked(pid) = receiver.receive()? else {
+            return Err(Error::sandbox("its copy gave no id"));
+        };
         let pid = Pid::from_raw(pid);
         let peek = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
-        if pid.as_raw() <= 0 || waitid(Id::Pid(pid), peek).is_err() || getpgid(Some(pid)) != Ok(self.group.0) {
+        if pid.as_raw() <= 0
+            || waitid(Id::Pid(pid), peek).is_err()
+            || getpgid(Some(pid)) != Ok(self.group.0)
+        {
             return Err(Error::sandbox("its copy gave another process's id"));
         }
         Ok(Self { sender, receiver, pid, group: Arc::clone(&self.group) })

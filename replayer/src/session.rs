@@ -6,7 +6,8 @@ use std::sync::Arc;
 use pinball_format::event::{Ending, Event, Registers, Source, Span, Standard, Task, Vectors};
 use pinball_format::{EventReader, Process, wire};
 use pinball_protocol::{
-    Difference, Goal, Halt, Mapping, Observation, Reason, Reply, Request, Thread, Touches, Watchpoint,
+    Difference, Goal, Halt, Mapping, Observation, Reason, Reply, Request, Thread, Touches,
+    Watchpoint,
 };
 
 use crate::channel::Sender;
@@ -20,7 +21,13 @@ const MOST_BYTES_AT_ONCE: usize = 1 << 20;
 /// session with it.
 pub trait Listener {
     /// Output of any process of the stream. One output may come in several parts.
-    fn output(&mut self, _process: u32, _sequence: u64, _stream: Standard, _data: &[u8]) -> Result<(), Error> {
+    fn output(
+        &mut self,
+        _process: u32,
+        _sequence: u64,
+        _stream: Standard,
+        _data: &[u8],
+    ) -> Result<(), Error> {
         Ok(())
     }
 
@@ -76,7 +83,8 @@ impl Session {
     /// Replays a process's ancestors up to its birth, and stands at its first count.
     pub fn open(recording: &Arc<Recording>, process: u32) -> Result<Self, Error> {
         let manifest = recording.pinball().manifest();
-        let mut lineage: Vec<&Process> = vec![manifest.process(process).ok_or(Error::NoSuchProcess(process))?];
+        let mut lineage: Vec<&Process> =
+            vec![manifest.process(process).ok_or(Error::NoSuchProcess(process))?];
         // An ancestor that executed a program after `vfork` needs nothing from those before it.
         while let [.., youngest] = lineage[..]
             && (youngest.forked || !youngest.has_stream || lineage.len() == 1)
@@ -86,7 +94,8 @@ impl Session {
             lineage.push(older);
         }
         let mut lineage = lineage.into_iter().rev();
-        let mut session = Self::start(recording, lineage.next().map_or(process, |oldest| oldest.index))?;
+        let mut session =
+            Self::start(recording, lineage.next().map_or(process, |oldest| oldest.index))?;
         for child in lineage.filter(|child| child.forked) {
             while session.advance(Goal::default(), &mut ())?.reason != Reason::Forked(child.index) {
                 if session.is_over() {
@@ -98,7 +107,8 @@ impl Session {
             } else {
                 // It was killed before its first instruction.
                 session.last.iter_mut().for_each(|halt| {
-                    (halt.reason, halt.task, halt.count) = (Reason::Ended(process, Ending::Signal(9)), Task { process, thread: 0 }, 0);
+                    (halt.reason, halt.task, halt.count) =
+                        (Reason::Ended(process, Ending::Signal(9)), Task { process, thread: 0 }, 0);
                 });
             }
         }
@@ -111,12 +121,21 @@ impl Session {
     pub(crate) fn start(recording: &Arc<Recording>, stream: u32) -> Result<Self, Error> {
         let (events, sandbox) = (recording.pinball().events(stream)?, Sandbox::start(recording)?);
         let recording = Arc::clone(recording);
-        Ok(Self { recording, sandbox, process: stream, stream, events, program: Vec::new(), last: None })
+        Ok(Self {
+            recording,
+            sandbox,
+            process: stream,
+            stream,
+            events,
+            program: Vec::new(),
+            last: None,
+        })
     }
 
     /// Goes on with another stream, from the present state.
     pub(crate) fn change_stream(&mut self, stream: u32) -> Result<(), Error> {
-        (self.events, self.stream, self.process) = (self.recording.pinball().events(stream)?, stream, stream);
+        (self.events, self.stream, self.process) =
+            (self.recording.pinball().events(stream)?, stream, stream);
         (self.last, self.program) = (None, Vec::new());
         self.tell(&Request::ChangeStream, None)
     }
@@ -169,9 +188,17 @@ impl Session {
             let halt = self.advance(goal, listener)?;
             goal.passes_breakpoint = false;
             match halt.reason {
-                Reason::Departed(process) if process == self.process && self.has_stream(process) => self.change_stream(process)?,
+                Reason::Departed(process)
+                    if process == self.process && self.has_stream(process) =>
+                {
+                    self.change_stream(process)?
+                }
                 Reason::Replaced if goal.code => return Ok(halt),
-                Reason::Forked(_) | Reason::Departed(_) | Reason::Ended(..) | Reason::Replacing(_) | Reason::Replaced => {}
+                Reason::Forked(_)
+                | Reason::Departed(_)
+                | Reason::Ended(..)
+                | Reason::Replacing(_)
+                | Reason::Replaced => {}
                 _ => return Ok(halt),
             }
         }
@@ -183,11 +210,20 @@ impl Session {
     }
 
     /// Replays up to the sandbox's next halt of any kind.
-    pub(crate) fn advance(&mut self, goal: Goal, listener: &mut dyn Listener) -> Result<Halt, Error> {
+    pub(crate) fn advance(
+        &mut self,
+        goal: Goal,
+        listener: &mut dyn Listener,
+    ) -> Result<Halt, Error> {
         self.sandbox.sender.send(&Request::Run(goal), None)?;
         let halt = match self.serve(listener) {
             // The pages that the next event needs did not reach the disk.
-            Err(Error::Damaged(_)) if self.recording.partial && let Some(last) = &self.last => Halt { reason: Reason::OutOfEvents, ..last.clone() },
+            Err(Error::Damaged(_))
+                if self.recording.partial
+                    && let Some(last) = &self.last =>
+            {
+                Halt { reason: Reason::OutOfEvents, ..last.clone() }
+            }
             other => other?,
         };
         self.last = Some(halt.clone());
@@ -204,7 +240,8 @@ impl Session {
             }
             Reason::Ended(process, ending) => self.check_end(&halt, *process, *ending)?,
             Reason::OutOfEvents if !self.recording.partial => {
-                let (subject, expected, actual) = ("the last event".into(), "the end of the process".into(), "another".into());
+                let (subject, expected, actual) =
+                    ("the last event".into(), "the end of the process".into(), "another".into());
                 return Err(self.divergence(&halt, Difference { subject, expected, actual }));
             }
             _ => {}
@@ -213,13 +250,20 @@ impl Session {
     }
 
     fn check_end(&mut self, halt: &Halt, process: u32, ending: Ending) -> Result<(), Error> {
-        let listed = self.recording.pinball().manifest().process(process).map(|it| (it.instructions, it.ending));
+        let listed = self
+            .recording
+            .pinball()
+            .manifest()
+            .process(process)
+            .map(|it| (it.instructions, it.ending));
         if let Some((count, Some(expected))) = listed
             && (count, expected) != (halt.count, ending)
         {
             let describe = |count, ending| format!("{ending:?} at count {count}");
             let (expected, actual) = (describe(count, expected), describe(halt.count, ending));
-            return Err(self.divergence(halt, Difference { subject: "the end".into(), expected, actual }));
+            return Err(
+                self.divergence(halt, Difference { subject: "the end".into(), expected, actual })
+            );
         }
         if process == self.stream { self.save_translations(halt.translated) } else { Ok(()) }
     }
@@ -230,12 +274,18 @@ impl Session {
         loop {
             match receiver.receive()? {
                 Reply::Halted(halt) => return Ok(halt),
-                Reply::Output { process, sequence, stream, data } => listener.output(process, sequence, stream, data)?,
+                Reply::Output { process, sequence, stream, data } => {
+                    listener.output(process, sequence, stream, data)?
+                }
                 Reply::Trace(bytes) => listener.trace(bytes.as_chunks().0)?,
-                Reply::Event(task, count, bytes) => listener.event(task, count, &wire::decode(bytes).map_err(Error::sandbox)?.0)?,
+                Reply::Event(task, count, bytes) => {
+                    listener.event(task, count, &wire::decode(bytes).map_err(Error::sandbox)?.0)?
+                }
                 Reply::Probe(task, count, registers) => listener.probe(task, count, &registers)?,
                 Reply::NeedEvents => {
-                    let frame = events.next_frame().or_else(|problem| if recording.partial { Ok(None) } else { Err(problem) })?;
+                    let frame = events.next_frame().or_else(|problem| {
+                        if recording.partial { Ok(None) } else { Err(problem) }
+                    })?;
                     sender.send(&Request::Supply(frame.unwrap_or_default()), None)?;
                 }
                 Reply::NeedObject(id) => {
@@ -259,14 +309,26 @@ impl Session {
     fn divergence(&mut self, halt: &Halt, difference: Difference) -> Error {
         let address = halt.registers.0[16];
         let mappings = self.mappings().unwrap_or_default();
-        let symbol = mappings.iter().find(|it| it.range.range().contains(&address)).and_then(|it| {
-            Some(format!("{}+{:#x}", String::from_utf8_lossy(&it.name), it.source?.offset.wrapping_add(address - it.range.start)))
-        });
-        Error::Diverged(Box::new(Divergence { task: halt.task, count: halt.count, address, symbol, difference }))
+        let symbol =
+            mappings.iter().find(|it| it.range.range().contains(&address)).and_then(|it| {
+                Some(format!(
+                    "{}+{:#x}",
+                    String::from_utf8_lossy(&it.name),
+                    it.source?.offset.wrapping_add(address - it.range.start)
+                ))
+            });
+        Error::Diverged(Box::new(Divergence {
+            task: halt.task,
+            count: halt.count,
+            address,
+            symbol,
+            difference,
+        }))
     }
 
     fn save_translations(&mut self, code_bytes: u64) -> Result<(), Error> {
-        if self.program.is_empty() || !self.recording.wants_translations(&self.program, code_bytes) {
+        if self.program.is_empty() || !self.recording.wants_translations(&self.program, code_bytes)
+        {
             return Ok(());
         }
         let file = memory_file("pinball-translations").map_err(Error::sandbox)?;
@@ -274,7 +336,10 @@ impl Session {
         if let Reply::Saved(size @ 1..) = self.sandbox.receiver.receive()?
             && seal(&file).is_ok()
         {
-            self.recording.keep_translations(&self.program, Translations { file: Arc::new(file), code_bytes, size });
+            self.recording.keep_translations(
+                &self.program,
+                Translations { file: Arc::new(file), code_bytes, size },
+            );
         }
         Ok(())
     }
@@ -294,8 +359,17 @@ impl Session {
     pub fn fork(&mut self) -> Result<Self, Error> {
         let mut events = self.recording.pinball().events(self.stream)?;
         events.skip_to(&self.events);
-        let (recording, program, last) = (Arc::clone(&self.recording), self.program.clone(), self.last.clone());
-        Ok(Self { recording, sandbox: self.sandbox.fork()?, process: self.process, stream: self.stream, events, program, last })
+        let (recording, program, last) =
+            (Arc::clone(&self.recording), self.program.clone(), self.last.clone());
+        Ok(Self {
+            recording,
+            sandbox: self.sandbox.fork()?,
+            process: self.process,
+            stream: self.stream,
+            events,
+            program,
+            last,
+        })
     }
 
     /// A handle for ending this session's runs.
@@ -308,7 +382,9 @@ impl Session {
         let mut done = 0;
         for part in buffer.chunks_mut(MOST_BYTES_AT_ONCE) {
             let span = Span { start: address.wrapping_add(done as u64), length: part.len() as u64 };
-            let Reply::Memory(bytes) = self.ask(&Request::ReadMemory(span))? else { return out_of_turn() };
+            let Reply::Memory(bytes) = self.ask(&Request::ReadMemory(span))? else {
+                return out_of_turn();
+            };
             part.get_mut(..bytes.len()).map_or_else(out_of_turn, Ok)?.copy_from_slice(bytes);
             done += bytes.len();
             if bytes.len() < part.len() {
@@ -326,7 +402,9 @@ impl Session {
 
     /// A task's x87, vector and mask registers.
     pub fn vectors(&mut self, task: Task) -> Result<Vectors<'_>, Error> {
-        let Reply::Vectors(vectors) = self.ask(&Request::Vectors(task))? else { return out_of_turn() };
+        let Reply::Vectors(vectors) = self.ask(&Request::Vectors(task))? else {
+            return out_of_turn();
+        };
         Ok(vectors)
     }
 

@@ -35,7 +35,8 @@ pub fn replay_one<T>(
 /// Replays every process, and returns where the first one ended.
 pub fn replay_all(recording: &Arc<Recording>, sink: Sink) -> Result<Halt, Error> {
     let first = recording.first_process();
-    let mut state = State { merger: Merger::new(sink), running: 1, started: [first].into(), failure: None };
+    let mut state =
+        State { merger: Merger::new(sink), running: 1, started: [first].into(), failure: None };
     state.merger.open(first);
     let most_running = thread::available_parallelism().map_or(1, usize::from) + 1;
     let tree = Tree { recording, most_running, state: Mutex::new(state), changed: Condvar::new() };
@@ -62,7 +63,13 @@ struct Tree<'a, 's> {
 struct Branch<'t, 'a, 's>(&'t Tree<'a, 's>, u32);
 
 impl Listener for Branch<'_, '_, '_> {
-    fn output(&mut self, _: u32, sequence: u64, stream: Standard, data: &[u8]) -> Result<(), Error> {
+    fn output(
+        &mut self,
+        _: u32,
+        sequence: u64,
+        stream: Standard,
+        data: &[u8],
+    ) -> Result<(), Error> {
         let Self(tree, source) = *self;
         let mut state = tree.lock();
         if state.failure.is_some() {
@@ -73,7 +80,10 @@ impl Listener for Branch<'_, '_, '_> {
         if state.merger.held < held {
             tree.changed.notify_all();
         }
-        tree.wait_while(state, |state| state.merger.held > MOST_HELD_OUTPUT && state.merger.is_holding(source)).map(drop)
+        tree.wait_while(state, |state| {
+            state.merger.held > MOST_HELD_OUTPUT && state.merger.is_holding(source)
+        })
+        .map(drop)
     }
 }
 
@@ -103,7 +113,12 @@ impl<'s> Tree<'_, 's> {
         if state.failure.is_some() { Err(another_failed()) } else { Ok(state) }
     }
 
-    fn follow<'t>(&'t self, scope: &'t Scope<'t, '_>, stream: u32, session: Result<Session, Error>) -> Option<Halt> {
+    fn follow<'t>(
+        &'t self,
+        scope: &'t Scope<'t, '_>,
+        stream: u32,
+        session: Result<Session, Error>,
+    ) -> Option<Halt> {
         let ended = session.and_then(|session| self.run(scope, session));
         let mut state = self.lock();
         state.running -= 1;
@@ -121,14 +136,18 @@ impl<'s> Tree<'_, 's> {
             let halt = session.advance(Goal::default(), &mut listener)?;
             match halt.reason {
                 Reason::Forked(child) if self.admit(&session, child)? => {
-                    let copy = session.fork().and_then(|mut copy| copy.change_stream(child).map(|()| copy));
+                    let copy = session
+                        .fork()
+                        .and_then(|mut copy| copy.change_stream(child).map(|()| copy));
                     scope.spawn(move || self.follow(scope, child, copy));
                 }
                 Reason::Departed(child) => self.start_afresh(scope, &session, child)?,
                 _ if session.is_over() => {
                     // A `vfork` child can outlive the thread that would have logged its departure.
                     let processes = &self.recording.pinball().manifest().processes;
-                    for orphan in processes.iter().filter(|it| it.born_in == Some(listener.1) && !it.forked) {
+                    for orphan in
+                        processes.iter().filter(|it| it.born_in == Some(listener.1) && !it.forked)
+                    {
                         self.start_afresh(scope, &session, orphan.index)?;
                     }
                     return Ok(halt);
@@ -138,7 +157,12 @@ impl<'s> Tree<'_, 's> {
         }
     }
 
-    fn start_afresh<'t>(&'t self, scope: &'t Scope<'t, '_>, parent: &Session, child: u32) -> Result<(), Error> {
+    fn start_afresh<'t>(
+        &'t self,
+        scope: &'t Scope<'t, '_>,
+        parent: &Session,
+        child: u32,
+    ) -> Result<(), Error> {
         if self.admit(parent, child)? {
             scope.spawn(move || self.follow(scope, child, Session::start(self.recording, child)));
         }

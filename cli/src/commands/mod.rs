@@ -6,5 +6,6 @@ pub mod dump;
 pub mod import;
 pub mod info;
 pub mod man;
+pub mod replay;
 pub mod simpoint;
 pub mod verify;

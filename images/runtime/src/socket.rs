@@ -15,8 +15,14 @@ const RIGHTS_LENGTH: u64 = 20;
 
 /// # Safety
 /// For `recvmsg`, `data` must be writable.
-unsafe fn transfer(call: Sysno, socket: i32, data: [u64; 2], rights: Option<&mut Rights>) -> sys::Result {
-    let (control, size) = rights.map_or((0, 0), |rights| (sys::output(rights), size_of::<Rights>() as u64));
+unsafe fn transfer(
+    call: Sysno,
+    socket: i32,
+    data: [u64; 2],
+    rights: Option<&mut Rights>,
+) -> sys::Result {
+    let (control, size) =
+        rights.map_or((0, 0), |rights| (sys::output(rights), size_of::<Rights>() as u64));
     let flags = if call == Sysno::sendmsg { MSG_NOSIGNAL } else { 0 };
     loop {
         let mut header = [0, 0, sys::input(&data), 1, control, size, 0];
@@ -30,9 +36,12 @@ unsafe fn transfer(call: Sysno, socket: i32, data: [u64; 2], rights: Option<&mut
 
 /// Sends one message, and perhaps a descriptor with it.
 pub fn send(socket: i32, bytes: &[u8], fd: Option<i32>) -> sys::Result {
-    let mut rights = fd.map(|fd| Rights { length: RIGHTS_LENGTH, level: SOL_SOCKET, kind: SCM_RIGHTS, fd });
+    let mut rights =
+        fd.map(|fd| Rights { length: RIGHTS_LENGTH, level: SOL_SOCKET, kind: SCM_RIGHTS, fd });
     // SAFETY: nothing is written.
-    unsafe { transfer(Sysno::sendmsg, socket, [sys::input(bytes), bytes.len() as u64], rights.as_mut()) }
+    unsafe {
+        transfer(Sysno::sendmsg, socket, [sys::input(bytes), bytes.len() as u64], rights.as_mut())
+    }
 }
 
 /// Receives some bytes, and the descriptor that came with them.

@@ -14,7 +14,9 @@ use pinball_engine::registers::{RAX, RCX, Registers};
 use pinball_engine::sys;
 use pinball_engine::vector::VectorState;
 use pinball_format::digest::Chain;
-use pinball_format::event::{Assignment, Event, Kind, Outcome, OutputData, Source, Span, Start, Syscall, Task};
+use pinball_format::event::{
+    Assignment, Event, Kind, Outcome, OutputData, Source, Span, Start, Syscall, Task,
+};
 use pinball_protocol::{Goal, MAX_MESSAGE, Reason, Reply};
 use pinball_runtime::convert::place_vectors;
 
@@ -30,7 +32,9 @@ fn impossible<E: Debug>(what: &'static str) -> impl Fn(E) -> Reason {
 }
 
 fn nonempty(range: Span) -> Step<Range<u64>> {
-    Some(range.range()).filter(|range| !range.is_empty()).ok_or_else(|| diverged("a range", "some pages", "none"))
+    Some(range.range())
+        .filter(|range| !range.is_empty())
+        .ok_or_else(|| diverged("a range", "some pages", "none"))
 }
 
 impl Replay {
@@ -75,11 +79,19 @@ impl Replay {
         } else if call.number != registers.general[RAX] {
             return Err(diverged("the system call's number", call.number, registers.general[RAX]));
         }
-        let mut pairs = call.arguments.into_iter().zip(registers.syscall_arguments()).take(call.arity.into()).enumerate();
-        pairs.find(|(_, (recorded, actual))| recorded != actual).map_or(Ok(()), |(index, (recorded, actual))| {
-            let subject = format!("argument {} of system call {}", index + 1, call.number);
-            Err(diverged(&subject, format!("{recorded:#x}"), format!("{actual:#x}")))
-        })
+        let mut pairs = call
+            .arguments
+            .into_iter()
+            .zip(registers.syscall_arguments())
+            .take(call.arity.into())
+            .enumerate();
+        pairs.find(|(_, (recorded, actual))| recorded != actual).map_or(
+            Ok(()),
+            |(index, (recorded, actual))| {
+                let subject = format!("argument {} of system call {}", index + 1, call.number);
+                Err(diverged(&subject, format!("{recorded:#x}"), format!("{actual:#x}")))
+            },
+        )
     }
 
     fn gather(&mut self, data: OutputData) -> Step<Vec<u8>> {
@@ -101,7 +113,11 @@ impl Replay {
         let start = bytes.len();
         let end = start.saturating_add(span.length as usize);
         if end > 4 * MAX_MESSAGE {
-            return Err(diverged("an output's length", format!("at most {}", 4 * MAX_MESSAGE), end));
+            return Err(diverged(
+                "an output's length",
+                format!("at most {}", 4 * MAX_MESSAGE),
+                end,
+            ));
         }
         bytes.resize(end, 0);
         loop {
@@ -117,7 +133,8 @@ impl Replay {
         if let Some((sequence, stream, mut bytes)) = unsent {
             bytes.truncate(written as usize);
             // Even an empty output is sent: it closes a gap in the sequence.
-            for data in bytes.chunks(MOST_OUTPUT_AT_ONCE).chain(bytes.is_empty().then_some(&[][..])) {
+            for data in bytes.chunks(MOST_OUTPUT_AT_ONCE).chain(bytes.is_empty().then_some(&[][..]))
+            {
                 self.channel.send(&Reply::Output { process: task.process, sequence, stream, data });
             }
         }
@@ -125,15 +142,19 @@ impl Replay {
 
     /// Outputs whose results were never logged went out whole, for all that we know.
     pub fn send_unfinished_outputs(&mut self, process: Option<u32>) {
-        let of_process = self.threads.iter().filter(|(task, _)| process.is_none_or(|it| it == task.process));
-        let mut unfinished: Vec<_> =
-            of_process.filter_map(|(task, thread)| Some((thread.output.as_ref()?.0, *task))).collect();
+        let of_process =
+            self.threads.iter().filter(|(task, _)| process.is_none_or(|it| it == task.process));
+        let mut unfinished: Vec<_> = of_process
+            .filter_map(|(task, thread)| Some((thread.output.as_ref()?.0, *task)))
+            .collect();
         unfinished.sort_unstable();
         unfinished.into_iter().for_each(|(_, task)| self.send_output(task, u64::MAX));
     }
 
     fn current(&mut self) -> Step<&mut Thread> {
-        self.threads.get_mut(&self.task).ok_or_else(|| diverged("the current thread", "a live one", "none"))
+        self.threads
+            .get_mut(&self.task)
+            .ok_or_else(|| diverged("the current thread", "a live one", "none"))
     }
 
     #[inline]
@@ -154,7 +175,8 @@ impl Replay {
                 if self.threads.keys().all(|other| other.process != task.process) {
                     self.counts.insert(task.process, count);
                 }
-                let (registers, vectors) = (Registers::from_words(registers.0), Box::new(self.machine.vectors()));
+                let (registers, vectors) =
+                    (Registers::from_words(registers.0), Box::new(self.machine.vectors()));
                 self.threads.insert(task, Thread { tid, registers, vectors, output: None });
             }
             Kind::Switch(task) => self.switch(task)?,
@@ -167,15 +189,20 @@ impl Replay {
             }
             Kind::Fork { process } => return Err(Reason::Forked(process)),
             Kind::End(ending) => {
-                self.send_unfinished_outputs(Some(self.task.process).filter(|&it| it != self.owner));
+                self.send_unfinished_outputs(
+                    Some(self.task.process).filter(|&it| it != self.owner),
+                );
                 return Err(Reason::Ended(self.task.process, ending));
             }
             Kind::Registers(registers) => {
- (self.machine.registers, self.passing) = (Registers::from_words(registers.0), false);
-}
+                (self.machine.registers, self.passing) =
+                    (Registers::from_words(registers.0), false);
+            }
             Kind::Register(assignment) => self.assign(assignment)?,
             Kind::Vectors(ref vectors) => {
-                let state = place_vectors(vectors).ok_or("too many bytes").map_err(impossible("setting vectors"))?;
+                let state = place_vectors(vectors)
+                    .ok_or("too many bytes")
+                    .map_err(impossible("setting vectors"))?;
                 self.machine.set_vectors(&state);
             }
             Kind::Map { range, protection, source, name } => {
@@ -184,11 +211,17 @@ impl Replay {
                     return Err(Reason::Code);
                 }
             }
-            Kind::Unmap(_) | Kind::Protect { .. } | Kind::Move { .. } | Kind::Discard(_) => self.change_mapping(kind)?,
+            Kind::Unmap(_) | Kind::Protect { .. } | Kind::Move { .. } | Kind::Discard(_) => {
+                self.change_mapping(kind)?
+            }
             Kind::Load { range, source } => self.load(range.range(), source)?,
             Kind::PartialRepeat { remaining } => self.repeat_partly(remaining)?,
             Kind::Signal { number, .. } if goal.signals => return Err(Reason::Signal(number)),
-            Kind::Signal { .. } | Kind::Unborn { .. } | Kind::Output { .. } | Kind::Progress | Kind::Note { .. } => {}
+            Kind::Signal { .. }
+            | Kind::Unborn { .. }
+            | Kind::Output { .. }
+            | Kind::Progress
+            | Kind::Note { .. } => {}
         }
         Ok(())
     }
@@ -228,7 +261,8 @@ impl Replay {
     }
 
     fn start(&mut self, start: Start) {
-        (self.task, self.owner, self.chain, self.is_ready) = (start.task, start.task.process, Chain(start.chain), false);
+        (self.task, self.owner, self.chain, self.is_ready) =
+            (start.task, start.task.process, Chain(start.chain), false);
         (self.machine.count, self.machine.components) = (start.count, start.components & 0xe7 | 3);
         self.counts.clear();
         self.keep_only_current(start.tid);
@@ -238,7 +272,12 @@ impl Replay {
     }
 
     fn keep_only_current(&mut self, tid: u32) {
-        let thread = Thread { tid, registers: Registers::default(), vectors: Box::new(VectorState::INITIAL), output: None };
+        let thread = Thread {
+            tid,
+            registers: Registers::default(),
+            vectors: Box::new(VectorState::INITIAL),
+            output: None,
+        };
         self.threads = [(self.task, thread)].into();
     }
 
@@ -256,13 +295,17 @@ impl Replay {
 
     fn switch(&mut self, to: Task) -> Step {
         let filters = self.observation.process.or(self.observation.thread).is_some();
-        if self.observation.counts && filters && self.is_observed(self.task) != self.is_observed(to) {
+        if self.observation.counts && filters && self.is_observed(self.task) != self.is_observed(to)
+        {
             self.collect_counts();
         }
         if let Some(thread) = self.threads.get_mut(&self.task) {
             (thread.registers, *thread.vectors) = (self.machine.registers, self.machine.vectors());
         }
-        let thread = self.threads.get(&to).ok_or_else(|| diverged("the next thread", "a live one", to.thread))?;
+        let thread = self
+            .threads
+            .get(&to)
+            .ok_or_else(|| diverged("the next thread", "a live one", to.thread))?;
         self.machine.registers = thread.registers;
         self.machine.set_vectors(&thread.vectors);
         if to.process != self.task.process {
@@ -273,21 +316,33 @@ impl Replay {
         Ok(())
     }
 
-    fn map(&mut self, range: Range<u64>, protection: u8, source: Option<Source>, name: &[u8]) -> Step {
-        let area = Area { protection: protection & 7, hidden: source.is_some() && self.space.is_tracking() };
+    fn map(
+        &mut self,
+        range: Range<u64>,
+        protection: u8,
+        source: Option<Source>,
+        name: &[u8],
+    ) -> Step {
+        let area = Area {
+            protection: protection & 7,
+            hidden: source.is_some() && self.space.is_tracking(),
+        };
         let memory = &mut self.machine.memory;
         memory.map(range.clone(), area, sys::FRESH, None).map_err(impossible("a mapping"))?;
         if let Some(Source { object, offset }) = source {
             // The caller says how long the object is. The rest of the range stays zeros.
             let answer = self.channel.ask(&Reply::NeedObject(object));
             let size = answer.supply().try_into().map_or(0, u64::from_le_bytes);
-            let filled = range.start..range.end.min(range.start.saturating_add(size.saturating_sub(offset)));
+            let filled =
+                range.start..range.end.min(range.start.saturating_add(size.saturating_sub(offset)));
             let fd = answer.fd.ok_or("no descriptor").map_err(impossible("mapping an object"))?;
-            let mapped = (!filled.is_empty()).then(|| memory.map(filled, area, MAP_PRIVATE | MAP_NORESERVE, Some((fd, offset))));
+            let mapped = (!filled.is_empty())
+                .then(|| memory.map(filled, area, MAP_PRIVATE | MAP_NORESERVE, Some((fd, offset))));
             sys::close(fd);
             mapped.transpose().map_err(impossible("mapping an object"))?;
             if protection & (EXECUTE | WRITE) == EXECUTE {
-                memory.set_origin(range.clone(), object.0 as u64 ^ offset.wrapping_sub(range.start));
+                memory
+                    .set_origin(range.clone(), object.0 as u64 ^ offset.wrapping_sub(range.start));
             }
         }
         self.space.map(range, source, name);
@@ -297,10 +352,18 @@ impl Replay {
     fn change_mapping(&mut self, kind: &Kind) -> Step {
         let memory = &mut self.machine.memory;
         let changed = match *kind {
-            Kind::Unmap(range) => memory.unmap(&nonempty(range)?).map(|()| self.space.unmap(&range.range())),
-            Kind::Protect { range, protection } => memory.protect(&nonempty(range)?, protection & 7),
-            Kind::Move { range, to } => memory.relocate(&range.range(), to).map(|()| self.space.relocate(&range.range(), to)),
-            Kind::Discard(range) => memory.discard(&nonempty(range)?).map(|()| self.space.discard(&range.range(), memory)),
+            Kind::Unmap(range) => {
+                memory.unmap(&nonempty(range)?).map(|()| self.space.unmap(&range.range()))
+            }
+            Kind::Protect { range, protection } => {
+                memory.protect(&nonempty(range)?, protection & 7)
+            }
+            Kind::Move { range, to } => memory
+                .relocate(&range.range(), to)
+                .map(|()| self.space.relocate(&range.range(), to)),
+            Kind::Discard(range) => memory
+                .discard(&nonempty(range)?)
+                .map(|()| self.space.discard(&range.range(), memory)),
             _ => Ok(()),
         };
         changed.map_err(impossible("a change of mapping"))
@@ -331,16 +394,27 @@ impl Replay {
         self.machine.registers.general[RCX] = before.general[RCX].saturating_sub(remaining);
         loop {
             let ran = self.machine.decode().and_then(|instruction| {
-                if is_repeated(&instruction) { self.machine.run_natively(&instruction) } else { Err(Stop::Limit) }
+                if is_repeated(&instruction) {
+                    self.machine.run_natively(&instruction)
+                } else {
+                    Err(Stop::Limit)
+                }
             });
             match ran {
                 Ok(()) => break,
                 Err(Stop::Hidden(address)) => self.space.touch(address, &mut self.machine.memory),
-                Err(_) => return Err(diverged("an interrupted string instruction", "one that can begin", "none")),
+                Err(_) => {
+                    return Err(diverged(
+                        "an interrupted string instruction",
+                        "one that can begin",
+                        "none",
+                    ));
+                }
             }
         }
         let registers = &mut self.machine.registers;
-        (registers.rip, registers.general[RCX], self.machine.count) = (before.rip, remaining, count);
+        (registers.rip, registers.general[RCX], self.machine.count) =
+            (before.rip, remaining, count);
         Ok(())
     }
 }

@@ -24,7 +24,8 @@ pub struct Message {
 
 impl Message {
     pub fn request(&self) -> Request<'_> {
-        wire::decode(&self.bytes).map_or_else(|_| fail("a request is malformed"), |(request, _)| request)
+        wire::decode(&self.bytes)
+            .map_or_else(|_| fail("a request is malformed"), |(request, _)| request)
     }
 
     /// The bytes that answer a need.

@@ -31,7 +31,9 @@ const SECCOMP_SET_MODE_FILTER: u32 = 1;
 fn image_main(start: Start) -> ! {
     let mut channel = Channel::new();
     let message = channel.receive();
-    let Request::Setup { low, filter } = message.request() else { channel::fail("no setup came first") };
+    let Request::Setup { low, filter } = message.request() else {
+        channel::fail("no setup came first")
+    };
     let layout = Layout { low, high: start.base };
     let [_, high] = layout.areas();
     let stack = alloc::vec::Vec::<u8>::with_capacity(SIGNAL_STACK).leak().as_ptr() as u64;
@@ -41,7 +43,9 @@ fn image_main(start: Start) -> ! {
         let _ = sys::unmap(&(0..high.start));
         let _ = sys::unmap(&(high.end..USER_END));
         let _ = sys::call(Sysno::sigaltstack, [sys::input(&[stack, 0, SIGNAL_STACK as u64])]);
-        fault::SYNCHRONOUS.into_iter().for_each(|signal| _ = Action::ours(on_fault).install(signal));
+        fault::SYNCHRONOUS
+            .into_iter()
+            .for_each(|signal| _ = Action::ours(on_fault).install(signal));
         Machine::new(layout, start.value(AT_HWCAP2)).unwrap_or_else(|_| no_address_space())
     };
     if let Err(errno) = confine(filter) {

@@ -137,7 +137,12 @@ impl Replay {
         if self.ran < event.ran {
             self.execute(&event, stop_at)?;
         }
-        let has_stepped = |replay: &Self| goal.step == Some(task) && replay.task == task && replay.machine.count > count && replay.is_ready;
+        let has_stepped = |replay: &Self| {
+            goal.step == Some(task)
+                && replay.task == task
+                && replay.machine.count > count
+                && replay.is_ready
+        };
         if self.ran == event.ran && self.machine.count < stop_at || !self.is_ready {
             self.take(&event, &frame[self.offset..self.offset + length], goal)?;
         }
@@ -198,16 +203,28 @@ impl Replay {
         } else {
             Limit::Exactly(nearest)
         };
-        let stop = if self.passing { self.machine.step().unwrap_or(Stop::Limit) } else { self.machine.run(limit) };
+        let stop = if self.passing {
+            self.machine.step().unwrap_or(Stop::Limit)
+        } else {
+            self.machine.run(limit)
+        };
         self.machine.remarks.clear();
         let ran = self.machine.count - start;
         self.ran += ran;
         self.passing &= ran == 0;
         if self.machine.count > due {
-            return Err(diverged("the next event's count", due, format!("none up to {}", self.machine.count)));
+            return Err(diverged(
+                "the next event's count",
+                due,
+                format!("none up to {}", self.machine.count),
+            ));
         }
         let is_early = |what: String| {
-            diverged("the next event", format!("one at count {due}"), format!("{what} at count {}", start + ran))
+            diverged(
+                "the next event",
+                format!("one at count {due}"),
+                format!("{what} at count {}", start + ran),
+            )
         };
         match stop {
             Stop::Limit | Stop::Trap(_) => {}
@@ -217,8 +234,12 @@ impl Replay {
             _ if self.machine.count == due => {}
             Stop::Breakpoint => self.meet_breakpoint()?,
             Stop::Syscall => return Err(is_early("a system call".into())),
-            Stop::Unrepeatable(_) => return Err(is_early("an instruction that needs an event".into())),
-            Stop::Fault(fault) => return Err(is_early(format!("signal {} for {:#x}", fault.signal, fault.address))),
+            Stop::Unrepeatable(_) => {
+                return Err(is_early("an instruction that needs an event".into()));
+            }
+            Stop::Fault(fault) => {
+                return Err(is_early(format!("signal {} for {:#x}", fault.signal, fault.address)));
+            }
         }
         self.until_poll = self.until_poll.saturating_sub(ran + 256);
         if self.until_poll == 0 {

@@ -35,14 +35,20 @@ impl Replay {
             Request::Threads => Reply::Threads(self.list_threads()),
             Request::Vectors(task) => {
                 let waiting = self.threads.get(&task).filter(|_| task != self.task);
-                let state = waiting.map_or_else(|| self.machine.vectors(), |thread| (*thread.vectors).clone());
+                let state = waiting
+                    .map_or_else(|| self.machine.vectors(), |thread| (*thread.vectors).clone());
                 return self.channel.send(&Reply::Vectors(name_vectors(&state)));
             }
             Request::Mappings => Reply::Mappings(self.space.mappings(&self.machine.memory)),
             Request::TakeCounts => {
                 self.collect_counts();
                 let counts = core::mem::take(&mut self.block_counts).into_iter();
-                Reply::Counts(counts.filter(|(_, count)| *count > 0).map(|(pc, count)| (pc, count as u64)).collect())
+                Reply::Counts(
+                    counts
+                        .filter(|(_, count)| *count > 0)
+                        .map(|(pc, count)| (pc, count as u64))
+                        .collect(),
+                )
             }
             Request::Touches => Reply::Touches(self.space.touches()),
             Request::SaveTranslations => {
@@ -59,14 +65,19 @@ impl Replay {
 
     fn configure(&mut self, request: Request, fd: i32) {
         match request {
-            Request::ChangeStream => (self.offset, self.applied, self.is_ready) = (self.frame.len(), 0, false),
+            Request::ChangeStream => {
+                (self.offset, self.applied, self.is_ready) = (self.frame.len(), 0, false)
+            }
             Request::Observe(observation) => {
                 let blocks = match observation {
                     Observation { trace: true, .. } => Blocks::Traced,
                     Observation { counts: true, .. } => Blocks::Counted,
                     _ => Blocks::Ignored,
                 };
-                self.machine.observe(Wanted { blocks, addresses: observation.trace && observation.addresses });
+                self.machine.observe(Wanted {
+                    blocks,
+                    addresses: observation.trace && observation.addresses,
+                });
                 self.observation = observation;
             }
             Request::Breakpoints { addresses, ignored } => {
@@ -78,7 +89,11 @@ impl Replay {
                 self.machine.set_breakpoints(&self.breakpoints | &self.probes);
             }
             Request::Watchpoints(points) => {
-                let convert = |it: pinball_protocol::Watchpoint| observe::Watchpoint { range: it.range.range(), reads: it.reads, writes: it.writes };
+                let convert = |it: pinball_protocol::Watchpoint| observe::Watchpoint {
+                    range: it.range.range(),
+                    reads: it.reads,
+                    writes: it.writes,
+                };
                 self.machine.set_watchpoints(points.into_iter().map(convert).collect());
             }
             Request::TrackTouches => {
@@ -146,8 +161,10 @@ impl Replay {
 
     fn list_threads(&self) -> Vec<Thread> {
         let describe = |(&task, thread): (&Task, &crate::replay::Thread)| {
-            let registers = if task == self.task { &self.machine.registers } else { &thread.registers };
-            let other = self.counts.get(&task.process).filter(|_| task.process != self.task.process);
+            let registers =
+                if task == self.task { &self.machine.registers } else { &thread.registers };
+            let other =
+                self.counts.get(&task.process).filter(|_| task.process != self.task.process);
             let count = other.copied().unwrap_or(self.machine.count);
             Thread { task, tid: thread.tid, count, registers: Registers(registers.to_words()) }
         };
@@ -163,7 +180,9 @@ impl Replay {
     pub fn collect_counts(&mut self) {
         let counts = self.machine.take_counts();
         if self.is_observed(self.task) {
-            counts.into_iter().for_each(|(pc, count)| *self.block_counts.entry(pc).or_default() += count);
+            counts
+                .into_iter()
+                .for_each(|(pc, count)| *self.block_counts.entry(pc).or_default() += count);
         }
     }
 }

@@ -47,12 +47,24 @@ pub struct Space {
     tracking: Option<Tracking>,
 }
 
-fn shift_range<V: Clone + Eq>(map: &mut RangeMap<u64, V>, range: &Range<u64>, to: u64, moved: impl Fn(&V, u64) -> V) {
+fn shift_range<V: Clone + Eq>(
+    map: &mut RangeMap<u64, V>,
+    range: &Range<u64>,
+    to: u64,
+    moved: impl Fn(&V, u64) -> V,
+) {
     let by = to.wrapping_sub(range.start);
-    let parts: Vec<_> = map.overlapping(range).map(|(part, value)| (overlap(part, range), moved(value, by))).collect();
+    let parts: Vec<_> = map
+        .overlapping(range)
+        .map(|(part, value)| (overlap(part, range), moved(value, by)))
+        .collect();
     map.remove(range.clone());
     map.remove(to..range.end.wrapping_add(by));
-    map.extend(parts.into_iter().map(|(part, value)| (part.start.wrapping_add(by)..part.end.wrapping_add(by), value)));
+    map.extend(
+        parts
+            .into_iter()
+            .map(|(part, value)| (part.start.wrapping_add(by)..part.end.wrapping_add(by), value)),
+    );
 }
 
 impl Space {
@@ -63,7 +75,10 @@ impl Space {
 
     pub fn map(&mut self, range: Range<u64>, source: Option<Source>, name: &[u8]) {
         self.unmap(&range);
-        let place = source.map(|at| Place { object: Some(at.object), shift: at.offset.wrapping_sub(range.start) });
+        let place = source.map(|at| Place {
+            object: Some(at.object),
+            shift: at.offset.wrapping_sub(range.start),
+        });
         if let (Some(tracking), Some(place)) = (&mut self.tracking, place) {
             tracking.unused.insert(range.clone(), place);
         }
@@ -106,7 +121,9 @@ impl Space {
             let first = mappings.len();
             for (part, area) in memory.areas(range) {
                 match mappings[first..].last_mut() {
-                    Some(last) if last.protection == area.protection => last.range.length += part.end - part.start,
+                    Some(last) if last.protection == area.protection => {
+                        last.range.length += part.end - part.start
+                    }
                     _ => mappings.push(Mapping {
                         source: origin.place.and_then(|Place { object, shift }| {
                             Some(Source { object: object?, offset: part.start.wrapping_add(shift) })
@@ -123,7 +140,9 @@ impl Space {
 
     pub fn track(&mut self, memory: &mut Memory) {
         let mut tracking = Tracking::default();
-        tracking.unused.extend(self.origins.iter().map(|(range, _)| (range.clone(), Place { object: None, shift: 0 })));
+        tracking.unused.extend(
+            self.origins.iter().map(|(range, _)| (range.clone(), Place { object: None, shift: 0 })),
+        );
         self.tracking = Some(tracking);
         // Hiding only ever joins mappings, so it cannot fail.
         let _ = memory.set_hidden(&EVERYTHING, true);

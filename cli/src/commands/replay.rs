@@ -1,0 +1,148 @@
+//! `pinball replay`
+
+use std::collections::BTreeMap;
+use std::io::{self, BufWriter, Write};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use pinball_format::Exit;
+use pinball_format::event::{REGISTER_NAMES, Standard};
+use pinball_format::text::escape;
+use pinball_format::units::parse_count;
+use pinball_replayer::{Error, Goal, Halt, Reason, Recording, replay_all, replay_one};
+use serde::Serialize;
+
+use crate::failure::Failure;
+use crate::output::json_line;
+
+/// The registers of the report: all 16, `rip` and `rflags`.
+const REPORTED_REGISTERS: usize = 18;
+
+/// Run a recorded program again, exactly, from its pinball alone
+#[derive(clap::Args)]
+#[command(after_help = "Exit status: 0 exact, whatever the program's own status; \
+1 diverged, incomplete or damaged;\n2 wrong usage, no pinball there, or this CPU cannot run it.
+
+Example:\n  pinball replay run --stop-at 30M --json")]
+pub struct Args {
+    /// The pinball
+    dir: PathBuf,
+    /// Replay only this process, with only its output
+    #[arg(long, value_name = "N")]
+    process: Option<u32>,
+    /// Stop at this count
+    #[arg(long, value_name = "POINT", value_parser = parse_count)]
+    stop_at: Option<u64>,
+    /// Replay an incomplete pinball as far as it is good
+    #[arg(long)]
+    partial: bool,
+    /// Print a report of where the replay ended, instead of the program's output
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Report {
+    exact: bool,
+    count: u64,
+    thread: u32,
+    exit: Option<Exit>,
+    registers: BTreeMap<&'static str, String>,
+}
+
+/// Opens a pinball for any command that replays it.
+pub fn open(dir: &Path, partial: bool) -> Result<Arc<Recording>, Failure> {
+    let recording = Recording::open(dir, partial)?;
+    if let Some(warning) = recording.vendor_warning() {
+        eprintln!("pinball: warning: {}", escape(warning));
+    }
+    Ok(recording)
+}
+
+pub fn run(args: Args) -> Result<ExitCode, Failure> {
+    let recording = open(&args.dir, args.partial)?;
+    let mut streams = Streams::new();
+    let mut sink =
+        |stream, bytes: &[u8]| if args.json { Ok(()) } else { streams.write(stream, bytes) };
+    let process = args.process.unwrap_or(recording.first_process());
+    let ended = match (args.process, args.stop_at) {
+        (None, None) => replay_all(&recording, &mut sink),
+        (_, stop_at) => replay_one(&recording, process, &mut sink, |session, listener| {
+            session.run(
+                Goal { count: stop_at.map(|count| (process, count)), ..Goal::default() },
+                listener,
+            )
+        }),
+    };
+    streams.out.flush()?;
+    let halt = match ended {
+        Err(Error::Diverged(divergence)) if args.json => {
+            let registers = [("rip", format!("{:#x}", divergence.address))].into();
+            let (count, thread) = (divergence.count, divergence.task.thread);
+            json_line(
+                &mut io::stdout(),
+                &Report { exact: false, count, thread, exit: None, registers },
+            )?;
+            return Err(Error::Diverged(divergence).into());
+        }
+        other => other?,
+    };
+    let listed = recording.pinball().manifest().process(process);
+    if let (Some(wanted), Some(listed)) = (args.stop_at, listed)
+        && wanted != halt.count
+    {
+        let (first, last) = (listed.first_count, listed.instructions);
+        return Err(Failure::usage(format!(
+            "process {process} never has the count {wanted}; give --stop-at a count from {first} to {last}"
+        )));
+    }
+    if args.json {
+        let has_ended = halt.reason != Reason::OutOfEvents
+            && listed.is_some_and(|it| it.instructions == halt.count);
+        json_line(
+            &mut io::stdout(),
+            &report(&halt, listed.filter(|_| has_ended).and_then(|it| it.exit())),
+        )?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn report(halt: &Halt, exit: Option<Exit>) -> Report {
+    let named = REGISTER_NAMES.into_iter().zip(halt.registers.0).take(REPORTED_REGISTERS);
+    let registers = named.map(|(name, value)| (name, format!("{value:#x}"))).collect();
+    Report { exact: true, count: halt.count, thread: halt.task.thread, exit, registers }
+}
+
+/// Our stdout and stderr, which may be one file, so their order is kept.
+struct Streams {
+    out: BufWriter<io::Stdout>,
+}
+
+impl Streams {
+    fn new() -> Self {
+        // Someone who watches should see each output when it is made.
+        let capacity = if io::IsTerminal::is_terminal(&io::stdout()) { 0 } else { 64 << 10 };
+        Self { out: BufWriter::with_capacity(capacity, io::stdout()) }
+    }
+
+    fn write(&mut self, stream: Standard, bytes: &[u8]) -> io::Result<()> {
+        match stream {
+            Standard::Out => self.out.write_all(bytes),
+            Standard::Error => self.out.flush().and_then(|()| io::stderr().write_all(bytes)),
+        }
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Open(error) => error.into(),
+            Error::Output(error) => error.into(),
+            Error::Damaged(_) | Error::Diverged(_) | Error::NoRoom | Error::Sandbox(_) => {
+                Self::bad_pinball(error)
+            }
+            Error::MissingFeatures(_) | Error::NoSuchProcess(_) => Self::usage(error),
+        }
+    }
+}
