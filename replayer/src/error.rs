@@ -29,6 +29,9 @@ pub enum Error {
     /// No such process.
     #[error("the pinball has no process {0}; `pinball info` lists them")]
     NoSuchProcess(u32),
+    /// The process never comes to a point. The text has the cause and the remedy.
+    #[error("{0}")]
+    NoSuchPoint(String),
     /// The guest's addresses leave none for the engine.
     #[error("the guest leaves the engine no 254 MB under 2 GB; it cannot be replayed")]
     NoRoom,

@@ -7,15 +7,19 @@ mod channel;
 mod error;
 mod filter;
 mod output;
+mod point;
 mod recording;
 mod sandbox;
 mod session;
+mod symbols;
 mod tree;
 
 pub use pinball_protocol::{Goal, Halt, Mapping, Observation, Reason, Thread, Touches, Watchpoint};
 
 pub use self::error::{Divergence, Error};
 pub use self::output::Sink;
+pub use self::point::{Point, PointError};
 pub use self::recording::Recording;
 pub use self::session::{Interrupter, Listener, Session};
+pub use self::symbols::Symbols;
 pub use self::tree::{replay_all, replay_one};

@@ -13,6 +13,7 @@ use pinball_protocol::{
 use crate::channel::Sender;
 use crate::recording::{Translations, memory_file, seal};
 use crate::sandbox::Sandbox;
+use crate::symbols::describe;
 use crate::{Divergence, Error, Recording};
 
 const MOST_BYTES_AT_ONCE: usize = 1 << 20;
@@ -308,15 +309,7 @@ impl Session {
 
     fn divergence(&mut self, halt: &Halt, difference: Difference) -> Error {
         let address = halt.registers.0[16];
-        let mappings = self.mappings().unwrap_or_default();
-        let symbol =
-            mappings.iter().find(|it| it.range.range().contains(&address)).and_then(|it| {
-                Some(format!(
-                    "{}+{:#x}",
-                    String::from_utf8_lossy(&it.name),
-                    it.source?.offset.wrapping_add(address - it.range.start)
-                ))
-            });
+        let symbol = self.symbols().ok().and_then(|symbols| describe(&symbols, address));
         Error::Diverged(Box::new(Divergence {
             task: halt.task,
             count: halt.count,

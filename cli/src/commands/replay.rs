@@ -9,8 +9,7 @@ use std::sync::Arc;
 use pinball_format::Exit;
 use pinball_format::event::{REGISTER_NAMES, Standard};
 use pinball_format::text::escape;
-use pinball_format::units::parse_count;
-use pinball_replayer::{Error, Goal, Halt, Reason, Recording, replay_all, replay_one};
+use pinball_replayer::{Error, Goal, Halt, Point, Reason, Recording, replay_all, replay_one};
 use serde::Serialize;
 
 use crate::failure::Failure;
@@ -31,9 +30,9 @@ pub struct Args {
     /// Replay only this process, with only its output
     #[arg(long, value_name = "N")]
     process: Option<u32>,
-    /// Stop at this count
-    #[arg(long, value_name = "POINT", value_parser = parse_count)]
-    stop_at: Option<u64>,
+    /// Stop at a COUNT, or just before SYMBOL[:N] or 0xADDRESS[:N] runs for the Nth time
+    #[arg(long, value_name = "POINT")]
+    stop_at: Option<Point>,
     /// Replay an incomplete pinball as far as it is good
     #[arg(long)]
     partial: bool,
@@ -66,14 +65,14 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
     let mut sink =
         |stream, bytes: &[u8]| if args.json { Ok(()) } else { streams.write(stream, bytes) };
     let process = args.process.unwrap_or(recording.first_process());
-    let ended = match (args.process, args.stop_at) {
+    let ended = match (args.process, &args.stop_at) {
         (None, None) => replay_all(&recording, &mut sink),
-        (_, stop_at) => replay_one(&recording, process, &mut sink, |session, listener| {
-            session.run(
-                Goal { count: stop_at.map(|count| (process, count)), ..Goal::default() },
-                listener,
-            )
-        }),
+        (_, stop_at) => {
+            replay_one(&recording, process, &mut sink, |session, listener| match stop_at {
+                Some(point) => session.run_to_point(point, listener),
+                None => session.run(Goal::default(), listener),
+            })
+        }
     };
     streams.out.flush()?;
     let halt = match ended {
@@ -89,14 +88,6 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
         other => other?,
     };
     let listed = recording.pinball().manifest().process(process);
-    if let (Some(wanted), Some(listed)) = (args.stop_at, listed)
-        && wanted != halt.count
-    {
-        let (first, last) = (listed.first_count, listed.instructions);
-        return Err(Failure::usage(format!(
-            "process {process} never has the count {wanted}; give --stop-at a count from {first} to {last}"
-        )));
-    }
     if args.json {
         let has_ended = halt.reason != Reason::OutOfEvents
             && listed.is_some_and(|it| it.instructions == halt.count);
@@ -142,7 +133,9 @@ impl From<Error> for Failure {
             Error::Damaged(_) | Error::Diverged(_) | Error::NoRoom | Error::Sandbox(_) => {
                 Self::bad_pinball(error)
             }
-            Error::MissingFeatures(_) | Error::NoSuchProcess(_) => Self::usage(error),
+            Error::MissingFeatures(_) | Error::NoSuchProcess(_) | Error::NoSuchPoint(_) => {
+                Self::usage(error)
+            }
         }
     }
 }

@@ -120,6 +120,7 @@ impl Replay {
             registers: Registers(self.machine.registers.to_words()),
             events: self.applied,
             ran: self.ran,
+            ignored: self.ignored_hits,
             chain: self.chain.0,
             components: self.machine.components,
             translated: if self.is_plain() { self.machine.translated_bytes() } else { 0 },

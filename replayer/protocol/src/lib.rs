@@ -194,6 +194,8 @@ pub struct Halt {
     pub events: u64,
     /// How many of the next event's `ran` instructions have run.
     pub ran: u64,
+    /// How many hits of the breakpoints are still to be passed.
+    pub ignored: u64,
     /// The digest so far.
     pub chain: u64,
     /// The state components that the guest was shown.

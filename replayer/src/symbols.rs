@@ -1,0 +1,66 @@
+//! Names for a replayed guest's addresses, from the images in its page store.
+
+use std::sync::Arc;
+
+use pinball_format::event::ObjectId;
+use pinball_symbols::AddressSpace;
+
+use crate::{Error, Recording, Session};
+
+/// A larger file is taken for data, and has no symbols.
+const MOST_IMAGE_BYTES: u64 = 4 << 30;
+
+/// Which file lies where in a guest. Each file is read once, when it is first needed.
+pub type Symbols = AddressSpace<'static, ObjectId>;
+
+impl Recording {
+    /// An address space with nothing mapped yet.
+    pub fn symbols(self: &Arc<Self>) -> Symbols {
+        let recording = Arc::clone(self);
+        AddressSpace::new(move |&object| recording.image(object))
+    }
+
+    /// The bytes of an ELF file, with zeros where they were not stored.
+    pub fn image(&self, object: ObjectId) -> Option<Vec<u8>> {
+        let pages = self.pinball().pages().ok()?;
+        let size = pages.object(object)?.size;
+        let mut magic = [0; 4];
+        pages.read(object, 0, &mut magic).ok()?;
+        if magic != *b"\x7fELF" || size > MOST_IMAGE_BYTES {
+            return None;
+        }
+        let mut bytes = vec![0; size as usize];
+        for (offset, length) in pages.pieces_in(object, 0..size) {
+            let part = &mut bytes[offset as usize..size.min(offset + length) as usize];
+            pages.read(object, offset, part).ok()?;
+        }
+        Some(bytes)
+    }
+}
+
+impl Session {
+    /// The files that are mapped now.
+    pub fn symbols(&mut self) -> Result<Symbols, Error> {
+        let mut symbols = self.recording().symbols();
+        self.update_symbols(&mut symbols)?;
+        Ok(symbols)
+    }
+
+    /// Makes `symbols` show what is mapped now. It keeps the files that it has read.
+    pub fn update_symbols(&mut self, symbols: &mut Symbols) -> Result<(), Error> {
+        symbols.unmap(0..u64::MAX);
+        for mapping in self.mappings()? {
+            if let Some(source) = mapping.source.filter(|_| !mapping.name.is_empty()) {
+                let path = String::from_utf8_lossy(&mapping.name);
+                symbols.map(mapping.range.range(), source.object, &path, source.offset);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// An address as `function+0x12 in image`.
+pub(crate) fn describe(symbols: &Symbols, address: u64) -> Option<String> {
+    let found = symbols.locate(address)?;
+    Some(format!("{}+{:#x} in {}", found.function.name(), found.offset, found.image.name()))
+}
