@@ -29,7 +29,7 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
     })?;
     let options = WriteOptions { force: args.force, ..WriteOptions::default() };
     let log = Log::read(&basename).map_err(|problem| explain(problem.into()))?;
-    log.import(&args.output, options, None).map_err(explain)?;
+    log.import_by_replay(&args.output, options).map_err(explain)?;
     Ok(ExitCode::SUCCESS)
 }
 

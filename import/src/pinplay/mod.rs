@@ -8,6 +8,8 @@ mod global;
 mod lines;
 mod memory;
 mod registers;
+#[cfg(feature = "replay")]
+mod replay;
 mod schedule;
 mod state;
 mod thread;
