@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 pub mod bb;
+pub mod bbv;
 pub mod combine;
 mod input;
 pub mod models;

@@ -4,6 +4,7 @@ mod commands;
 pub mod failure;
 mod knobs;
 pub mod output;
+mod progress;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -33,6 +34,8 @@ enum Command {
     Info(commands::info::Args),
     Dump(commands::dump::Args),
     Import(commands::import::Args),
+    Slice(commands::slice::Args),
+    Bbv(commands::bbv::Args),
     Simpoint(commands::simpoint::Args),
     Combine(commands::combine::Args),
     Completions(commands::completions::Args),
@@ -46,6 +49,8 @@ fn run(command: Command) -> Result<ExitCode, Failure> {
         Command::Info(args) => commands::info::run(args),
         Command::Dump(args) => commands::dump::run(args),
         Command::Import(args) => commands::import::run(args),
+        Command::Slice(args) => commands::slice::run(args),
+        Command::Bbv(args) => commands::bbv::run(args),
         Command::Simpoint(args) => commands::simpoint::run(args),
         Command::Combine(args) => commands::combine::run(args),
         Command::Completions(args) => commands::completions::run(args),

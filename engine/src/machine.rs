@@ -212,6 +212,12 @@ impl Machine {
         self.observer.take_counts()
     }
 
+    /// Stretches of code, with runs to be summed over all that hold an instruction. They cover
+    /// what [`Self::take_counts`] has returned since the last call.
+    pub fn take_runs(&mut self) -> impl Iterator<Item = (core::ops::Range<u64>, i64)> {
+        self.observer.take_runs().into_iter().map(|((start, end), runs)| (start..end, runs))
+    }
+
     /// Hands over the trace so far, and empties it.
     pub fn take_trace<T>(&mut self, consume: impl FnOnce(&[u64]) -> T) -> T {
         let result = consume(&self.observer.trace);
@@ -415,7 +421,7 @@ impl Machine {
             Reason::CALL => Next::Link(Some(index), Way::CALL),
             Reason::SPECIAL => Next::Step,
             Reason::BUDGET => {
-                self.observer.cut_block(exit.branch - 1, exit.pending);
+                self.observer.cut_block(exit.branch - 1, exit.pc, exit.pending);
                 Next::StepAtOnce
             }
             _ => Next::Continue,
@@ -479,7 +485,7 @@ impl Machine {
         self.recover(rip, state, site.pending);
         if self.observer.is_active() && self.cache.fragment_at(fault_host as Host).is_observed != 0
         {
-            self.observer.cut_block(fault_host as Host, site.pending);
+            self.observer.cut_block(fault_host as Host, rip, site.pending);
         }
         match detour {
             Detour::BudgetProbe => Next::Continue,

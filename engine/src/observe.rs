@@ -78,7 +78,14 @@ pub struct Watchpoint {
 struct Block {
     pc: u64,
     host: Host,
-    length: u32,
+    length: u16,
+    bytes: u16,
+}
+
+impl Block {
+    fn end(&self) -> u64 {
+        self.pc + u64::from(self.bytes)
+    }
 }
 
 pub(crate) struct Observer {
@@ -90,6 +97,8 @@ pub(crate) struct Observer {
     counters: Table<u64>,
     /// Instructions that the counters do not show, or show though they never ran; by block address.
     corrections: BTreeMap<u64, i64>,
+    /// How often each stretch of code ran, by its first address and its end. Stretches overlap.
+    runs: BTreeMap<(u64, u64), i64>,
     pub trace: Table<u64>,
 }
 
@@ -120,6 +129,7 @@ impl Observer {
                 blocks: Table::new(layout.in_low(low::BLOCKS)),
                 counters: Table::new(layout.in_low(low::COUNTERS)),
                 corrections: BTreeMap::new(),
+                runs: BTreeMap::new(),
                 trace: Table::new(layout.in_low(low::TRACE)),
             }
         }
@@ -190,7 +200,8 @@ impl Observer {
         code: &[u8],
     ) -> (u32, i32) {
         let (pc, last) = (instructions[0].ip(), &instructions[instructions.len() - 1]);
-        let id = self.blocks.push(Block { pc, host, length: instructions.len() as u32 });
+        let (length, bytes) = (instructions.len() as u16, last.next_ip() - pc);
+        let id = self.blocks.push(Block { pc, host, length, bytes: bytes as u16 });
         self.counters.push(0);
         if !self.is_tracing() {
             return (id, 0);
@@ -204,7 +215,6 @@ impl Observer {
                 accesses.extend(self.operands(instruction).into_iter().map(word));
             }
         }
-        let bytes = last.next_ip() - pc;
         self.trace.extend(&[
             tag::DEFINE << 32 | u64::from(id),
             pc,
@@ -215,8 +225,8 @@ impl Observer {
         (id, accesses.len() as i32 + 2 * i32::from(passes_stack(last)))
     }
 
-    /// Takes note that a block stopped short at a host address, with `pending` as in its site.
-    pub fn cut_block(&mut self, host: Host, pending: i8) {
+    /// Takes note that a block stopped short at `host` and `rip`, with `pending` as in its site.
+    pub fn cut_block(&mut self, host: Host, rip: u64, pending: i8) {
         let Some(index) = self.blocks.partition_point(|block| block.host <= host).checked_sub(1)
         else {
             return;
@@ -224,7 +234,11 @@ impl Observer {
         let block = self.blocks[index];
         match self.wanted.blocks {
             Blocks::Ignored => {}
-            Blocks::Counted => *self.corrections.entry(block.pc).or_default() += i64::from(pending),
+            Blocks::Counted => {
+                *self.corrections.entry(block.pc).or_default() += i64::from(pending);
+                let miscounted = if pending < 0 { (rip, block.end()) } else { (block.pc, rip) };
+                *self.runs.entry(miscounted).or_default() += i64::from(pending.signum());
+            }
             Blocks::Traced => {
                 let ran =
                     i64::from(pending) + if pending < 0 { i64::from(block.length) } else { 0 };
@@ -238,7 +252,10 @@ impl Observer {
         let pc = single.instruction.ip();
         match self.wanted.blocks {
             Blocks::Ignored => {}
-            Blocks::Counted => *self.corrections.entry(pc).or_default() += 1,
+            Blocks::Counted => {
+                *self.corrections.entry(pc).or_default() += 1;
+                *self.runs.entry((pc, pc.saturating_add(1))).or_default() += 1;
+            }
             Blocks::Traced => {
                 let accesses = if self.wanted.addresses { &single.accesses[..] } else { &[] };
                 let argument = (single.instruction.len() as u64) << 16 | accesses.len() as u64;
@@ -260,10 +277,16 @@ impl Observer {
         let mut counts: Vec<_> = core::mem::take(&mut self.corrections).into_iter().collect();
         for (runs, block) in self.counters.iter_mut().zip(self.blocks.iter()) {
             if *runs != 0 {
+                *self.runs.entry((block.pc, block.end())).or_default() += *runs as i64;
                 counts.push((block.pc, (core::mem::take(runs) * u64::from(block.length)) as i64));
             }
         }
         counts
+    }
+
+    /// The runs of each stretch of code that [`Self::take_counts`] has seen since the last call.
+    pub fn take_runs(&mut self) -> BTreeMap<(u64, u64), i64> {
+        core::mem::take(&mut self.runs)
     }
 
     /// Forgets the blocks, whose code is gone, and keeps their counts.

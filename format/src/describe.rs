@@ -219,6 +219,7 @@ fn describe(kind: &Kind) -> (&'static str, Fields) {
         }
         Kind::Output { sequence, stream, data } => ("output", output(sequence, stream, data)),
         Kind::Written(length) => ("written", vec![("length", length.into())]),
+        Kind::Chain(_) => ("chain", Vec::new()),
         Kind::Progress => ("progress", Vec::new()),
         Kind::Note { topic, text } => {
             ("note", vec![("topic", topic_name(topic).into()), ("text", text.into())])

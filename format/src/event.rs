@@ -177,6 +177,8 @@ pub enum Kind<'a> {
         /// The details.
         text: &'a str,
     },
+    /// The digest goes on from this value: a region joins two streams here.
+    Chain(u64),
 }
 
 impl Kind<'_> {

@@ -4,6 +4,7 @@
 #![deny(missing_docs)]
 
 mod channel;
+mod clock;
 mod error;
 mod filter;
 mod output;
@@ -11,11 +12,13 @@ mod point;
 mod recording;
 mod sandbox;
 mod session;
+pub mod slice;
 mod symbols;
 mod tree;
 
 pub use pinball_protocol::{Goal, Halt, Mapping, Observation, Reason, Thread, Touches, Watchpoint};
 
+pub use self::clock::ThreadClock;
 pub use self::error::{Divergence, Error};
 pub use self::output::Sink;
 pub use self::point::{Point, PointError};

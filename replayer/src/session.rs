@@ -433,6 +433,13 @@ impl Session {
         Ok(counts)
     }
 
+    /// With [`Observation::counts`]: stretches of code that any task has run since the last call.
+    /// An instruction's runs are the sum over the stretches that hold its address.
+    pub fn take_runs(&mut self) -> Result<Vec<(Span, i64)>, Error> {
+        let Reply::Runs(runs) = self.ask(&Request::TakeRuns)? else { return out_of_turn() };
+        Ok(runs)
+    }
+
     /// Notes from here on which memory the guest and its outputs use.
     pub fn track_touches(&mut self) -> Result<(), Error> {
         self.tell(&Request::TrackTouches, None)

@@ -11,11 +11,13 @@ mod lines;
 mod names;
 mod plt;
 mod space;
+mod tables;
 
 pub use functions::Function;
 pub use image::{Image, NotElf};
 pub use lines::SourceLine;
 pub use names::Entry;
 pub use space::{AddressSpace, FunctionId, Location};
+pub use tables::tables;
 
 type Elf<'data> = object::read::elf::ElfFile64<'data, object::LittleEndian>;

@@ -1,8 +1,11 @@
 //! PinPoints' two kinds of regions file.
 
+mod cuts;
+pub mod markers;
 mod read;
 mod write;
 
+pub use self::cuts::{Subject, cuts};
 pub use self::read::read;
 pub use self::write::{Workload, write_by_address, write_by_count};
 use crate::simpoint::Selection;

@@ -81,7 +81,7 @@ fn span(span: &Span) -> String {
 }
 
 /// The format has no quoting, so what would split a field or start a formula becomes `_`.
-fn plain_field(name: &str) -> String {
+pub(super) fn plain_field(name: &str) -> String {
     let plain = |(index, character): (usize, char)| {
         let is_formula = index == 0 && "=+-@".contains(character);
         let splits = character.is_control() || ",;\"".contains(character);

@@ -1,5 +1,6 @@
 //! One module for each command, with its `Args` and its `run`.
 
+pub mod bbv;
 pub mod combine;
 pub mod completions;
 pub mod dump;
@@ -8,4 +9,5 @@ pub mod info;
 pub mod man;
 pub mod replay;
 pub mod simpoint;
+pub mod slice;
 pub mod verify;

@@ -14,7 +14,7 @@ pub use self::notes::Notes;
 use self::stream::Member;
 pub use self::stream::StreamSummary;
 use crate::event::Ending;
-use crate::manifest::{Exit, Process};
+use crate::manifest::{Exit, Header, Process};
 
 const SIGKILL: u8 = 9;
 const KILLED: Ending = Ending::Signal(SIGKILL);
@@ -46,14 +46,9 @@ impl Summary {
         Some((stream, &stream.members[&process]))
     }
 
-    /// Every process. `command` is the first one's until it executes another program. Unless the
+    /// Every process. The header's command is the first one's until it executes another program. Unless the
     /// recording is `finished`, a child that has left no trace may yet be alive.
-    pub fn processes(
-        &self,
-        command: &[String],
-        exit: Option<Exit>,
-        finished: bool,
-    ) -> Vec<Process> {
+    pub fn processes(&self, header: &Header, exit: Option<Exit>, finished: bool) -> Vec<Process> {
         let indices = self.streams.keys().chain(self.born_in.keys());
         let mut all: BTreeMap<_, _> = indices.map(|&index| (index, Process::default())).collect();
         if all.is_empty() && exit == Some(Exit::Signal(SIGKILL)) {
@@ -61,12 +56,14 @@ impl Summary {
         }
         let command_bytes = MAX_COMMAND_BYTES.min(ALL_COMMANDS_BYTES / all.len().max(1));
         let first_command: Vec<u8> =
-            command.iter().flat_map(|argument| argument.bytes().chain([0])).collect();
+            header.command.iter().flat_map(|argument| argument.bytes().chain([0])).collect();
+        // A region does not follow its children.
+        let vanished = if header.region.is_some() { Ending::Unrecorded } else { KILLED };
         let mut first_commands = BTreeMap::new();
         for (&index, process) in &mut all {
             *process = self.process(index);
             if finished && !process.has_stream {
-                process.ending.get_or_insert(KILLED);
+                process.ending.get_or_insert(vanished);
             }
             let inherited = self.birth(index).and_then(|(stream, member)| {
                 member.command.as_deref().or_else(|| first_commands.get(&stream.owner).copied())

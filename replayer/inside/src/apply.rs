@@ -169,6 +169,7 @@ impl Replay {
                 results.into_iter().flatten().try_for_each(|result| self.assign(result))?;
             }
             Kind::Start(start) => self.start(start),
+            Kind::Chain(value) => self.chain = Chain(value),
             Kind::Ready => self.is_ready = true,
             Kind::Exec { .. } => return self.replace_program(),
             Kind::Birth { task, tid, count, registers } => {

@@ -50,6 +50,11 @@ impl Replay {
                         .collect(),
                 )
             }
+            Request::TakeRuns => {
+                self.collect_counts();
+                let runs = self.machine.take_runs().filter(|(_, runs)| *runs != 0);
+                Reply::Runs(runs.map(|(code, runs)| (code.into(), runs)).collect())
+            }
             Request::Touches => Reply::Touches(self.space.touches()),
             Request::SaveTranslations => {
                 let snapshot = self.machine.snapshot();

@@ -73,6 +73,8 @@ pub enum Request<'a> {
     Watchpoints(Vec<Watchpoint>),
     /// Takes the block counts.
     TakeCounts,
+    /// Takes how often each instruction has run.
+    TakeRuns,
     /// Notes from here on which memory is used.
     TrackTouches,
     /// Lists it.
@@ -171,6 +173,8 @@ pub enum Reply<'a> {
     Mappings(Vec<Mapping>),
     /// Instructions by block address, in rising order.
     Counts(Vec<(u64, u64)>),
+    /// Answers [`Request::TakeRuns`].
+    Runs(Vec<(Span, i64)>),
     /// Answers [`Request::Touches`].
     Touches(Touches),
     /// Answers [`Request::SaveTranslations`].

@@ -1,0 +1,207 @@
+//! Between counts and markers, which name a moment by how often an instruction has run.
+//!
+//! A marker's instruction is often in the hottest loop, where a breakpoint would cost far more
+//! than the replay. So runs are summed from the engine's block counts.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use pinball_replayer::{Error, Goal, Observation, Reason, Recording, Session};
+
+use super::{Marker, Span};
+
+/// The image of code that is in no file. Its offsets are addresses.
+const ANONYMOUS: &str = "anonymous";
+/// Instructions between two checkpoints of a search.
+const STRIDE: u64 = 1 << 26;
+
+/// Consecutive instructions of an image that is loaded at `base`.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Stretch {
+    image: Rc<str>,
+    base: u64,
+    addresses: Range<u64>,
+}
+
+impl Stretch {
+    fn holds(&self, marker: &Marker) -> bool {
+        match &*self.image {
+            ANONYMOUS => self.addresses.contains(&marker.address),
+            image => {
+                self.addresses.contains(&self.base.wrapping_add(marker.offset))
+                    && image == marker.image
+            }
+        }
+    }
+
+    fn first(&self) -> Marker {
+        let (address, image) = (self.addresses.start, self.image.to_string());
+        Marker { address, image, offset: address.wrapping_sub(self.base), count: 0 }
+    }
+}
+
+/// How often each stretch has run. Stretches overlap, and some correct others.
+#[derive(Clone, Default)]
+struct Runs(HashMap<Stretch, i64>);
+
+impl Runs {
+    fn of(&self, marker: &Marker) -> u64 {
+        let holding = self.0.iter().filter(|(stretch, _)| stretch.holds(marker));
+        holding.map(|(_, &runs)| runs).fold(0, i64::saturating_add).max(0) as u64
+    }
+
+    fn add(&mut self, more: impl IntoIterator<Item = (Stretch, i64)>) {
+        for (stretch, runs) in more {
+            let total = self.0.entry(stretch).or_default();
+            *total = total.saturating_add(runs);
+        }
+    }
+}
+
+/// A replay that counts runs by image.
+struct Counter {
+    session: Session,
+    /// The mappings of files, in rising order.
+    files: Vec<Stretch>,
+}
+
+impl Counter {
+    fn open(recording: &Arc<Recording>, process: u32) -> Result<Self, Error> {
+        let mut session = Session::open(recording, process)?;
+        session.observe(Observation { counts: true, ..Observation::default() })?;
+        let mut counter = Self { session, files: Vec::new() };
+        counter.list_files()?;
+        Ok(counter)
+    }
+
+    fn fork(&mut self) -> Result<Self, Error> {
+        Ok(Self { session: self.session.fork()?, files: self.files.clone() })
+    }
+
+    fn count(&self) -> u64 {
+        self.session.position().map_or(0, |halt| halt.count)
+    }
+
+    fn list_files(&mut self) -> Result<(), Error> {
+        let mut bases = HashMap::new();
+        self.files.clear();
+        for mapping in self.session.mappings()? {
+            let Some(source) = mapping.source.filter(|_| !mapping.name.is_empty()) else {
+                continue;
+            };
+            let path = String::from_utf8_lossy(&mapping.name);
+            let image = super::write::plain_field(path.rsplit('/').next().unwrap_or(&path)).into();
+            let base = *bases.entry(source.object).or_insert(mapping.range.start);
+            self.files.push(Stretch { image, base, addresses: mapping.range.range() });
+        }
+        Ok(())
+    }
+
+    fn place(&self, addresses: Range<u64>) -> Stretch {
+        let index = self.files.partition_point(|file| file.addresses.end <= addresses.start);
+        match self.files.get(index).filter(|file| file.addresses.contains(&addresses.start)) {
+            Some(file) => Stretch { addresses, ..file.clone() },
+            None => Stretch { image: ANONYMOUS.into(), base: 0, addresses },
+        }
+    }
+
+    /// The runs on the way.
+    fn run_to(&mut self, count: u64) -> Result<Runs, Error> {
+        let goal = Goal { count: Some((self.session.process(), count)), ..Goal::default() };
+        let mut runs = Runs::default();
+        loop {
+            let halt = self.session.run(Goal { code: true, ..goal }, &mut ())?;
+            let taken = self.session.take_runs()?;
+            runs.add(taken.into_iter().map(|(code, runs)| (self.place(code.range()), runs)));
+            if !matches!(halt.reason, Reason::Code | Reason::Replaced) {
+                return Ok(runs);
+            }
+            self.list_files()?;
+        }
+    }
+
+    /// The count just before `marker`'s instruction has `left` more runs, which it has by `end`.
+    fn bisect(mut self, marker: &Marker, mut left: u64, mut end: u64) -> Result<u64, Error> {
+        while end.saturating_sub(self.count()) > 1 && !self.session.is_over() {
+            let (middle, mut ahead) = (self.count().midpoint(end), self.fork()?);
+            match left.checked_sub(ahead.run_to(middle)?.of(marker)) {
+                Some(rest @ 1..) => (self, left) = (ahead, rest),
+                _ => end = middle,
+            }
+        }
+        Ok(self.count())
+    }
+}
+
+/// The count at each marker; `None` for one that the process never reaches.
+pub fn resolve(
+    recording: &Arc<Recording>,
+    process: u32,
+    markers: &[&Marker],
+) -> Result<Vec<Option<u64>>, Error> {
+    let mut counter = Counter::open(recording, process)?;
+    let mut left = Vec::from_iter(markers.iter().map(|marker| marker.count));
+    let mut found = Vec::from_iter(left.iter().map(|&left| (left == 0).then(|| counter.count())));
+    while found.contains(&None) && !counter.session.is_over() {
+        let mut checkpoint = counter.fork()?;
+        let runs = counter.run_to(counter.count().saturating_add(STRIDE))?;
+        for ((marker, left), found) in markers.iter().zip(&mut left).zip(&mut found) {
+            let before = std::mem::replace(left, left.saturating_sub(runs.of(marker)));
+            if before != 0 && *left == 0 {
+                *found = Some(checkpoint.fork()?.bisect(marker, before, counter.count())?);
+            }
+        }
+    }
+    Ok(found)
+}
+
+/// A count with its marker.
+pub struct Moment {
+    count: u64,
+    marker: Marker,
+    before: Runs,
+}
+
+impl Moment {
+    pub fn until(&self, end: &Self) -> Span {
+        Span {
+            start: self.marker.clone(),
+            end: end.marker.clone(),
+            end_relative_count: end.marker.count.saturating_sub(self.before.of(&end.marker)),
+            length: end.count - self.count,
+        }
+    }
+}
+
+/// A replay that finds the markers of counts, in rising order.
+pub struct Marking {
+    counter: Counter,
+    runs: Runs,
+}
+
+impl Marking {
+    pub fn open(recording: &Arc<Recording>, process: u32) -> Result<Self, Error> {
+        Ok(Self { counter: Counter::open(recording, process)?, runs: Runs::default() })
+    }
+
+    /// Replays to `count`. The caller may look at the session and fork it.
+    pub fn run_to(&mut self, count: u64) -> Result<&mut Session, Error> {
+        self.runs.add(self.counter.run_to(count)?.0);
+        Ok(&mut self.counter.session)
+    }
+
+    /// Runs one instruction to see which it is, since a switch or a signal may come before it.
+    /// At the end of the process, the marker is one that is never reached.
+    pub fn mark(&mut self) -> Result<Moment, Error> {
+        let (count, before) = (self.counter.count(), self.runs.clone());
+        let rip = self.counter.session.position().map_or(0, |halt| halt.registers.0[16]);
+        let step = self.counter.run_to(count + 1)?;
+        let ran = step.0.keys().map(Stretch::first).filter(|marker| step.of(marker) > 0);
+        let next = ran.min_by_key(|marker| marker.address);
+        let next = next.unwrap_or_else(|| self.counter.place(rip..rip).first());
+        self.runs.add(step.0);
+        Ok(Moment { count, marker: Marker { count: before.of(&next) + 1, ..next }, before })
+    }
+}

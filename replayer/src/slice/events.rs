@@ -1,0 +1,128 @@
+//! Copies the source's events between two halts.
+
+use pinball_format::Tracker;
+use pinball_format::digest::Chain;
+use pinball_format::event::{Ending, Event, Kind};
+
+use super::store::Kept;
+use super::{Output, SliceError};
+use crate::{Halt, Reason, Recording};
+
+/// `bounds` are the first and last halts, each with the stream that it is in. The streams differ
+/// where a `vfork` child executes a program in between.
+pub fn copy(
+    recording: &Recording,
+    bounds: [(u32, &Halt); 2],
+    kept: &mut Kept,
+    out: &mut Output,
+) -> Result<(), SliceError> {
+    let [(first_stream, first), (last_stream, last)] = bounds;
+    let mut copier = Copier { kept, out, behind: first.ran, owed: 0, is_chained: true };
+    if first_stream == last_stream {
+        copier.copy(recording, first_stream, first.events..last.events)?;
+    } else {
+        copier.copy(recording, first_stream, first.events..u64::MAX)?;
+        copier.copy(recording, last_stream, 0..last.events)?;
+    }
+    if matches!(last.reason, Reason::Ended(process, _) if process == copier.out.process) {
+        return Ok(());
+    }
+    copier.end(last)
+}
+
+struct Copier<'a, 'k, 'o> {
+    kept: &'a mut Kept<'k>,
+    out: &'a mut Output<'o>,
+    /// The instructions of the next event that ran before the region.
+    behind: u64,
+    /// The instructions of events that were left out.
+    owed: u64,
+    /// No checked event has been left out, so the source's digests hold.
+    is_chained: bool,
+}
+
+impl Copier<'_, '_, '_> {
+    fn copy(
+        &mut self,
+        recording: &Recording,
+        stream: u32,
+        ordinals: std::ops::Range<u64>,
+    ) -> Result<(), SliceError> {
+        let (mut reader, mut tracker) = (recording.pinball().events(stream)?, Tracker::default());
+        let process = self.out.process;
+        for ordinal in 0..ordinals.end {
+            let Some(event) = reader.next_event()? else { break };
+            let is_own = tracker.task().process == process;
+            tracker.follow(&event);
+            if ordinal < ordinals.start {
+                continue;
+            }
+            let event = Event { ran: self.take_ran(event.ran), ..event };
+            if stream == process {
+                self.take(event)?;
+            } else if !self.take_borrowed(event, is_own)? {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn take_ran(&mut self, ran: u64) -> u64 {
+        ran.saturating_sub(std::mem::take(&mut self.behind)) + std::mem::take(&mut self.owed)
+    }
+
+    fn take(&mut self, mut event: Event) -> Result<(), SliceError> {
+        match event.kind {
+            Kind::Fork { .. } | Kind::Unborn { .. } | Kind::Ready => {
+                self.owed = event.ran;
+                return Ok(());
+            }
+            Kind::Start(start) => {
+                (event.kind, event.digest, self.is_chained) =
+                    (Kind::Chain(start.chain), None, true);
+            }
+            Kind::Map { range, source: Some(source), .. } => {
+                self.kept.add_mapping(source, range.length);
+            }
+            Kind::Load { range, source } => {
+                self.kept
+                    .add(source.object, source.offset..source.offset.saturating_add(range.length));
+            }
+            _ => {}
+        }
+        Ok(self.out.append(&Event { digest: event.digest.filter(|_| self.is_chained), ..event })?)
+    }
+
+    /// Takes an event of the stream that a `vfork` child shares with its parent. False once the
+    /// child has left it.
+    fn take_borrowed(&mut self, event: Event, is_own: bool) -> Result<bool, SliceError> {
+        let process = self.out.process;
+        match event.kind {
+            Kind::Death(task) if task.process == process && (is_own || event.ran == 0) => {
+                self.owed = event.ran;
+                return Ok(false);
+            }
+            Kind::Switch(_) if is_own || event.ran == 0 => {
+                (self.owed, self.is_chained) = (event.ran, false);
+            }
+            Kind::End(_) if is_own => return self.take(event).map(|()| false),
+            _ if is_own => self.take(event)?,
+            _ => {
+                return Err(SliceError::Range(format!(
+                    "other threads run in the memory of process {process} until it executes its \
+                     program; start the region and its warm-up after that"
+                )));
+            }
+        }
+        Ok(true)
+    }
+
+    fn end(&mut self, last: &Halt) -> Result<(), SliceError> {
+        let mut chain = Chain(last.chain);
+        let words = &last.registers.0;
+        chain.add_registers(&std::array::from_fn(|index| words[index]), words[16]);
+        let (ran, digest) = (self.take_ran(last.ran), self.is_chained.then_some(chain.0));
+        let kind = Kind::End(Ending::Unrecorded);
+        Ok(self.out.append(&Event { ran, at_call: false, digest, kind })?)
+    }
+}
