@@ -14,6 +14,7 @@ mod sandbox;
 mod session;
 pub mod slice;
 mod symbols;
+pub mod tool;
 mod tree;
 
 pub use pinball_protocol::{Goal, Halt, Mapping, Observation, Reason, Thread, Touches, Watchpoint};

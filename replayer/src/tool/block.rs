@@ -1,0 +1,72 @@
+//! Code that runs straight through, and one run of it.
+
+use iced_x86::Instruction;
+
+/// Instructions that run one after another. Only the last can branch.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Code<'a> {
+    /// A small number, fit for an index. It is given out again once this code is gone.
+    pub id: usize,
+    /// Decoded at the guest's own addresses. There is at least one.
+    pub instructions: &'a [Instruction],
+}
+
+/// One run of a [`Code`].
+#[derive(Clone, Copy, Debug)]
+pub struct Block<'a> {
+    /// See [`Code::id`].
+    pub id: usize,
+    /// The thread's number in its process.
+    pub thread: u32,
+    /// The count before its first instruction.
+    pub count: u64,
+    /// Those that completed: all of the code's, or its first few, and at least one.
+    pub instructions: &'a [Instruction],
+    pub(super) operands: &'a [Operand],
+    pub(super) words: &'a [[u8; 8]],
+    pub(super) repeats: u64,
+}
+
+/// One read or one write of memory. An instruction that modifies memory has both.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Access {
+    /// An index into [`Block::instructions`].
+    pub instruction: usize,
+    /// Its first byte.
+    pub address: u64,
+    /// In bytes.
+    pub size: u32,
+    /// Otherwise it is a read.
+    pub is_write: bool,
+}
+
+/// An access whose address is in a word of the block's record.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Operand {
+    pub instruction: u32,
+    pub word: u32,
+    pub size: u32,
+    /// What each repetition adds to the address.
+    pub stride: i32,
+    pub is_write: bool,
+}
+
+impl Block<'_> {
+    /// With [`Wants::accesses`](super::Wants::accesses): each access, in order. The stack's are
+    /// among them, as is each element of a `rep` instruction or of a gather.
+    #[inline]
+    pub fn accesses(&self) -> impl Iterator<Item = Access> {
+        let (mut rest, mut repetition) = (self.operands.iter(), 0);
+        std::iter::from_fn(move || {
+            if rest.len() == 0 && repetition + 1 < self.repeats {
+                (rest, repetition) = (self.operands.iter(), repetition + 1);
+            }
+            let &Operand { instruction, word, size, stride, is_write } = rest.next()?;
+            let first = u64::from_le_bytes(self.words[word as usize]);
+            let address = first.wrapping_add(repetition.wrapping_mul(stride as u64));
+            Some(Access { instruction: instruction as usize, address, size, is_write })
+        })
+    }
+}

@@ -1,0 +1,140 @@
+//! Tools: ordinary Rust that watches a replay from outside its sandbox.
+
+mod block;
+mod decode;
+mod guest;
+mod probes;
+mod run;
+
+pub use self::block::{Access, Block, Code};
+pub use self::guest::{Guest, Symbol};
+
+/// Watches one process of a replay. It cannot disturb the guest, and is called in recorded order.
+///
+/// Every method but [`wants`](Self::wants) does nothing unless you write it.
+#[allow(unused_variables)]
+pub trait Tool {
+    /// Asked once, before the replay. The replay pays only for what is wanted.
+    fn wants(&self) -> Wants;
+
+    /// With [`Wants::blocks`]: code that may run from now on. Work out here whatever is the same
+    /// on every run, and keep it under [`Code::id`].
+    fn code(&mut self, code: &Code, guest: &Guest) {}
+
+    /// With [`Wants::blocks`]: instructions have run. Each that counts is in exactly one block.
+    fn block(&mut self, block: &Block) {}
+
+    /// With [`Wants::calls`]: a `call` has completed.
+    fn call(&mut self, call: &Transfer) {}
+
+    /// With [`Wants::calls`]: a `ret` has completed. It need not match any call.
+    fn ret(&mut self, ret: &Transfer) {}
+
+    /// A function of [`Wants::probes`] or [`Wants::stops`] is about to run.
+    fn enter(&mut self, probe: &Probe, guest: &mut Guest) {}
+
+    /// It has returned `result` in `rax`. For [`Wants::probes`] this needs [`Wants::calls`].
+    /// A function that is left by `longjmp` or an exception does not return.
+    fn leave(&mut self, probe: &Probe, result: u64, guest: &mut Guest) {}
+
+    /// A system call completes. Its instruction follows as a block.
+    fn syscall(&mut self, call: &Syscall, guest: &Guest) {}
+
+    /// A signal reaches the current thread. Its handler, if it has one, runs next.
+    fn signal(&mut self, number: u8, count: u64) {}
+
+    /// A thread takes over, or is the first to run. `tid` was the kernel's id for it.
+    fn switch(&mut self, thread: u32, tid: u32, count: u64) {}
+
+    /// Asked between batches of records: `true` ends the replay early.
+    fn is_done(&self) -> bool {
+        false
+    }
+}
+
+/// What a [`Tool`] is told, besides system calls, signals and thread switches.
+#[derive(Clone, Debug, Default)]
+pub struct Wants {
+    blocks: bool,
+    accesses: bool,
+    calls: bool,
+    /// Each name, and whether the replay stops there.
+    functions: Vec<(String, bool)>,
+}
+
+impl Wants {
+    /// Every block of instructions.
+    pub fn blocks(self) -> Self {
+        Self { blocks: true, ..self }
+    }
+
+    /// Every block, with its [`Block::accesses`].
+    pub fn accesses(self) -> Self {
+        Self { accesses: true, ..self.blocks() }
+    }
+
+    /// Every call and return.
+    pub fn calls(self) -> Self {
+        Self { calls: true, ..self }
+    }
+
+    /// Each entry to the functions of this name, however short, in any file that is ever mapped.
+    /// C++ and Rust names may be mangled or not.
+    pub fn probes(mut self, function: &str) -> Self {
+        self.functions.push((function.into(), false));
+        self
+    }
+
+    /// As [`probes`](Self::probes), and the replay waits at the entry and at the return, so that
+    /// [`Guest::read`] works there. This is much slower.
+    pub fn stops(mut self, function: &str) -> Self {
+        self.functions.push((function.into(), true));
+        self
+    }
+}
+
+/// A call or a return.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Transfer {
+    /// The thread's number in its process.
+    pub thread: u32,
+    /// The address of the instruction.
+    pub from: u64,
+    /// Where it went.
+    pub to: u64,
+    /// Where the return address lies on the stack: the same for a call and its return.
+    pub slot: u64,
+}
+
+/// One run of a probed function.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Probe {
+    /// Which one: the names in [`Wants`] are numbered from 0, in the order given.
+    pub function: usize,
+    /// The thread's number in its process.
+    pub thread: u32,
+    /// The count at its entry.
+    pub count: u64,
+    /// Its first six integer arguments.
+    pub arguments: [u64; 6],
+    /// Where its return address lies on the stack.
+    pub slot: u64,
+}
+
+/// A system call.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Syscall {
+    /// The thread's number in its process.
+    pub thread: u32,
+    /// The count before it.
+    pub count: u64,
+    /// Its number on x86-64 Linux.
+    pub number: u64,
+    /// Those that it does not take may be 0.
+    pub arguments: [u64; 6],
+    /// An error is its number negated. `None` if it does not return to its caller, or is restarted.
+    pub result: Option<i64>,
+}
