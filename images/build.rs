@@ -5,16 +5,19 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-const IMAGES: [&str; 1] = ["pinball-replayer-inside"];
+const IMAGES: [&str; 2] = ["pinball-recorder-inside", "pinball-replayer-inside"];
 const TARGET: &str = "x86_64-unknown-linux-gnu";
-const SOURCES: [&str; 7] = [
+const SOURCES: [&str; 10] = [
     "Cargo.toml",
     "engine",
     "format/src/digest.rs",
     "format/src/event.rs",
     "format/src/wire.rs",
     "images/runtime",
+    "recorder/inside",
+    "recorder/link",
     "replayer/inside",
+    "replayer/protocol",
 ];
 
 fn variable(name: &str) -> PathBuf {
@@ -24,7 +27,7 @@ fn variable(name: &str) -> PathBuf {
 fn main() {
     assert_eq!(variable("TARGET"), Path::new(TARGET), "pinball runs only on x86-64 Linux");
     let (root, out) = (variable("CARGO_MANIFEST_DIR").join(".."), variable("OUT_DIR"));
-    for source in SOURCES.iter().chain(&["replayer/protocol"]) {
+    for source in SOURCES {
         println!("cargo::rerun-if-changed={}", root.join(source).display());
     }
     // Beside the profiles' folders, so that `check`, `test` and `build --release` share one build.

@@ -29,6 +29,7 @@ const EXAMPLE: &str = "Example:
 
 #[derive(Subcommand)]
 enum Command {
+    Record(commands::record::Args),
     Replay(commands::replay::Args),
     Verify(commands::verify::Args),
     Info(commands::info::Args),
@@ -44,6 +45,7 @@ enum Command {
 
 fn run(command: Command) -> Result<ExitCode, Failure> {
     match command {
+        Command::Record(args) => commands::record::run(args),
         Command::Replay(args) => commands::replay::run(args),
         Command::Verify(args) => commands::verify::run(args),
         Command::Info(args) => commands::info::run(args),

@@ -52,9 +52,9 @@ pub(crate) fn classify(instruction: &Instruction) -> Class {
     match instruction.mnemonic() {
         Cpuid | Rdtsc | Rdtscp | Rdrand | Rdseed | Rdpid | Rdpmc | Rdpru | Xgetbv | Lsl | Lar
         | Sldt | Str | Smsw | Sgdt | Sidt => Class::Unrepeatable,
-        Pushf | Pushfq | Popf | Popfq | Wrfsbase | Wrgsbase | Rdgsbase | Fnstenv | Fnsave
-        | Fxsave | Fxsave64 | Xsave | Xsave64 | Xsavec | Xsavec64 | Xsaveopt | Xsaveopt64
-        | Xrstor | Xrstor64 => Class::Emulated,
+        Pause | Pushf | Pushfq | Popf | Popfq | Wrfsbase | Wrgsbase | Rdgsbase | Fnstenv
+        | Fnsave | Fxsave | Fxsave64 | Xsave | Xsave64 | Xsavec | Xsavec64 | Xsaveopt
+        | Xsaveopt64 | Xrstor | Xrstor64 => Class::Emulated,
         Rdpkru | Wrpkru | Lfs | Lgs | Lss | Umonitor | Umwait | Tpause | Monitorx | Mwaitx => {
             Class::Refused
         }

@@ -103,11 +103,6 @@ fn host_if_present(leaf: u32, subleaf: u32) -> [u32; 4] {
     if leaf <= host(leaf & 0x8000_0000, 0)[EAX] { host(leaf, subleaf) } else { [0; 4] }
 }
 
-/// Whether the answer says which core runs the guest, and so cannot be kept for later.
-pub fn tells_the_core(leaf: u32) -> bool {
-    matches!(leaf, 1 | 0xb | 0x1f | 0x8000_001e | 0x8000_0026)
-}
-
 /// What `cpuid` tells a guest: `eax`, `ebx`, `ecx` and `edx`.
 pub fn identify(level: Level, leaf: u32, subleaf: u32) -> [u32; 4] {
     let mut answer = host(leaf, subleaf);

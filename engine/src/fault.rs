@@ -31,7 +31,8 @@ pub struct Fault {
 }
 
 impl Fault {
-    pub(crate) const PAGE_FAULT: u64 = 14;
+    /// The number of that exception.
+    pub const PAGE_FAULT: u64 = 14;
     /// Error codes of a page fault in user mode.
     pub const READING: u64 = 0x4;
     /// See [`Self::READING`].
@@ -111,6 +112,8 @@ pub struct UserContext {
 impl UserContext {
     /// The number of the register in each slot of `general`.
     pub const GENERAL_ORDER: [usize; 16] = [8, 9, 10, 11, 12, 13, 14, 15, 7, 6, 5, 3, 2, 0, 1, 4];
+    /// The slot of `rax`.
+    pub const RAX: usize = 13;
     /// The slot of `rcx`.
     pub const RCX: usize = 14;
 }
@@ -188,7 +191,8 @@ pub fn intercept(info: &SignalInfo, interrupted: &mut UserContext) -> bool {
     true
 }
 
-// Short copies, which are most, avoid the start-up cost of `rep`. Returns the bytes not copied.
+// Short copies, which are most, avoid the start-up cost of `rep`, and move a word of shared memory
+// in one piece. Returns the bytes not copied.
 global_asm!(
     ".globl pinball_copy, pinball_copy_failed",
     ".hidden pinball_copy, pinball_copy_failed",
@@ -204,13 +208,25 @@ global_asm!(
     "    add rdi, 8",
     "    sub rcx, 8",
     "    jmp 2b",
-    "3:  jrcxz 5f",
+    "3:  test cl, 4",
+    "    jz 6f",
+    "    mov eax, [rsi]",
+    "    mov [rdi], eax",
+    "    add rsi, 4",
+    "    add rdi, 4",
+    "    sub ecx, 4",
+    "6:  test cl, 2",
+    "    jz 7f",
+    "    mov ax, [rsi]",
+    "    mov [rdi], ax",
+    "    add rsi, 2",
+    "    add rdi, 2",
+    "    sub ecx, 2",
+    "7:  jrcxz 5f",
     "    mov al, [rsi]",
     "    mov [rdi], al",
-    "    inc rsi",
-    "    inc rdi",
-    "    dec rcx",
-    "    jmp 3b",
+    "    xor ecx, ecx",
+    "    jmp 5f",
     "4:  rep movsb",
     "5:",
     "pinball_copy_failed:",

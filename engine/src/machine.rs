@@ -23,6 +23,8 @@ use crate::translate::{Barriers, Detour, MAX_OVERSHOOT, Plan, State, Target, Tra
 const LEAST_BUDGET: u64 = 256;
 /// The budget probe reads the counter's upper half.
 const MOST_BUDGET: u64 = 1 << 31;
+/// Spinning this long costs about as much as a switch of threads.
+const SPINS: u32 = 64;
 const ARCH_SET_GS: u64 = 0x1001;
 const ARCH_SET_FS: u64 = 0x1002;
 
@@ -54,6 +56,8 @@ pub enum Stop {
     Breakpoint,
     /// The last instruction used this watched address.
     Watch(u64),
+    /// The guest has paused many times, so it is probably waiting for another thread.
+    Spinning,
     /// The trace must be taken before the guest can go on.
     TraceFull,
 }
@@ -87,6 +91,8 @@ pub struct Machine {
     pub(crate) observer: Observer,
     pub(crate) target: Target,
     pub(crate) breakpoints: BTreeSet<u64>,
+    /// `pause` instructions since the last [`Stop::Spinning`].
+    pub(crate) pauses: u32,
     plan: Plan,
     has_base_instructions: bool,
     /// What the CPU's FS base is known to hold.
@@ -115,6 +121,7 @@ impl Machine {
             observer,
             target: Target { layout, has_bmi2: crate::cpu::host_has_bmi2() },
             breakpoints: BTreeSet::new(),
+            pauses: 0,
             plan: Plan::new(),
             has_base_instructions: hardware_capabilities & 2 != 0,
             real_fs_base: None,
@@ -247,6 +254,9 @@ impl Machine {
             let mut remaining = until.saturating_sub(self.count);
             if remaining == 0 {
                 return Stop::Limit;
+            } else if self.pauses >= SPINS {
+                self.pauses = 0;
+                return Stop::Spinning;
             } else if self.is_trace_full() {
                 return Stop::TraceFull;
             } else if self.registers.rflags & flags::TRAP != 0 {

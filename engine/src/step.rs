@@ -141,6 +141,7 @@ impl Machine {
                 self.registers.rflags = u64::from_le_bytes(bytes) & flags::WRITABLE | flags::ALWAYS;
                 self.registers.general[RSP] = rsp.wrapping_add(stack_bytes);
             }
+            Pause => self.pauses += 1,
             Iretq => next = self.return_from_interrupt()?,
             Wrfsbase | Wrgsbase | Rdgsbase => self.access_base(instruction)?,
             Fnstenv | Fnsave => return self.store_x87_environment(instruction).map(|()| None),

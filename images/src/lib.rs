@@ -14,6 +14,12 @@ pub struct Image {
     bytes: &'static [u8],
 }
 
+/// Runs a program and logs it.
+pub static RECORDER: Image = Image {
+    name: "pinball-recorder",
+    bytes: include_bytes!(concat!(env!("OUT_DIR"), "/pinball-recorder-inside")),
+};
+
 /// Replays a stream of events.
 pub static REPLAYER: Image = Image {
     name: "pinball-replayer",

@@ -7,6 +7,7 @@ pub mod dump;
 pub mod import;
 pub mod info;
 pub mod man;
+pub mod record;
 pub mod replay;
 pub mod simpoint;
 pub mod slice;

@@ -227,7 +227,7 @@ impl Replay {
             )
         };
         match stop {
-            Stop::Limit | Stop::Trap(_) => {}
+            Stop::Limit | Stop::Spinning | Stop::Trap(_) => {}
             Stop::Watch(address) => return Err(Reason::Watch(address)),
             Stop::TraceFull => self.send_trace(),
             Stop::Hidden(address) => self.space.touch(address, &mut self.machine.memory),

@@ -1,0 +1,175 @@
+//! `pinball record`
+
+use std::ffi::OsString;
+use std::io::{self, IsTerminal, Write};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use pinball_format::event::Topic;
+use pinball_format::text::escape;
+use pinball_format::units::{parse_size, show_count};
+use pinball_format::{Compression, Exit, WriteOptions};
+use pinball_recorder::{Error, Level, Notice, Options, Recorded};
+
+use crate::failure::{Failure, RECORDING_FAILED};
+
+/// Run a program, and log all that it does into a pinball
+#[derive(clap::Args)]
+#[command(
+    after_help = "Exit status: the program's own (128 + N for signal N); 125 the recording failed;\n\
+126 the program cannot be run; 127 it is not found.
+
+Example:\n  pinball record -o run -- python3 script.py"
+)]
+pub struct Args {
+    /// Where the pinball goes; %p stands for the program's process id [default: PROGRAM.pinball]
+    #[arg(short, long, value_name = "DIR")]
+    output: Option<PathBuf>,
+    /// Replace a pinball that is already there
+    #[arg(long)]
+    force: bool,
+    /// zstd, bzip2 or none
+    #[arg(long, value_name = "METHOD", default_value = "zstd")]
+    compress: Compression,
+    /// Show the program only the features of native, x86-64-v2, x86-64-v3 or x86-64-v4
+    #[arg(long, value_name = "LEVEL", default_value = "native", value_parser = parse_level)]
+    cpu: Level,
+    /// Stop logging at this size, and let the program finish
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    max_size: Option<u64>,
+    /// Vary the schedule of threads by this seed, to bring out races
+    #[arg(long, value_name = "SEED")]
+    chaos: Option<u64>,
+    /// Record with one new chaos seed after another, at most RUNS times, and keep the first run that fails
+    #[arg(long, value_name = "RUNS", value_parser = clap::value_parser!(u64).range(1..))]
+    until_failure: Option<u64>,
+    /// Store large programs and libraries whole, not only what is used of them and their symbols
+    #[arg(long)]
+    whole_files: bool,
+    /// Not supported yet: record a process that is already running
+    #[arg(long, value_name = "PID", hide = true)]
+    attach: Option<u32>,
+    #[arg(long, value_name = "SECONDS", hide = true, requires = "attach")]
+    duration: Option<f64>,
+    /// The program and its arguments
+    #[arg(value_name = "PROGRAM", trailing_var_arg = true, required_unless_present = "attach")]
+    command: Vec<OsString>,
+}
+
+pub fn parse_level(text: &str) -> Result<Level, &'static str> {
+    let is_named = |level: &Level| pinball_recorder::level_name(*level).eq_ignore_ascii_case(text);
+    let levels = [Level::Native, Level::V2, Level::V3, Level::V4];
+    levels.into_iter().find(is_named).ok_or("give native, x86-64-v2, x86-64-v3 or x86-64-v4")
+}
+
+fn say(line: impl AsRef<str>) {
+    // With stderr gone there is nobody to tell, and the recording must go on.
+    let _ = writeln!(io::stderr(), "pinball: {}", escape(line.as_ref()));
+}
+
+pub fn run(args: Args) -> Result<ExitCode, Failure> {
+    let Some(program) = args.command.first().filter(|_| args.attach.is_none()) else {
+        let why =
+            "--attach is not supported yet; start the program with `pinball record -- PROGRAM`";
+        return Err(Failure::new(RECORDING_FAILED, why));
+    };
+    let named_after_program = || {
+        Path::new(Path::new(program).file_name().unwrap_or(program)).with_added_extension("pinball")
+    };
+    let dir = args.output.clone().unwrap_or_else(named_after_program);
+    let write =
+        WriteOptions { compression: args.compress, max_size: args.max_size, force: args.force };
+    let options = Options {
+        write,
+        level: args.cpu,
+        chaos: args.chaos,
+        whole_files: args.whole_files,
+        stands_in: true,
+    };
+    let recorded = match args.until_failure {
+        None => {
+            pinball_recorder::record(&args.command, &dir, &options, &|notice| hear(&notice, true))?
+        }
+        Some(runs) => match hunt(&args.command, &dir, options, runs)? {
+            Some(recorded) => recorded,
+            None => return Ok(ExitCode::SUCCESS),
+        },
+    };
+    conclude(&recorded)?;
+    Ok(recorded.exit.status().into())
+}
+
+fn hunt(
+    command: &[OsString],
+    dir: &Path,
+    options: Options,
+    runs: u64,
+) -> Result<Option<Recorded>, Failure> {
+    let found = pinball_recorder::until_failure(command, dir, options, runs, &|notice| {
+        hear(&notice, false)
+    })?;
+    match &found {
+        Some((run, seed, Recorded { exit, was_interrupted: false, path, .. }))
+            if *exit != Exit::Code(0) =>
+        {
+            say(format!(
+                "run {run} of {runs} failed, with --chaos {seed}: the program {exit}; its pinball is {}",
+                path.display()
+            ));
+        }
+        Some((run, ..)) => say(format!("stopped in run {run} of {runs}")),
+        None => say(format!("no failure in {runs} runs, so no pinball is kept; try more runs")),
+    }
+    Ok(found.map(|(.., recorded)| recorded))
+}
+
+fn hear(notice: &Notice, is_only_run: bool) {
+    match notice {
+        Notice::Started if is_only_run => pinball_recorder::release_standard_streams(),
+        Notice::Started => {}
+        Notice::SpaceRunningOut(seconds) => say(format!(
+            "warning: at this rate the disk is full in {seconds} s; free some space, or record elsewhere"
+        )),
+        Notice::WritingFailed(error) => say(format!("{error}. The program runs on, unrecorded")),
+        Notice::WaitingFor(pids) if io::stderr().is_terminal() => {
+            say(format!("the program has ended; waiting for the processes that it left: {pids:?}"))
+        }
+        Notice::WaitingFor(_) => {}
+    }
+}
+
+fn conclude(Recorded { path, exit, manifest, .. }: &Recorded) -> Result<(), Failure> {
+    let incomplete = |why: &dyn std::fmt::Display| {
+        Failure::new(
+            RECORDING_FAILED,
+            format!("{} is incomplete (the program {exit}): {why}", path.display()),
+        )
+    };
+    let manifest = manifest.as_ref().map_err(|error| incomplete(error))?;
+    if let Some(problem) = manifest.shortcomings().first() {
+        return Err(incomplete(problem));
+    }
+    if io::stderr().is_terminal() {
+        for note in &manifest.notes {
+            match note.topic {
+                // The C library asks for it in every program, and does as well without.
+                Topic::Denied if note.text.starts_with("rseq ") => {}
+                Topic::Denied => say(format!("denied: {}", note.text)),
+                Topic::Native => say(&note.text),
+                Topic::VendorSpecific | Topic::Lost => {}
+            }
+        }
+        say(format!(
+            "recorded {} instructions in {}; the program {exit}",
+            show_count(manifest.instructions()),
+            path.display()
+        ));
+    }
+    Ok(())
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::new(error.status(), error)
+    }
+}

@@ -1,0 +1,205 @@
+//! Calls whose effects depend on a command among their arguments.
+
+use alloc::format;
+
+use linux_raw_sys::ioctl::SIOCGIFCONF;
+use linux_raw_sys::{general as k, net, prctl as pr};
+use pinball_engine::layout::USER_END;
+use pinball_engine::sys::{self, Errno, Sysno};
+use pinball_format::event::{Assignment, Kind};
+
+use super::{Call, Outcome, Reply};
+use crate::table::{self, INT, Len, WORD, size};
+use crate::task::Task;
+use crate::{descriptors, kernel};
+
+const UNKNOWN: &str = "what it writes is not known";
+
+pub fn fcntl(task: &mut Task, call: &Call) -> Reply {
+    const DUPLICATE_QUERY: u32 = 1027;
+    const CREATED_QUERY: u32 = 1028;
+    let (row, command) = (*call.row, call.arguments[1] as u32);
+    let row = match command {
+        k::F_DUPFD | k::F_DUPFD_CLOEXEC => return descriptors::duplicate(task, call),
+        k::F_GETLK | k::F_OFD_GETLK => row.writes(2, size::<k::flock>()),
+        k::F_SETLKW | k::F_OFD_SETLKW => row.may_block(),
+        k::F_GETOWN_EX | k::F_GETOWNER_UIDS | k::F_GET_RW_HINT | k::F_GET_FILE_RW_HINT => {
+            row.writes(2, WORD)
+        }
+        k::F_GETFD..=k::F_GETSIG
+        | k::F_SETOWN_EX
+        | k::F_OFD_SETLK
+        | DUPLICATE_QUERY
+        | CREATED_QUERY => row,
+        k::F_SETLEASE..=k::F_NOTIFY | k::F_SETPIPE_SZ..=k::F_SET_FILE_RW_HINT => row,
+        _ => return task.deny(&format!("fcntl command {command}"), Errno::EINVAL, UNKNOWN),
+    };
+    task.perform_with(&row, call.arguments)
+}
+
+pub fn ioctl(task: &mut Task, call: &Call) -> Reply {
+    let [fd, request, argument, ..] = call.arguments;
+    if request as u32 == SIOCGIFCONF {
+        let [length, list]: [u64; 2] = task.recorder.get(argument)?;
+        let buffer = task.lend(list, u64::from(length as u32), false, true);
+        let outcome = task.perform_with(&call.row.writes(2, INT), call.arguments);
+        task.collect(&buffer, buffer.capacity);
+        return outcome;
+    }
+    match table::ioctl::effects(request as u32) {
+        Some((0, true)) => task.perform_with(&call.row.may_block(), call.arguments),
+        Some((bytes, _)) => task.perform_with(
+            &if bytes == 0 { *call.row } else { call.row.writes(2, Len::Fixed(bytes)) },
+            call.arguments,
+        ),
+        None => kernel::status(fd as i32).and_then(|_| {
+            task.deny(&format!("ioctl {:#x}", request as u32), Errno::ENOTTY, UNKNOWN)
+        }),
+    }
+}
+
+pub fn prctl(task: &mut Task, call: &Call) -> Reply {
+    let (row, option) = (*call.row, call.arguments[0] as u32);
+    let row = match option {
+        pr::PR_GET_PDEATHSIG | pr::PR_GET_CHILD_SUBREAPER | pr::PR_GET_TSC => row.writes(1, INT),
+        pr::PR_GET_NAME => row.writes(1, Len::Fixed(16)),
+        pr::PR_GET_TID_ADDRESS => {
+            return task.recorder.put(call.arguments[1], &task.clear_tid).map(|()| Outcome::ZERO);
+        }
+        pr::PR_SET_PDEATHSIG
+        | pr::PR_GET_DUMPABLE
+        | pr::PR_SET_DUMPABLE
+        | pr::PR_GET_KEEPCAPS
+        | pr::PR_SET_KEEPCAPS
+        | pr::PR_GET_TIMING
+        | pr::PR_SET_TIMING
+        | pr::PR_SET_NAME
+        | pr::PR_GET_SECCOMP
+        | pr::PR_CAPBSET_READ
+        | pr::PR_CAPBSET_DROP
+        | pr::PR_GET_SECUREBITS
+        | pr::PR_SET_SECUREBITS
+        | pr::PR_SET_TIMERSLACK
+        | pr::PR_GET_TIMERSLACK
+        | pr::PR_TASK_PERF_EVENTS_DISABLE
+        | pr::PR_TASK_PERF_EVENTS_ENABLE
+        | pr::PR_MCE_KILL
+        | pr::PR_MCE_KILL_GET
+        | pr::PR_SET_PTRACER
+        | pr::PR_SET_CHILD_SUBREAPER
+        | pr::PR_SET_NO_NEW_PRIVS
+        | pr::PR_GET_NO_NEW_PRIVS
+        | pr::PR_SET_THP_DISABLE
+        | pr::PR_GET_THP_DISABLE
+        | pr::PR_CAP_AMBIENT
+        | pr::PR_GET_SPECULATION_CTRL
+        | pr::PR_SET_SPECULATION_CTRL
+        | pr::PR_SET_IO_FLUSHER
+        | pr::PR_GET_IO_FLUSHER
+        | pr::PR_SET_VMA
+        | pr::PR_SET_MEMORY_MERGE
+        | pr::PR_GET_MEMORY_MERGE
+        | pr::PR_GET_MDWE => row,
+        _ => {
+            return task.deny(
+                &format!("prctl option {option}"),
+                Errno::EINVAL,
+                "it would bind the engine too, or is not known",
+            );
+        }
+    };
+    task.perform_with(&row, call.arguments)
+}
+
+pub fn arch_prctl(task: &mut Task, call: &Call) -> Reply {
+    const FS_BASE: u8 = 18;
+    const GS_BASE: u8 = 19;
+    let ([code, value, ..], registers) = (call.arguments, *task.registers());
+    let register = match code as u32 {
+        0x1001 => GS_BASE,
+        0x1002 => FS_BASE,
+        0x1003 => return task.recorder.put(value, &registers.fs_base).map(|()| Outcome::ZERO),
+        0x1004 => return task.recorder.put(value, &registers.gs_base).map(|()| Outcome::ZERO),
+        // Whether `cpuid` may run, and which state components there are and may be used.
+        0x1011 => return Ok(Outcome::Returned(1)),
+        0x1021 | 0x1022 => {
+            let components = task.recorder.machine.components;
+            return task.recorder.put(value, &components).map(|()| Outcome::ZERO);
+        }
+        // The rest is about features that the guest's CPU does not have.
+        _ => return Err(Errno::EINVAL),
+    };
+    if value >= USER_END {
+        return Err(Errno::EPERM);
+    }
+    task.registers().word_mut(register.into()).into_iter().for_each(|word| *word = value);
+    task.recorder.log(Kind::Register(Assignment { register, value }));
+    Ok(Outcome::ZERO)
+}
+
+/// `shmctl`, `msgctl` and `semctl`.
+pub fn ipc(task: &mut Task, call: &Call) -> Reply {
+    const GET_ALL: u32 = 13;
+    let at = if call.row.number == Sysno::semctl { 3 } else { 2 };
+    let bytes = match (call.row.number, call.arguments[at - 1] as u32 & 0xff) {
+        (Sysno::shmctl, 2 | 13 | 15) => 112,
+        (Sysno::shmctl, 3) => 72,
+        (Sysno::shmctl, 14) => 48,
+        (Sysno::msgctl, 2 | 11 | 13) => 120,
+        (Sysno::msgctl, 3 | 12) => 32,
+        (Sysno::semctl, 2 | 18 | 20) => 104,
+        (Sysno::semctl, 3 | 19) => 40,
+        (Sysno::semctl, GET_ALL) => {
+            let mut status = [0u64; 13];
+            // SAFETY: the kernel writes one `semid64_ds`, whose eleventh word is the count.
+            unsafe {
+                sys::call(Sysno::semctl, [call.arguments[0], 0, 2, sys::output(&mut status)])
+            }?;
+            2 * status[10] as u32
+        }
+        _ => return task.perform(call),
+    };
+    task.perform_with(&call.row.writes(at as u8, Len::Fixed(bytes)), call.arguments)
+}
+
+pub fn getsockopt(task: &mut Task, call: &Call) -> Reply {
+    match (call.arguments[1] as u32, call.arguments[2] as u32) {
+        (net::SOL_SOCKET, net::SO_GET_FILTER) | (6, net::TCP_ZEROCOPY_RECEIVE) => task.deny(
+            "getsockopt of a filter or of a mapped receive",
+            Errno::ENOPROTOOPT,
+            "it writes more than its length says",
+        ),
+        _ => task.perform(call),
+    }
+}
+
+/// Its mask is behind a pointer to a pointer.
+pub fn pselect(task: &mut Task, call: &Call) -> Reply {
+    let mask = task
+        .recorder
+        .get::<u64>(call.arguments[5])
+        .and_then(|at| task.recorder.get::<u64>(at))
+        .ok();
+    let outcome = task.perform(call)?;
+    if outcome.is(Errno::EINTR) && task.mailbox.has_signal() {
+        task.temporary_mask = mask;
+    }
+    Ok(outcome)
+}
+
+pub fn get_mempolicy(task: &mut Task, call: &Call) -> Reply {
+    let nodes = Len::Fixed((call.arguments[2] as u32).div_ceil(64) * 8);
+    task.perform_with(&call.row.writes(0, INT).writes(1, nodes), call.arguments)
+}
+
+pub fn name_to_handle(task: &mut Task, call: &Call) -> Reply {
+    let handle = Len::Fixed(8 + task.recorder.get::<u32>(call.arguments[2])?.min(128));
+    task.perform_with(&call.row.always_writes(2, handle).always_writes(3, WORD), call.arguments)
+}
+
+pub fn truncate(task: &mut Task, call: &Call) -> Reply {
+    if let Ok(status) = kernel::status_at(kernel::HERE, &kernel::text(&call.path), 0) {
+        task.recorder.enliven(kernel::identity(&status));
+    }
+    task.perform(call)
+}

@@ -1,0 +1,97 @@
+//! Instructions whose results a replay could not repeat.
+
+use alloc::format;
+
+use pinball_engine::cpu::{self, Level};
+use pinball_engine::fault::Fault;
+use pinball_engine::registers::{RAX, RBX, RCX, RDX, Registers};
+use pinball_engine::sys::{self, Errno};
+use pinball_engine::{Instruction, Mnemonic, Stop};
+use pinball_format::event::{Assignment, Kind, Topic};
+
+use crate::task::Task;
+
+const RIP: usize = 16;
+
+impl Task {
+    pub fn unrepeatable(&mut self, instruction: &Instruction) {
+        let (before, count) = (*self.registers(), self.recorder.machine.count);
+        let written = self.recorder.machine.accesses(instruction);
+        let outcome = self.find_result(instruction);
+        let recorder = &mut *self.recorder;
+        let after = core::mem::replace(&mut recorder.machine.registers, before);
+        recorder.machine.count = count;
+        match outcome {
+            Ok(()) => {}
+            Err(Stop::Fault(fault)) => return self.deliver_fault(fault, true),
+            Err(Stop::Hidden(address)) if recorder.reveal(&(address..address + 1)) => return,
+            Err(_) => return self.deliver_fault(Fault::GENERAL, true),
+        }
+        recorder.log.at_call = true;
+        written
+            .iter()
+            .filter(|access| access.writes)
+            .for_each(|access| recorder.log_memory(access.range()));
+        let words = before.to_words().into_iter().zip(after.to_words()).enumerate();
+        let mut changed = words
+            .filter(|&(index, (old, new))| index != RIP && old != new)
+            .map(|(index, (_, value))| Assignment { register: index as u8, value });
+        let results = core::array::from_fn(|_| changed.next());
+        recorder.complete(Kind::Instruction {
+            name: name_of(instruction),
+            length: instruction.len() as u8,
+            results,
+        });
+        recorder.machine.registers = Registers { rip: instruction.next_ip(), ..after };
+    }
+
+    fn find_result(&mut self, instruction: &Instruction) -> Result<(), Stop> {
+        let (level, components) =
+            (Level::from_number(self.recorder.settings.level), self.recorder.machine.components);
+        let general = &mut self.registers().general;
+        match instruction.mnemonic() {
+            Mnemonic::Cpuid => {
+                let answer = cpu::identify(level, general[RAX] as u32, general[RCX] as u32);
+                [RAX, RBX, RCX, RDX]
+                    .into_iter()
+                    .zip(answer)
+                    .for_each(|(at, value)| general[at] = value.into());
+            }
+            Mnemonic::Xgetbv if general[RCX] as u32 == 0 => {
+                (general[RAX], general[RDX]) = (components, 0)
+            }
+            Mnemonic::Xgetbv => return Err(Stop::Fault(Fault::GENERAL)),
+            Mnemonic::Int => {
+                let number =
+                    core::mem::replace(&mut general[RAX], sys::join(Err(Errno::ENOSYS)) as u64);
+                self.recorder.note(
+                    Topic::Denied,
+                    format!(
+                        "int 0x80, call {number} (ENOSYS): 32-bit system calls are not recorded"
+                    ),
+                );
+            }
+            _ => return self.recorder.machine.run_natively(instruction),
+        }
+        Ok(())
+    }
+}
+
+fn name_of(instruction: &Instruction) -> &'static str {
+    use Mnemonic::*;
+    match instruction.mnemonic() {
+        Cpuid => "cpuid",
+        Rdtsc => "rdtsc",
+        Rdtscp => "rdtscp",
+        Rdrand => "rdrand",
+        Rdseed => "rdseed",
+        Rdpid => "rdpid",
+        Rdpmc => "rdpmc",
+        Rdpru => "rdpru",
+        Xgetbv => "xgetbv",
+        Int => "int",
+        Lsl => "lsl",
+        Lar => "lar",
+        _ => "system-register",
+    }
+}

@@ -1,0 +1,70 @@
+//! How long a thread runs, and which runs next.
+
+use pinball_engine::Limit;
+use rand_chacha::ChaCha8Rng;
+use rand_chacha::rand_core::{Rng, SeedableRng};
+
+/// Instructions between two looks for signals and waiting threads: a fraction of a millisecond.
+const TICK: u64 = 1 << 20;
+/// The same, while signals are frequent.
+const SHORT_TICK: u64 = 1 << 15;
+/// Ticks stay short for this many instructions after a signal.
+const ALERT: u64 = 1 << 23;
+/// A chaotic slice that lets a thread finish what it is doing.
+const LONG_CHAOTIC_SLICE: u64 = 1 << 21;
+
+pub struct Schedule {
+    dice: ChaCha8Rng,
+    is_chaotic: bool,
+    /// The count at which the current thread's turn ends.
+    slice_end: u64,
+    alert_until: u64,
+}
+
+impl Schedule {
+    pub fn new(chaos: Option<u64>, process: u32) -> Self {
+        let mut dice = ChaCha8Rng::seed_from_u64(chaos.unwrap_or(0));
+        dice.set_stream(process.into());
+        Self { dice, is_chaotic: chaos.is_some(), slice_end: 0, alert_until: 0 }
+    }
+
+    /// A number whose logarithm is spread evenly over a range.
+    fn draw(&mut self, bits: core::ops::Range<u32>) -> u64 {
+        let least = 1 << (bits.start + self.dice.next_u32() % (bits.end - bits.start));
+        least + self.dice.next_u64() % least
+    }
+
+    /// Slices vary even without chaos, or a thread that always holds a lock when its slice ends
+    /// would starve the others.
+    pub fn start_slice(&mut self, count: u64) {
+        self.slice_end = count
+            + match self.is_chaotic {
+                false => self.draw(19..24),
+                true if self.dice.next_u32().is_multiple_of(3) => LONG_CHAOTIC_SLICE,
+                true => self.draw(0..17),
+            };
+    }
+
+    /// The place in the queue of the thread that runs next.
+    pub fn pick(&mut self) -> u32 {
+        if self.is_chaotic { self.dice.next_u32() } else { 0 }
+    }
+
+    pub fn note_signal(&mut self, count: u64) {
+        self.alert_until = count + ALERT;
+    }
+
+    #[inline]
+    pub fn limit(&self, count: u64, is_alone: bool) -> Limit {
+        let tick = count + if count < self.alert_until { SHORT_TICK } else { TICK };
+        match (is_alone || self.slice_end > tick, self.is_chaotic) {
+            (true, _) => Limit::About(tick),
+            (false, true) => Limit::Exactly(self.slice_end),
+            (false, false) => Limit::About(self.slice_end),
+        }
+    }
+
+    pub fn is_over(&self, count: u64, is_wanted_urgently: bool) -> bool {
+        count >= self.slice_end || is_wanted_urgently && !self.is_chaotic
+    }
+}

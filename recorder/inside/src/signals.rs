@@ -1,0 +1,218 @@
+//! The guest's signal actions and masks, and the delivery of signals to it.
+
+use linux_raw_sys::general as k;
+use pinball_engine::access::is_repeated;
+use pinball_engine::fault::{Action, Fault, SignalInfo};
+use pinball_engine::registers::RCX;
+use pinball_engine::sys::{self, Errno, Sysno};
+use pinball_format::event::{Ending, Kind};
+
+use crate::calls::{Call, Outcome, Reply};
+use crate::kernel;
+use crate::mailbox::{ALWAYS_OPEN, bit, on_signal};
+use crate::task::Task;
+
+pub const DEFAULT: u64 = 0;
+pub const IGNORE: u64 = 1;
+pub const UNBLOCKABLE: u64 = bit(k::SIGKILL) | bit(k::SIGSTOP);
+const IGNORED_BY_DEFAULT: u64 =
+    bit(k::SIGCHLD) | bit(k::SIGCONT) | bit(k::SIGURG) | bit(k::SIGWINCH);
+const STOPPING: u64 = bit(k::SIGTSTP) | bit(k::SIGTTIN) | bit(k::SIGTTOU);
+/// The flags that the kernel itself must act on.
+const PASSED_ON: u64 = (k::SA_RESTART | k::SA_NOCLDSTOP | k::SA_NOCLDWAIT) as u64;
+
+/// The signals that can have an action.
+pub fn catchable() -> impl Iterator<Item = u32> {
+    (1..=64).filter(|&signal| bit(signal) & UNBLOCKABLE == 0)
+}
+
+/// A signal that would kill the guest is caught too, so that the end is logged at its exact count.
+pub fn is_caught(signal: u32, guest: &Action) -> bool {
+    let is_harmless = guest.handler == IGNORE
+        || guest.handler == DEFAULT && bit(signal) & (IGNORED_BY_DEFAULT | STOPPING) != 0;
+    !is_harmless || bit(signal) & ALWAYS_OPEN != 0
+}
+
+/// Sets the real action that serves a guest's.
+pub fn install(signal: u32, guest: &Action) {
+    let real = match is_caught(signal, guest) {
+        true => Action::ours(on_signal),
+        false => Action { handler: guest.handler, ..Action::default() },
+    };
+    // SAFETY: our handler can run anywhere, on the signal stack that every thread of ours has.
+    let _ =
+        unsafe { Action { flags: real.flags | guest.flags & PASSED_ON, ..real }.install(signal) };
+}
+
+impl Task {
+    pub fn deliver_signals(&mut self) {
+        loop {
+            let mask = self.temporary_mask.unwrap_or(self.mask);
+            let unblocked = self.held.iter().position(|info| bit(info.signal) & mask == 0);
+            let Some(info) =
+                unblocked.map(|at| self.held.remove(at)).or_else(|| self.mailbox.take_signal())
+            else {
+                return;
+            };
+            let count = self.recorder.machine.count;
+            self.recorder.schedule.note_signal(count);
+            let handler = self.process.actions[info.signal as usize].handler;
+            let is_for_kernel = bit(info.signal) & mask != 0
+                || handler == DEFAULT && bit(info.signal) & STOPPING != 0;
+            if is_for_kernel {
+                self.put_back(info);
+            } else if handler != IGNORE
+                && (handler != DEFAULT || bit(info.signal) & IGNORED_BY_DEFAULT == 0)
+            {
+                self.deliver(&info, None);
+            }
+            self.temporary_mask = None;
+            self.mailbox.set_mask(self.mask);
+        }
+    }
+
+    /// The mask or the action has changed since the signal was caught.
+    fn put_back(&mut self, info: SignalInfo) {
+        if bit(info.signal) & ALWAYS_OPEN == 0 {
+            let arguments = [
+                kernel::process_id().into(),
+                self.tid.into(),
+                info.signal.into(),
+                sys::input(&info),
+            ];
+            let _ = kernel::plain(Sysno::rt_tgsigqueueinfo, arguments);
+        } else if self.held.iter().all(|held| held.signal != info.signal) {
+            self.held.push(info);
+        }
+    }
+
+    /// `is_unfinished` if the instruction at `rip` raised it, and not the one before.
+    pub fn deliver_fault(&mut self, fault: Fault, is_unfinished: bool) {
+        let machine = &self.recorder.machine;
+        if is_unfinished && machine.decode().is_ok_and(|instruction| is_repeated(&instruction)) {
+            let remaining = machine.registers.general[RCX];
+            self.recorder.log(Kind::PartialRepeat { remaining });
+        }
+        let action = &mut self.process.actions[fault.signal as usize];
+        if self.mask & bit(fault.signal) != 0 || action.handler == IGNORE {
+            action.handler = DEFAULT;
+        }
+        let mut fields = [0; 14];
+        fields[0] = fault.address;
+        self.deliver(
+            &SignalInfo { signal: fault.signal, errno: 0, code: fault.code, padding: 0, fields },
+            Some(fault),
+        );
+        self.mailbox.set_mask(self.mask);
+    }
+
+    fn deliver(&mut self, info: &SignalInfo, fault: Option<Fault>) {
+        let (signal, action) = (info.signal, self.process.actions[info.signal as usize]);
+        self.recorder.log(Kind::Signal {
+            number: signal as u8,
+            code: info.code,
+            fault: fault.map(|it| it.address),
+        });
+        if action.handler == DEFAULT {
+            self.die(signal);
+        }
+        if action.flags & u64::from(k::SA_RESETHAND) != 0 {
+            self.set_action(signal, Action { handler: DEFAULT, ..action });
+        }
+        if self.enter_handler(&action, info, fault.unwrap_or_default()).is_err() {
+            if signal == k::SIGSEGV {
+                self.die(signal);
+            }
+            return self.deliver_fault(Fault::GENERAL, false);
+        }
+        let itself = if action.flags & u64::from(k::SA_NODEFER) == 0 { bit(signal) } else { 0 };
+        self.mask =
+            (self.temporary_mask.take().unwrap_or(self.mask) | action.mask | itself) & !UNBLOCKABLE;
+    }
+
+    /// Ends the process as the signal's default action does.
+    pub fn die(&mut self, signal: u32) -> ! {
+        self.end_process(Ending::Signal(signal as u8));
+        self.leave_memory();
+        // SAFETY: the default action runs no code of ours.
+        let _ = unsafe { Action::default().install(signal) };
+        let _ = kernel::plain(
+            Sysno::rt_sigprocmask,
+            [k::SIG_SETMASK.into(), sys::input(&!bit(signal)), 0, 8],
+        );
+        let _ = kernel::plain(Sysno::tkill, [kernel::thread_id().into(), signal.into()]);
+        // The first process of a namespace is immune.
+        sys::exit(128 + signal as u8)
+    }
+
+    pub fn set_action(&mut self, signal: u32, action: Action) {
+        self.process.actions[signal as usize] = action;
+        install(signal, &action);
+        if action.handler == IGNORE {
+            self.held.retain(|info| info.signal != signal);
+        }
+    }
+}
+
+pub fn sigaction(task: &mut Task, call: &Call) -> Reply {
+    let [signal, new, old, size, ..] = call.arguments;
+    let signal = signal as u32;
+    if size != 8 || !(1..=64).contains(&signal) || new != 0 && bit(signal) & UNBLOCKABLE != 0 {
+        return Err(Errno::EINVAL);
+    }
+    let previous = task.process.actions[signal as usize];
+    if new != 0 {
+        let action: Action = task.recorder.get(new)?;
+        task.set_action(signal, Action { mask: action.mask & !UNBLOCKABLE, ..action });
+    }
+    task.recorder.put_unless_null(old, &previous)
+}
+
+pub fn sigprocmask(task: &mut Task, call: &Call) -> Reply {
+    let [how, new, old, size, ..] = call.arguments;
+    let previous = task.mask;
+    if size != 8 {
+        return Err(Errno::EINVAL);
+    } else if new != 0 {
+        let given: u64 = task.recorder.get(new)?;
+        let mask = !UNBLOCKABLE
+            & match how as u32 {
+                k::SIG_BLOCK => previous | given,
+                k::SIG_UNBLOCK => previous & !given,
+                k::SIG_SETMASK => given,
+                _ => return Err(Errno::EINVAL),
+            };
+        if !task.mailbox.set_mask(mask) {
+            return Ok(Outcome::NotStarted);
+        }
+        task.mask = mask;
+    }
+    task.recorder.put_unless_null(old, &previous)
+}
+
+pub fn sigpending(task: &mut Task, call: &Call) -> Reply {
+    let [set, size, ..] = call.arguments;
+    let mut pending = 0u64;
+    // SAFETY: the kernel writes at most one word, or refuses the size.
+    unsafe { sys::call(Sysno::rt_sigpending, [sys::output(&mut pending), size]) }?;
+    pending = task.held.iter().fold(pending, |all, info| all | bit(info.signal)) & task.mask;
+    task.recorder.write(set, &pending.to_le_bytes()[..size as usize]).map(|()| Outcome::ZERO)
+}
+
+/// A signal that we hold for the guest is not the kernel's to hand out.
+pub fn sigtimedwait(task: &mut Task, call: &Call) -> Reply {
+    let [set, info, ..] = call.arguments;
+    let wanted: u64 = task.recorder.get(set)?;
+    if let Some(at) = task.held.iter().position(|held| bit(held.signal) & wanted != 0) {
+        let held = task.held.remove(at);
+        return task
+            .recorder
+            .put_unless_null(info, &held)
+            .map(|_| Outcome::Returned(held.signal.into()));
+    }
+    task.perform(call).inspect(|outcome| {
+        if let Outcome::Returned(signal) = *outcome {
+            crate::mailbox::stamp(signal as u32);
+        }
+    })
+}

@@ -1,0 +1,147 @@
+//! Reads and writes guest memory on behalf of the kernel, and logs what a replay must repeat.
+
+use alloc::vec::Vec;
+use core::ops::Range;
+
+use pinball_engine::fault::copy_or_fault;
+use pinball_engine::layout::{PAGE, page_of};
+use pinball_engine::memory::{Denied, READ, WRITE};
+use pinball_engine::sys::{self, Errno};
+use pinball_format::event::{Kind, MAX_EVENT_DATA};
+
+use crate::calls::{Outcome, Reply};
+use crate::kernel::{self, Plain};
+use crate::recorder::Recorder;
+
+impl Recorder {
+    /// Reveals what it can of `range`, and returns how far the guest has `right` to it, and whether
+    /// any of that is live.
+    pub fn extent(&mut self, range: &Range<u64>, right: u8) -> (u64, bool) {
+        let (mut next, mut is_live) = (range.start, false);
+        loop {
+            match self.machine.memory.check(&(next..range.end), right) {
+                Ok(()) => return (range.end, is_live),
+                Err(Denied::Hidden(at)) => match self.space.mappings.get_key_value(&at) {
+                    Some((live, mapping)) if mapping.is_live() => {
+                        let area_end =
+                            self.machine.memory.area(at).map_or(live.end, |(area, _)| area.end);
+                        (next, is_live) = (live.end.min(area_end), true);
+                    }
+                    Some((mapping, _)) => {
+                        if !self.reveal(&(at..range.end.min(mapping.end))) {
+                            return (at, is_live);
+                        }
+                    }
+                    None => return (at, is_live),
+                },
+                Err(Denied::Unmapped(at) | Denied::Forbidden(at) | Denied::PastEnd(at)) => {
+                    return (at, is_live);
+                }
+            }
+        }
+    }
+
+    fn whole(&mut self, address: u64, length: usize, right: u8) -> sys::Result<Range<u64>> {
+        let range = address..address.checked_add(length as u64).ok_or(Errno::EFAULT)?;
+        if self.extent(&range, right).0 < range.end { Err(Errno::EFAULT) } else { Ok(range) }
+    }
+
+    #[inline]
+    pub fn read(&mut self, address: u64, buffer: &mut [u8]) -> sys::Result<()> {
+        if self.machine.memory.read(address, buffer).is_err() {
+            let range = self.whole(address, buffer.len(), READ)?;
+            self.refresh(&range)
+                .and_then(|()| self.machine.memory.peek(address, buffer))
+                .map_err(|_| Errno::EFAULT)?;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub fn write(&mut self, address: u64, bytes: &[u8]) -> sys::Result<()> {
+        if self.machine.memory.write(address, bytes).is_err() {
+            let range = self.whole(address, bytes.len(), WRITE)?;
+            for (part, mapping) in self.space.parts(&range) {
+                if let Some(alias) = mapping.alias_of(&part).filter(|_| mapping.is_live()) {
+                    let bytes =
+                        &bytes[(part.start - address) as usize..(part.end - address) as usize];
+                    // SAFETY: the alias is the guest's memory.
+                    unsafe { copy_or_fault(alias.start, sys::input(bytes), bytes.len()) }
+                        .map_err(|_| Errno::EFAULT)?;
+                }
+            }
+            self.machine.memory.poke(address, bytes).map_err(|_| Errno::EFAULT)?;
+        }
+        self.log_write(address, bytes);
+        Ok(())
+    }
+
+    /// Writes whatever the protection, as the loader and `/proc/self/mem` do.
+    pub fn force(&mut self, address: u64, bytes: &[u8]) -> sys::Result<()> {
+        let range = address..address.saturating_add(bytes.len() as u64);
+        if self.extent(&range, WRITE).0 == range.end {
+            return self.write(address, bytes);
+        }
+        self.reveal(&range);
+        self.machine.memory.poke(address, bytes).map_err(|_| Errno::EIO)?;
+        self.log_write(address, bytes);
+        Ok(())
+    }
+
+    pub fn get<T: Plain>(&mut self, address: u64) -> sys::Result<T> {
+        kernel::filled(|bytes| self.read(address, bytes))
+    }
+
+    pub fn put<T: Plain>(&mut self, address: u64, value: &T) -> sys::Result<()> {
+        self.write(address, kernel::bytes_of(value))
+    }
+
+    /// The end of a call that reports an old value if it is asked to.
+    pub fn put_unless_null<T: Plain>(&mut self, address: u64, value: &T) -> Reply {
+        if address != 0 {
+            self.put(address, value)?;
+        }
+        Ok(Outcome::ZERO)
+    }
+
+    /// A string without its final zero. `too_long` if it has more than `most` bytes.
+    pub fn string(&mut self, address: u64, most: usize, too_long: Errno) -> sys::Result<Vec<u8>> {
+        let (mut text, mut chunk) = (Vec::new(), [0; 128]);
+        while text.len() <= most {
+            let at = address.wrapping_add(text.len() as u64);
+            let chunk = &mut chunk[..128.min((PAGE - (at - page_of(at))) as usize)];
+            self.read(at, chunk)?;
+            let end = chunk.iter().position(|&byte| byte == 0);
+            text.extend_from_slice(&chunk[..end.unwrap_or(chunk.len())]);
+            if end.is_some() {
+                return Ok(text);
+            }
+        }
+        Err(too_long)
+    }
+
+    /// Logs memory that the kernel has written in place.
+    #[inline]
+    pub fn log_memory(&mut self, range: Range<u64>) {
+        if self.machine.memory.check(&range, READ).is_err() {
+            return;
+        }
+        for address in range.clone().step_by(MAX_EVENT_DATA) {
+            let length = MAX_EVENT_DATA.min((range.end - address) as usize);
+            // SAFETY: the range is readable, the kernel has just had it, and no guest code is running.
+            let data = unsafe { core::slice::from_raw_parts(address as *const u8, length) };
+            self.log(Kind::Write { address, data });
+        }
+    }
+
+    /// Where the kernel finds what the guest has at the start of `range`, which it is about to read.
+    #[inline]
+    pub fn for_kernel(&mut self, range: Range<u64>) -> u64 {
+        if !matches!(self.machine.memory.check(&range, READ), Err(Denied::Hidden(_))) {
+            return range.start;
+        }
+        self.extent(&range, READ);
+        let live = self.space.mappings.get(&range.start).filter(|mapping| mapping.is_live());
+        live.and_then(|mapping| mapping.alias_of(&range)).map_or(range.start, |alias| alias.start)
+    }
+}

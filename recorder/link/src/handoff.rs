@@ -1,0 +1,98 @@
+//! What the image learns when it starts: one more environment variable, which the guest never sees.
+
+use alloc::vec::Vec;
+
+use pinball_format::event::{Standard, Task};
+use pinball_format::wire;
+use serde::{Deserialize, Serialize};
+
+const PREFIX: &[u8] = b"PINBALL_HANDOFF=";
+
+/// The resource limits that the guest only believes it has lowered: `RLIMIT_FSIZE`, `RLIMIT_DATA`,
+/// `RLIMIT_NOFILE` and `RLIMIT_AS`.
+pub const EMULATED_LIMITS: [u32; 4] = [1, 2, 7, 9];
+
+/// A file's device and inode.
+pub type Identity = (u64, u64);
+
+/// The descriptors that the guest must not see.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Descriptors {
+    /// To the supervisor.
+    pub socket: i32,
+    /// The [`Control`](crate::Control) page.
+    pub control: i32,
+    /// The image, for `execve`.
+    pub image: i32,
+    /// The guest's program; -1 until it has been opened.
+    pub program: i32,
+}
+
+/// What holds for a whole recording.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Settings {
+    /// The CPU level, as its number.
+    pub level: u8,
+    /// The seed of a chaotic schedule.
+    pub chaos: Option<u64>,
+    /// Programs and libraries are stored whole, however large.
+    pub whole_files: bool,
+    /// The files of stdout and stderr, unless they are such as `/dev/null`, which anyone may open
+    /// for reasons of their own.
+    pub destinations: [Option<Identity>; 2],
+}
+
+/// The `execve` that led here.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Resumed {
+    /// The call's number.
+    pub number: u64,
+    /// Its arguments.
+    pub arguments: [u64; 6],
+    /// The digest of the stream; `None` if a new stream starts.
+    pub chain: Option<u64>,
+    /// The number of the process's next thread.
+    pub next_thread: u32,
+    /// The guest's signal mask.
+    pub mask: u64,
+    /// The signals that it ignores.
+    pub ignored: u64,
+}
+
+/// All that outlives an `execve`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Handoff {
+    /// See [`Descriptors`].
+    pub descriptors: Descriptors,
+    /// See [`Settings`].
+    pub settings: Settings,
+    /// The program, as it was named.
+    pub path: Vec<u8>,
+    /// Who runs it.
+    pub task: Task,
+    /// The process's count.
+    pub count: u64,
+    /// `None` for the first program.
+    pub resumed: Option<Resumed>,
+    /// The guest's descriptors for the recording's stdout and stderr.
+    pub standard: Vec<(i32, Standard)>,
+    /// The soft and hard values of [`EMULATED_LIMITS`].
+    pub limits: [[u64; 2]; 4],
+}
+
+impl Handoff {
+    /// The variable, as `NAME=value`: two letters for each byte.
+    pub fn to_variable(&self) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        wire::encode(self, &mut bytes);
+        let letters = bytes.iter().flat_map(|byte| [b'a' + (byte >> 4), b'a' + (byte & 15)]);
+        PREFIX.iter().copied().chain(letters).collect()
+    }
+
+    /// The inverse of [`Self::to_variable`].
+    pub fn from_variable(variable: &[u8]) -> Option<Self> {
+        let pairs = variable.strip_prefix(PREFIX)?.as_chunks().0;
+        let byte = |&[high, low]: &[u8; 2]| high.wrapping_sub(b'a') << 4 | low.wrapping_sub(b'a');
+        wire::decode(&pairs.iter().map(byte).collect::<Vec<_>>()).ok().map(|(handoff, _)| handoff)
+    }
+}

@@ -1,0 +1,132 @@
+//! A pipe of bytes in shared memory, with one writer and one reader. What was written stays
+//! readable when the writer is killed.
+//!
+//! The bytes are records: a 32-bit word, `length << 2 | kind`, and that many bytes.
+
+use alloc::vec::Vec;
+use core::sync::atomic::AtomicU32;
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+/// A record: an encoded event.
+pub const EVENT: u32 = 0;
+/// A record: the 16 bytes of an object's id, and all its contents.
+pub const BLOB: u32 = 1;
+/// A record: the id of a file, and the 8 bytes of the offset of a piece that has been used.
+pub const NEED: u32 = 2;
+
+/// The bytes before the data.
+pub const HEADER_SIZE: usize = 4096;
+/// The usual size of the data. Any power of two will do.
+pub const CAPACITY: usize = 1 << 20;
+
+/// The counters, each on a cache line of its own.
+#[repr(C)]
+pub struct Header {
+    written: AtomicU32,
+    _apart: [u32; 31],
+    /// The bytes read so far. A writer with no room waits on it as a futex.
+    pub read: AtomicU32,
+    /// Rises when the supervisor has read a file that the writer waits for. Also a futex.
+    pub acknowledged: AtomicU32,
+}
+
+/// One end of a ring.
+pub struct Ring {
+    start: *mut u8,
+    capacity: usize,
+}
+
+impl Ring {
+    /// # Safety
+    /// While the ring lives, [`HEADER_SIZE`] and then `capacity` bytes at `start` must stay mapped
+    /// and writable. `start` must be aligned to a page, and `capacity` a power of two.
+    pub unsafe fn new(start: *mut u8, capacity: usize) -> Self {
+        Self { start, capacity }
+    }
+
+    /// The counters.
+    #[inline]
+    pub fn header(&self) -> &Header {
+        // SAFETY: the promise made to `new`; any bytes are a valid header.
+        unsafe { &*self.start.cast() }
+    }
+
+    /// The size of the data.
+    pub fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    /// The bytes written and not yet read.
+    #[inline]
+    pub fn used(&self) -> usize {
+        let Header { written, read, .. } = self.header();
+        self.capacity.min(written.load(Acquire).wrapping_sub(read.load(Acquire)) as usize)
+    }
+
+    /// The at most two runs in which `length` bytes lie from a position on.
+    #[inline]
+    fn runs(&self, position: u32, length: usize) -> [(*mut u8, usize); 2] {
+        let (data, offset) =
+            (self.start.wrapping_add(HEADER_SIZE), position as usize & (self.capacity - 1));
+        let first = length.min(self.capacity - offset);
+        [(data.wrapping_add(offset), first), (data, length - first)]
+    }
+
+    /// Writes as much as there is room for, and returns how much.
+    #[inline]
+    pub fn write(&self, bytes: &[u8]) -> usize {
+        let (position, length) =
+            (self.header().written.load(Relaxed), bytes.len().min(self.capacity - self.used()));
+        let [(first, split), (second, rest)] = self.runs(position, length);
+        // SAFETY: both runs lie inside the data, in a part that the reader has finished with.
+        unsafe {
+            first.copy_from_nonoverlapping(bytes.as_ptr(), split);
+            if rest != 0 {
+                second.copy_from_nonoverlapping(bytes[split..].as_ptr(), rest);
+            }
+        }
+        self.header().written.store(position.wrapping_add(length as u32), Release);
+        length
+    }
+
+    /// Appends all that has been written to `out`.
+    pub fn read(&self, out: &mut Vec<u8>) {
+        let (position, length) = (self.header().read.load(Relaxed), self.used());
+        for (start, length) in self.runs(position, length) {
+            // SAFETY: the run lies inside the data, in a part that the writer has finished with.
+            out.extend_from_slice(unsafe { core::slice::from_raw_parts(start, length) });
+        }
+        self.header().read.store(position.wrapping_add(length as u32), Release);
+    }
+}
+
+/// Takes the first record off `bytes`, if it is whole: its kind and its contents.
+#[inline]
+pub fn take_record<'a>(bytes: &mut &'a [u8]) -> Option<(u32, &'a [u8])> {
+    let (word, rest) = bytes.split_first_chunk()?;
+    let word = u32::from_le_bytes(*word);
+    let (contents, rest) = rest.split_at_checked(word as usize >> 2)?;
+    *bytes = rest;
+    Some((word & 3, contents))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bytes_survive_the_way_round_and_a_cut_record_is_held_back() {
+        let mut memory = alloc::vec![0u32; HEADER_SIZE / 4 + 4];
+        // SAFETY: the vector outlives the ring, and is aligned for the header.
+        let ring = unsafe { Ring::new(memory.as_mut_ptr().cast(), 16) };
+        let (record, mut out) = (b"\x1d\0\0\0seven b", Vec::new());
+        assert_eq!(ring.write(record), 11);
+        ring.read(&mut out);
+        assert_eq!((ring.write(record), ring.write(record)), (11, 5));
+        ring.read(&mut out);
+        let mut rest = &out[..];
+        assert_eq!(take_record(&mut rest), Some((BLOB, &b"seven b"[..])));
+        assert_eq!(take_record(&mut rest), Some((BLOB, &b"seven b"[..])));
+        assert_eq!((take_record(&mut rest), rest.len()), (None, 5));
+    }
+}

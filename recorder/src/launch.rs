@@ -1,0 +1,167 @@
+//! Starts the recorder's image as the first process.
+
+use std::ffi::{CString, OsStr, OsString};
+use std::io::{self, IsTerminal, Write};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
+use std::{env, ptr};
+
+use nix::fcntl::{FcntlArg, fcntl};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::signal::{Signal, kill};
+use nix::sys::socket::{AddressFamily, SockFlag, SockType, setsockopt, socketpair, sockopt};
+use nix::sys::stat::fstat;
+use nix::sys::wait::waitpid;
+use nix::unistd::{AccessFlags, ForkResult, Pid, access, fork};
+use pinball_engine::layout::HIGH_BASE;
+use pinball_format::event::{Standard, Task};
+use pinball_link::{Descriptors, Handoff, Identity, Refusal, Settings};
+
+use crate::shared::ControlPage;
+use crate::signals::Signals;
+use crate::{Error, Options};
+
+/// In the order of `EMULATED_LIMITS`.
+const LIMITS: [Resource; 4] =
+    [Resource::RLIMIT_FSIZE, Resource::RLIMIT_DATA, Resource::RLIMIT_NOFILE, Resource::RLIMIT_AS];
+
+/// The first process. It waits until the pinball has been made, whose name can hold its id.
+pub struct Launch {
+    pub pid: Pid,
+    pub program: String,
+    pub socket: OwnedFd,
+    pub control: ControlPage,
+    gate: io::PipeWriter,
+}
+
+/// Searches `PATH` as a shell does.
+fn find(program: &OsStr) -> Result<PathBuf, Refusal> {
+    let search = env::var_os("PATH").unwrap_or_else(|| "/usr/local/bin:/usr/bin:/bin".into());
+    let candidates: Vec<PathBuf> = match program.as_bytes().contains(&b'/') {
+        true => vec![program.into()],
+        false => env::split_paths(&search)
+            .map(|dir| dir.join(program))
+            .filter(|path| !path.is_dir())
+            .collect(),
+    };
+    let is_runnable = |path: &&PathBuf| path.is_file() && access(*path, AccessFlags::X_OK).is_ok();
+    let errno =
+        || if candidates.iter().any(|path| path.exists()) { libc::EACCES } else { libc::ENOENT };
+    candidates.iter().find(is_runnable).cloned().ok_or_else(|| Refusal::Errno(errno()))
+}
+
+fn destination(stream: impl AsFd + IsTerminal) -> Option<Identity> {
+    let status = fstat(&stream).ok()?;
+    (status.st_mode & libc::S_IFMT != libc::S_IFCHR || stream.is_terminal())
+        .then_some((status.st_dev, status.st_ino))
+}
+
+/// A copy at a number that the program is unlikely to want.
+fn duplicate_high(fd: impl AsFd) -> Result<OwnedFd, Error> {
+    let least = getrlimit(Resource::RLIMIT_NOFILE)?.0.min(1024).saturating_sub(8).max(3);
+    let copy = fcntl(&fd, FcntlArg::F_DUPFD_CLOEXEC(least as i32))
+        .or_else(|_| fcntl(&fd, FcntlArg::F_DUPFD_CLOEXEC(3)))?;
+    // SAFETY: the descriptor is new.
+    Ok(unsafe { OwnedFd::from_raw_fd(copy) })
+}
+
+fn c_strings(
+    strings: impl Iterator<Item = Vec<u8>>,
+) -> io::Result<(Vec<CString>, Vec<*const libc::c_char>)> {
+    let strings = strings.map(CString::new).collect::<Result<Vec<_>, _>>()?;
+    let pointers = strings.iter().map(|string| string.as_ptr()).chain([ptr::null()]).collect();
+    Ok((strings, pointers))
+}
+
+fn handoff(
+    path: &Path,
+    [socket, control, image]: [i32; 3],
+    options: &Options,
+) -> Result<Handoff, Error> {
+    let mut limits = [[0; 2]; 4];
+    for (limit, resource) in limits.iter_mut().zip(LIMITS) {
+        *limit = getrlimit(resource)?.into();
+    }
+    let destinations = [destination(io::stdout()), destination(io::stderr())];
+    Ok(Handoff {
+        descriptors: Descriptors { socket, control, image, program: -1 },
+        settings: Settings {
+            level: options.level as u8,
+            chaos: options.chaos,
+            whole_files: options.whole_files,
+            destinations,
+        },
+        path: path.as_os_str().as_bytes().into(),
+        task: Task::default(),
+        count: 0,
+        resumed: None,
+        standard: vec![(1, Standard::Out), (2, Standard::Error)],
+        limits,
+    })
+}
+
+impl Launch {
+    pub fn start(
+        command: &[OsString],
+        options: &Options,
+        signals: &Signals,
+    ) -> Result<Self, Error> {
+        let name = command.first().cloned().unwrap_or_default();
+        let program = name.to_string_lossy().into_owned();
+        let path =
+            find(&name).map_err(|refusal| Error::Refused { program: program.clone(), refusal })?;
+        let (socket, theirs) =
+            socketpair(AddressFamily::Unix, SockType::SeqPacket, None, SockFlag::SOCK_CLOEXEC)?;
+        setsockopt(&socket, sockopt::PassCred, &true)?;
+        let ((control, control_file), image) =
+            (ControlPage::create()?, pinball_images::RECORDER.placed_at(HIGH_BASE)?);
+        let hidden =
+            [duplicate_high(theirs)?, duplicate_high(control_file)?, duplicate_high(image)?];
+        let hidden_numbers = hidden.each_ref().map(AsRawFd::as_raw_fd);
+        let handoff = handoff(&path, hidden_numbers, options)?;
+        let variables =
+            env::vars_os().map(|(name, value)| [name.into_vec(), value.into_vec()].join(&b'='));
+        let (_arguments, arguments) = c_strings(command.iter().map(|word| word.as_bytes().into()))?;
+        let (_environment, environment) = c_strings(variables.chain([handoff.to_variable()]))?;
+        let (opened, gate) = io::pipe()?;
+        // SAFETY: the child makes only system calls, on memory that was prepared above.
+        unsafe {
+            let ForkResult::Parent { child: pid } = fork()? else {
+                libc::close(gate.as_raw_fd());
+                if libc::read(opened.as_raw_fd(), [0u8].as_mut_ptr().cast(), 1) == 1 {
+                    for at in [1, 3] {
+                        let _ = setrlimit(LIMITS[at], handoff.limits[at][1], handoff.limits[at][1]);
+                    }
+                    hidden_numbers.into_iter().for_each(|fd| _ = libc::fcntl(fd, libc::F_SETFD, 0));
+                    // Rust's runtime ignores it.
+                    libc::signal(libc::SIGPIPE, libc::SIG_DFL);
+                    let _ = signals.inherited.thread_set_mask();
+                    libc::syscall(
+                        libc::SYS_execveat,
+                        hidden_numbers[2],
+                        c"".as_ptr(),
+                        arguments.as_ptr(),
+                        environment.as_ptr(),
+                        libc::AT_EMPTY_PATH,
+                    );
+                    let why = c"pinball: cannot execute the recorder from memory; shorten the command, or set vm.memfd_noexec below 2\n";
+                    libc::write(2, why.as_ptr().cast(), why.count_bytes());
+                }
+                libc::_exit(125)
+            };
+            Ok(Self { pid, program, socket, control, gate })
+        }
+    }
+
+    /// Lets the program start if `prepare` succeeds.
+    pub fn begin<T>(&self, prepare: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
+        prepare()
+            .and_then(|prepared| Ok((&self.gate).write_all(&[1]).map(|()| prepared)?))
+            .inspect_err(|_| {
+                // It is our child, and has not been waited for.
+                let _ = kill(self.pid, Signal::SIGKILL);
+                let _ = waitpid(self.pid, None);
+            })
+    }
+}

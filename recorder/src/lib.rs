@@ -1,0 +1,159 @@
+//! Records a program. Internal to `pinball`.
+//!
+//! The program runs in the image of `inside/`. This crate is its *supervisor*: it empties each
+//! process's ring, and a second thread compresses and writes.
+#![deny(missing_docs)]
+
+mod elf;
+mod error;
+mod launch;
+mod shared;
+mod signals;
+mod supervisor;
+mod writing;
+
+use std::ffi::OsString;
+use std::hash::{BuildHasher, RandomState};
+use std::path::{Path, PathBuf};
+use std::thread;
+
+use pinball_engine::cpu;
+pub use pinball_engine::cpu::Level;
+use pinball_format::{Cpu, Exit, Header, Manifest, WriteError, WriteOptions};
+
+pub use self::error::Error;
+use self::launch::Launch;
+use self::signals::Signals;
+use self::supervisor::Supervisor;
+
+/// How to record.
+#[derive(Clone, Default)]
+pub struct Options {
+    /// How the pinball is written.
+    pub write: WriteOptions,
+    /// The CPU features that the program is shown.
+    pub level: Level,
+    /// Varies the schedule of threads by this seed.
+    pub chaos: Option<u64>,
+    /// Stores large programs and libraries whole, not only the parts that are used.
+    pub whole_files: bool,
+    /// The calling process stands in for the program, as `pinball record` does: it passes on the
+    /// signals that it is sent, and stops when the program is stopped from a terminal.
+    pub stands_in: bool,
+}
+
+/// What happens during a recording that its user should hear at once.
+#[derive(Debug)]
+pub enum Notice<'a> {
+    /// The program has started.
+    Started,
+    /// The disk will be full in about this many seconds.
+    SpaceRunningOut(u64),
+    /// Nothing more can be written. The program runs on.
+    WritingFailed(&'a WriteError),
+    /// The first process has ended, and the recording waits for the processes with these ids.
+    WaitingFor(&'a [i32]),
+}
+
+/// A recording that has ended.
+pub struct Recorded {
+    /// The pinball.
+    pub path: PathBuf,
+    /// How the first process ended.
+    pub exit: Exit,
+    /// The manifest, or why the pinball could not be written to its end.
+    pub manifest: Result<Manifest, WriteError>,
+    /// The user or a scheduler has asked for an end.
+    pub was_interrupted: bool,
+}
+
+/// The name of a level, as `--cpu` takes it.
+pub fn level_name(level: Level) -> String {
+    if level == Level::Native { "native".into() } else { format!("x86-64-v{}", level as u8) }
+}
+
+/// Runs a command with the caller's environment and descriptors, and records it until its last
+/// process has ended. `%p` in the last part of `dir` stands for the program's process id.
+pub fn record(
+    command: &[OsString],
+    dir: &Path,
+    options: &Options,
+    notify: &(dyn Fn(Notice) + Sync),
+) -> Result<Recorded, Error> {
+    let missing = cpu::missing_for(options.level);
+    if !missing.is_empty() {
+        return Err(Error::MissingFeatures { level: level_name(options.level), missing });
+    }
+    let features = cpu::shown_features(options.level).into_iter().map(String::from).collect();
+    let header = Header {
+        command: command.iter().map(|word| word.to_string_lossy().into_owned()).collect(),
+        cpu: Cpu { vendor: cpu::vendor(), level: level_name(options.level), features },
+        region: None,
+        chaos_seed: options.chaos,
+        origin: "record".into(),
+    };
+    let signals = Signals::catch(options.stands_in)?;
+    let launch = Launch::start(command, options, &signals)?;
+    let path = with_process_id(dir, launch.pid.as_raw());
+    let writer =
+        launch.begin(|| Ok(pinball_format::Writer::create(&path, header, options.write)?))?;
+    notify(Notice::Started);
+    let (jobs, queue) = crossbeam::channel::bounded(writing::QUEUE_LENGTH);
+    thread::scope(|scope| {
+        let control = &launch.control;
+        let writing = scope.spawn(move || writing::run(writer, &queue, control, notify));
+        let supervised = Supervisor::new(&launch, signals, jobs, notify).run();
+        let writer = writing.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        match supervised {
+            Ok((exit, was_interrupted)) => {
+                Ok(Recorded { path, exit, manifest: writer.finish(Some(exit)), was_interrupted })
+            }
+            Err(error @ Error::Refused { .. }) => {
+                writer.abandon();
+                Err(error)
+            }
+            Err(error) => Err(error),
+        }
+    })
+}
+
+fn with_process_id(dir: &Path, pid: i32) -> PathBuf {
+    match dir.file_name().and_then(|name| name.to_str()) {
+        Some(name) if name.contains("%p") => {
+            dir.with_file_name(name.replace("%p", &pid.to_string()))
+        }
+        _ => dir.into(),
+    }
+}
+
+/// Records with one chaos seed after another, from that of `options` or a random one, until a run
+/// fails or is interrupted. Returns its number, its seed and the recording; the others are removed.
+pub fn until_failure(
+    command: &[OsString],
+    dir: &Path,
+    mut options: Options,
+    runs: u64,
+    notify: &(dyn Fn(Notice) + Sync),
+) -> Result<Option<(u64, u64, Recorded)>, Error> {
+    let first = options.chaos.unwrap_or_else(|| RandomState::new().hash_one(()) >> 40);
+    for (run, seed) in (1..=runs).map(|run| (run, first.wrapping_add(run - 1))) {
+        options.chaos = Some(seed);
+        let recorded = record(command, dir, &options, notify)?;
+        if recorded.exit != Exit::Code(0) || recorded.was_interrupted || recorded.manifest.is_err()
+        {
+            return Ok(Some((run, seed, recorded)));
+        }
+        std::fs::remove_dir_all(&recorded.path)?;
+    }
+    Ok(None)
+}
+
+/// Lets go of the caller's stdin and stdout, so that the other ends of their pipes learn when the
+/// program closes them.
+pub fn release_standard_streams() {
+    // Without `/dev/null` they learn it when the recording ends.
+    if let Ok(null) = std::fs::File::options().read(true).write(true).open("/dev/null") {
+        let _ = nix::unistd::dup2_stdin(&null);
+        let _ = nix::unistd::dup2_stdout(&null);
+    }
+}

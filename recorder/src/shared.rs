@@ -1,0 +1,95 @@
+//! The supervisor's views of the memory that it shares with recorded processes.
+
+use std::fs::File;
+use std::io;
+use std::num::NonZeroUsize;
+use std::ops::Deref;
+use std::ptr::NonNull;
+use std::sync::atomic::AtomicU32;
+
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
+use pinball_link::Control;
+use pinball_link::ring::{HEADER_SIZE, Ring};
+
+struct View(NonNull<libc::c_void>, NonZeroUsize);
+
+// SAFETY: it is only an address, and all that lies there is reached through atomics or by one side.
+unsafe impl Send for View {}
+// SAFETY: as above.
+unsafe impl Sync for View {}
+
+impl View {
+    fn of(file: &File, size: usize) -> io::Result<Self> {
+        let (size, rights) = (
+            NonZeroUsize::new(size).ok_or(io::ErrorKind::InvalidData)?,
+            ProtFlags::PROT_READ | ProtFlags::PROT_WRITE,
+        );
+        // SAFETY: the kernel chooses a free address.
+        Ok(Self(unsafe { mmap(None, size, rights, MapFlags::MAP_SHARED, file, 0) }?, size))
+    }
+}
+
+impl Drop for View {
+    fn drop(&mut self) {
+        // SAFETY: all references into it borrow from its owner.
+        let _ = unsafe { munmap(self.0, self.1.get()) };
+    }
+}
+
+/// The control page.
+pub struct ControlPage(View);
+
+impl ControlPage {
+    pub fn create() -> io::Result<(Self, File)> {
+        let file = File::from(memfd_create("pinball-control", MFdFlags::MFD_CLOEXEC)?);
+        file.set_len(Control::SIZE as u64)?;
+        Ok((Self(View::of(&file, Control::SIZE)?), file))
+    }
+}
+
+impl Deref for ControlPage {
+    type Target = Control;
+
+    fn deref(&self) -> &Control {
+        // SAFETY: the view is large enough, and zeros are a valid control page.
+        unsafe { self.0.0.cast().as_ref() }
+    }
+}
+
+/// The reading end of a process's ring.
+pub struct RingView(View);
+
+impl RingView {
+    pub fn open(file: &File) -> io::Result<Self> {
+        let size = file.metadata()?.len() as usize;
+        if !size.saturating_sub(HEADER_SIZE).is_power_of_two() {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
+        View::of(file, size).map(Self)
+    }
+
+    /// Appends what has been written to `out`, and wakes a writer that waits for room.
+    pub fn read(&self, out: &mut Vec<u8>) {
+        let ring = self.ring();
+        ring.read(out);
+        wake(&ring.header().read);
+    }
+
+    /// Wakes a writer that waits until its file has been read.
+    pub fn acknowledge(&self) {
+        let ring = self.ring();
+        ring.header().acknowledged.fetch_add(1, std::sync::atomic::Ordering::Release);
+        wake(&ring.header().acknowledged);
+    }
+
+    fn ring(&self) -> Ring {
+        // SAFETY: `open` has checked the size, and no ring outlives a method of ours.
+        unsafe { Ring::new(self.0.0.as_ptr().cast(), self.0.1.get() - HEADER_SIZE) }
+    }
+}
+
+fn wake(word: &AtomicU32) {
+    // SAFETY: the kernel only looks the address up.
+    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAKE, 1) };
+}

@@ -1,0 +1,87 @@
+//! The signals that are sent to `record` and meant for the program.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use nix::sys::signal::{SigSet, SigmaskHow, Signal, kill};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::unistd::Pid;
+use pinball_link::Control;
+
+use crate::Error;
+
+const PASSED_ON: [Signal; 11] = {
+    use Signal::*;
+    [
+        SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGTSTP, SIGCONT, SIGWINCH,
+        SIGXCPU,
+    ]
+};
+/// A signal that was sent to the whole process group reaches the program within this time.
+const SPREAD: Duration = Duration::from_millis(20);
+/// In ticks of the time stamp counter, about a tenth of a second.
+const JUST_NOW: u64 = 1 << 28;
+
+/// While it lives, this thread and those that it starts have the signals blocked.
+pub struct Signals {
+    /// The mask before, which the program inherits.
+    pub inherited: SigSet,
+    caught: SignalFd,
+    pub stands_in: bool,
+    pub wants_end: bool,
+    /// A terminal or a user has just asked for a stop.
+    pub wants_stop: bool,
+}
+
+impl Signals {
+    pub fn catch(stands_in: bool) -> Result<Self, Error> {
+        // At the file size limit a write must fail, not kill us.
+        let mut set = SigSet::from(Signal::SIGXFSZ);
+        if stands_in {
+            set.extend(PASSED_ON.into_iter().chain([Signal::SIGCHLD]));
+        }
+        let caught = SignalFd::with_flags(&set, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
+        let inherited = set.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
+        Ok(Self { inherited, caught, stands_in, wants_end: false, wants_stop: false })
+    }
+
+    pub fn as_fd(&self) -> BorrowedFd<'_> {
+        self.caught.as_fd()
+    }
+
+    /// Passes on the signals that have not reached the program by themselves. A terminal's have.
+    /// `targets` are the first process or, once it has ended, those that are left.
+    pub fn pass_on(&mut self, control: &Control, targets: &[Pid]) {
+        while let Ok(Some(info)) = self.caught.read_signal() {
+            let Some(signal) =
+                Signal::try_from(info.ssi_signo as i32).ok().filter(|it| PASSED_ON.contains(it))
+            else {
+                continue;
+            };
+            self.wants_end |= matches!(
+                signal,
+                Signal::SIGHUP | Signal::SIGINT | Signal::SIGQUIT | Signal::SIGTERM
+            );
+            self.wants_stop = signal == Signal::SIGTSTP;
+            if info.ssi_code > 0 && signal != Signal::SIGHUP {
+                continue;
+            }
+            std::thread::sleep(SPREAD);
+            // SAFETY: `rdtsc` has no effect.
+            let now = unsafe { core::arch::x86_64::_rdtsc() };
+            if now.wrapping_sub(control.signalled_at[signal as usize].swap(0, Relaxed)) > JUST_NOW {
+                // One that has just ended needs no signal.
+                targets.iter().for_each(|&pid| _ = kill(pid, signal));
+            }
+        }
+    }
+}
+
+impl Drop for Signals {
+    fn drop(&mut self) {
+        while let Ok(Some(_)) = self.caught.read_signal() {}
+        // Nothing can be done about a failure.
+        let _ = self.inherited.thread_set_mask();
+    }
+}

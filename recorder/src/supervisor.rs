@@ -1,0 +1,266 @@
+//! Follows the recorded processes, and empties their rings into the writer's queue.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::IoSliceMut;
+use std::os::fd::{AsFd, AsRawFd, FromRawFd};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use crossbeam::channel::Sender;
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, poll};
+use nix::sys::signal::{Signal, kill, raise};
+use nix::sys::socket::{ControlMessageOwned, MsgFlags, UnixCredentials, recvmsg};
+use nix::unistd::Pid;
+use pinball_format::event::ObjectId;
+use pinball_format::{Exit, wire};
+use pinball_link::ring::{BLOB, EVENT, take_record};
+use pinball_link::{Message, Refusal};
+
+use crate::launch::Launch;
+use crate::shared::RingView;
+use crate::signals::Signals;
+use crate::writing::{Job, MappedFile};
+use crate::{Error, Notice};
+
+/// How often all that has been logged is brought to the disk.
+const FLUSH_INTERVAL: Duration = Duration::from_millis(500);
+const LONGEST_MESSAGE: usize = 8 << 10;
+
+/// An address space that logs.
+struct Stream {
+    pid: Pid,
+    ring: Arc<RingView>,
+    /// The start of a record whose end has not been written yet.
+    unfinished: Vec<u8>,
+}
+
+pub struct Supervisor<'a> {
+    launch: &'a Launch,
+    signals: Signals,
+    jobs: Sender<Job>,
+    notify: &'a dyn Fn(Notice),
+    streams: BTreeMap<u32, Stream>,
+    exit: Option<Exit>,
+    refusal: Option<Refusal>,
+}
+
+impl<'a> Supervisor<'a> {
+    pub fn new(
+        launch: &'a Launch,
+        signals: Signals,
+        jobs: Sender<Job>,
+        notify: &'a dyn Fn(Notice),
+    ) -> Self {
+        Self { launch, signals, jobs, notify, streams: BTreeMap::new(), exit: None, refusal: None }
+    }
+
+    /// Returns how the first process ended, and whether we were asked to end.
+    pub fn run(mut self) -> Result<(Exit, bool), Error> {
+        let (mut flushed, mut has_told, mut is_open) = (Instant::now(), false, true);
+        while is_open || self.exit.is_none() {
+            let mut watched = [self.signals.as_fd(), self.launch.socket.as_fd()]
+                .map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+            // With the socket closed only the first process's end is left, which may send us no signal.
+            let (watched, timeout) = if is_open {
+                (&mut watched[..], FLUSH_INTERVAL.as_millis() as u16)
+            } else {
+                (&mut watched[..1], 1)
+            };
+            poll(watched, timeout)
+                .or_else(|errno| if errno == Errno::EINTR { Ok(0) } else { Err(errno) })?;
+            is_open = is_open && self.receive_all()?;
+            self.watch_first_process()?;
+            let live: Vec<_> = self.streams.values().map(|stream| stream.pid).collect();
+            let first = [self.launch.pid];
+            self.signals
+                .pass_on(&self.launch.control, if self.exit.is_none() { &first } else { &live });
+            if flushed.elapsed() >= FLUSH_INTERVAL {
+                flushed = Instant::now();
+                self.sweep();
+                if self.exit.is_some()
+                    && !live.is_empty()
+                    && !std::mem::replace(&mut has_told, true)
+                {
+                    (self.notify)(Notice::WaitingFor(
+                        &live.iter().map(|pid| pid.as_raw()).collect::<Vec<_>>(),
+                    ));
+                }
+            }
+        }
+        self.streams
+            .keys()
+            .copied()
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|process| self.close(process));
+        match (self.refusal, self.exit) {
+            (None, Some(exit)) => Ok((exit, self.signals.wants_end)),
+            (refusal, _) => Err(Error::Refused {
+                program: self.launch.program.clone(),
+                refusal: refusal.unwrap_or(Refusal::Errno(libc::ECHILD)),
+            }),
+        }
+    }
+
+    fn send(&self, job: Job) {
+        // If the writer has panicked, joining it says so.
+        let _ = self.jobs.send(job);
+    }
+
+    /// Notes its end, and stops with it, so that a shell gets its terminal back.
+    fn watch_first_process(&mut self) -> Result<(), Error> {
+        let mut status = 0;
+        // SAFETY: the kernel writes one integer. nix's own call cannot report a real-time signal.
+        if self.exit.is_some()
+            || Errno::result(unsafe {
+                libc::waitpid(
+                    self.launch.pid.as_raw(),
+                    &raw mut status,
+                    libc::WNOHANG | libc::WUNTRACED,
+                )
+            })? == 0
+        {
+            return Ok(());
+        }
+        if libc::WIFEXITED(status) {
+            self.exit = Some(Exit::Code(libc::WEXITSTATUS(status) as u8));
+        } else if libc::WIFSIGNALED(status) {
+            self.exit = Some(Exit::Signal(libc::WTERMSIG(status) as u8));
+        } else if self.signals.stands_in
+            && (libc::WSTOPSIG(status) != libc::SIGSTOP || self.signals.wants_stop)
+        {
+            raise(Signal::SIGSTOP)?;
+        }
+        Ok(())
+    }
+
+    /// Empties every ring, and closes those of processes that were killed.
+    fn sweep(&mut self) {
+        for (process, pid) in
+            self.streams.iter().map(|(&process, stream)| (process, stream.pid)).collect::<Vec<_>>()
+        {
+            // What it sent before it died must come first, so its end waits for an empty socket.
+            let is_gone = kill(pid, None) == Err(Errno::ESRCH) && self.receive_all().is_ok();
+            if is_gone { self.close(process) } else { self.drain(process) }
+        }
+        self.send(Job::Flush);
+    }
+
+    /// Returns whether any recorded process is left.
+    fn receive_all(&mut self) -> Result<bool, Error> {
+        let (mut bytes, mut space) = ([0; LONGEST_MESSAGE], nix::cmsg_space!(i32, UnixCredentials));
+        // A process that keeps us busy must not hold up the flushes.
+        for _ in 0..256 {
+            let (mut parts, flags) = (
+                [IoSliceMut::new(&mut bytes)],
+                MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_CMSG_CLOEXEC,
+            );
+            let received = match recvmsg::<()>(
+                self.launch.socket.as_raw_fd(),
+                &mut parts,
+                Some(&mut space),
+                flags,
+            ) {
+                Err(Errno::EAGAIN | Errno::EINTR) => break,
+                other => other?,
+            };
+            let (length, mut file, mut pid) = (received.bytes, None, self.launch.pid);
+            for attached in received.cmsgs().into_iter().flatten() {
+                match attached {
+                    // SAFETY: the descriptor has just been made for us.
+                    ControlMessageOwned::ScmRights(fds) => {
+                        file = fds.first().map(|&fd| unsafe { File::from_raw_fd(fd) })
+                    }
+                    ControlMessageOwned::ScmCredentials(sender) => {
+                        pid = Pid::from_raw(sender.pid())
+                    }
+                    _ => {}
+                }
+            }
+            match wire::decode(&bytes[..length]) {
+                _ if length == 0 => return Ok(false),
+                Ok((message, _)) => self.handle(message, file, pid),
+                Err(error) => {
+                    self.give_up(format!("process id {pid} sent a garbled message: {error}"))
+                }
+            }
+        }
+        Ok(true)
+    }
+
+    fn handle(&mut self, message: Message, file: Option<File>, pid: Pid) {
+        match (message, file) {
+            (Message::Hello(process), Some(file)) => {
+                self.drain(process);
+                match RingView::open(&file) {
+                    Ok(ring) => {
+                        _ = self.streams.insert(
+                            process,
+                            Stream { pid, ring: Arc::new(ring), unfinished: Vec::new() },
+                        )
+                    }
+                    Err(error) => self
+                        .give_up(format!("the log of process {process} cannot be read: {error}")),
+                }
+            }
+            (Message::File { id, path, whole, waiter }, Some(file)) => {
+                let waiter = waiter
+                    .and_then(|process| self.streams.get(&process))
+                    .map(|stream| Arc::clone(&stream.ring));
+                self.send(Job::File(MappedFile { id, file, path: path.into(), whole, waiter }));
+            }
+            (Message::Hello(_) | Message::File { .. }, None) => {
+                self.give_up("the recorder has run out of descriptors; raise `ulimit -n`".into())
+            }
+            (Message::Filling(process), _) => self.drain(process),
+            (Message::Done(process), _) => self.close(process),
+            (Message::Refused(refusal), _) if pid == self.launch.pid => {
+                self.refusal = Some(refusal)
+            }
+            (Message::Refused(refusal), _) => {
+                self.give_up(format!("process id {pid} could not load its program: {refusal:?}"))
+            }
+            (Message::Failed(why), _) => {
+                self.send(Job::Lost(format!("the engine failed in process id {pid}: {why}")))
+            }
+        }
+    }
+
+    fn give_up(&mut self, why: String) {
+        self.launch.control.abandoned.store(true, Relaxed);
+        self.send(Job::Lost(why));
+    }
+
+    fn close(&mut self, process: u32) {
+        self.drain(process);
+        if self.streams.remove(&process).is_some() {
+            self.send(Job::Close(process));
+        }
+    }
+
+    fn drain(&mut self, process: u32) {
+        let Some(Stream { ring, unfinished, .. }) = self.streams.get_mut(&process) else { return };
+        ring.read(unfinished);
+        let (mut rest, mut events, mut jobs) =
+            (&unfinished[..], Vec::with_capacity(unfinished.len()), Vec::new());
+        while let Some((kind, contents)) = take_record(&mut rest) {
+            if kind == EVENT {
+                events.extend_from_slice(contents);
+            } else if let Some((id, rest)) = contents.split_first_chunk() {
+                let id = ObjectId(u128::from_le_bytes(*id));
+                jobs.push(if kind == BLOB {
+                    Job::Blob(id, rest.into())
+                } else {
+                    Job::Need(id, rest.try_into().map_or(0, u64::from_le_bytes))
+                });
+            }
+        }
+        unfinished.drain(..unfinished.len() - rest.len());
+        // Pages go first, so that no event on the disk lacks its own.
+        jobs.extend((!events.is_empty()).then_some(Job::Events(process, events)));
+        jobs.into_iter().for_each(|job| self.send(job));
+    }
+}

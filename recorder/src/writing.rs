@@ -1,0 +1,195 @@
+//! The thread that reads mapped files, compresses and writes, off the program's path.
+
+use std::collections::HashMap;
+use std::fs::{File, Metadata};
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+use crossbeam::channel::Receiver;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use pinball_format::event::{ObjectId, Topic};
+use pinball_format::{WriteError, Writer};
+use pinball_link::{Control, PIECE};
+
+use crate::shared::RingView;
+use crate::{Notice, elf};
+
+/// A job holds at most a ring's worth, so this bounds the memory in between.
+pub const QUEUE_LENGTH: usize = 32;
+/// We warn when the disk would be full within this many seconds, at the rate so far.
+const WARNING_SECONDS: u64 = 600;
+/// Until then the rate is mostly that of storing libraries.
+const SETTLING_SECONDS: u64 = 3;
+
+pub struct MappedFile {
+    pub id: ObjectId,
+    pub file: File,
+    pub path: Vec<u8>,
+    pub whole: bool,
+    /// The ring of a process that waits until the file has been read.
+    pub waiter: Option<Arc<RingView>>,
+}
+
+pub enum Job {
+    Events(u32, Vec<u8>),
+    Close(u32),
+    Blob(ObjectId, Vec<u8>),
+    File(MappedFile),
+    /// A piece of a file has been used.
+    Need(ObjectId, u64),
+    Lost(String),
+    Flush,
+}
+
+/// A file of which more may be needed.
+struct Source {
+    file: File,
+    path: Vec<u8>,
+    first_seen: Metadata,
+}
+
+struct Writing {
+    writer: Writer,
+    /// `None` for a file that has been stored whole.
+    sources: HashMap<ObjectId, Option<Source>>,
+    /// Pieces that were asked for before their file came.
+    early_needs: HashMap<ObjectId, Vec<u64>>,
+}
+
+/// Does jobs until there are no more. After a failure the programs run on unlogged.
+pub fn run(
+    writer: Writer,
+    jobs: &Receiver<Job>,
+    control: &Control,
+    notify: &dyn Fn(Notice),
+) -> Writer {
+    let mut writing = Writing { writer, sources: HashMap::new(), early_needs: HashMap::new() };
+    let (start, mut settled, mut has_warned, mut has_failed) = (Instant::now(), None, false, false);
+    for job in jobs {
+        let is_flush = matches!(job, Job::Flush);
+        if let (Err(error), false) = (writing.handle(job), has_failed) {
+            has_failed = true;
+            control.abandoned.store(true, Relaxed);
+            notify(Notice::WritingFailed(&error));
+        }
+        if is_flush && !has_warned && !has_failed {
+            let (since, before) =
+                *settled.get_or_insert((Instant::now(), writing.writer.bytes_written()));
+            let rate = (writing.writer.bytes_written() - before) / since.elapsed().as_secs().max(1);
+            let left = writing.writer.free_space().and_then(|free| free.checked_div(rate));
+            if let Some(seconds) = left.filter(|&left| {
+                left < WARNING_SECONDS && start.elapsed().as_secs() >= SETTLING_SECONDS
+            }) {
+                has_warned = true;
+                notify(Notice::SpaceRunningOut(seconds));
+            }
+        }
+    }
+    writing.writer
+}
+
+impl Writing {
+    fn handle(&mut self, job: Job) -> Result<(), WriteError> {
+        match job {
+            Job::Events(stream, events) => self.writer.append_events(stream, &events),
+            Job::Close(stream) => self.writer.close_stream(stream),
+            Job::Blob(id, bytes) => self.writer.store_piece(id, 0, &bytes),
+            Job::File(file) => {
+                let waiter = file.waiter.clone();
+                let stored = self.add_file(file);
+                waiter.inspect(|ring| ring.acknowledge());
+                stored
+            }
+            Job::Need(id, offset) if self.sources.contains_key(&id) => {
+                self.store(id, offset..offset.saturating_add(1))
+            }
+            Job::Need(id, offset) => {
+                self.early_needs.entry(id).or_default().push(offset);
+                Ok(())
+            }
+            Job::Lost(why) => {
+                self.writer.note(Topic::Lost, &why);
+                Ok(())
+            }
+            Job::Flush => self.writer.flush(),
+        }
+    }
+
+    fn add_file(
+        &mut self,
+        MappedFile { id, file, path, whole, .. }: MappedFile,
+    ) -> Result<(), WriteError> {
+        let mut wanted = Vec::new();
+        if !self.sources.contains_key(&id) {
+            let first_seen = match file.metadata() {
+                Ok(metadata) => metadata,
+                Err(error) => return self.handle(unreadable(&path, &error)),
+            };
+            self.writer.describe_object(id, &path, first_seen.len())?;
+            if !whole {
+                wanted.extend(elf::tables(&file, first_seen.len()).unwrap_or_default());
+                wanted.extend(
+                    self.early_needs
+                        .remove(&id)
+                        .into_iter()
+                        .flatten()
+                        .map(|offset| offset..offset.saturating_add(1)),
+                );
+                self.make_room_for_descriptors();
+            }
+            self.sources.insert(id, Some(Source { file, path, first_seen }));
+        }
+        wanted.into_iter().try_for_each(|range| self.store(id, range))?;
+        if whole {
+            self.store(id, 0..u64::MAX)?;
+            self.sources.insert(id, None);
+        }
+        Ok(())
+    }
+
+    /// Each file that is stored in part stays open.
+    fn make_room_for_descriptors(&self) {
+        if let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE)
+            && self.sources.len() as u64 > soft / 2
+        {
+            // If it fails, the supervisor says so when the descriptors run out.
+            let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
+        }
+    }
+
+    /// Stores the pieces of a file that hold `range`.
+    fn store(&mut self, id: ObjectId, range: Range<u64>) -> Result<(), WriteError> {
+        let Some(Some(Source { file, path, first_seen })) = self.sources.get(&id) else {
+            return Ok(());
+        };
+        let (size, mut piece) = (first_seen.len(), Vec::new());
+        for offset in (range.start / PIECE * PIECE..range.end.min(size)).step_by(PIECE as usize) {
+            if self.writer.has_piece(id, offset) {
+                continue;
+            }
+            piece.resize(PIECE.min(size - offset) as usize, 0);
+            let version = |it: &Metadata| (it.len(), it.mtime(), it.mtime_nsec());
+            match file.read_exact_at(&mut piece, offset).and_then(|()| file.metadata()) {
+                Ok(now) if version(&now) == version(first_seen) => {
+                    self.writer.store_piece(id, offset, &piece)?
+                }
+                Ok(_) => {
+                    return self.handle(unreadable(
+                        path,
+                        &io::Error::other("it was changed while it was mapped"),
+                    ));
+                }
+                Err(error) => return self.handle(unreadable(path, &error)),
+            }
+        }
+        Ok(())
+    }
+}
+
+fn unreadable(path: &[u8], error: &io::Error) -> Job {
+    Job::Lost(format!("{} could not be stored: {error}", String::from_utf8_lossy(path)))
+}

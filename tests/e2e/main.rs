@@ -1,0 +1,4 @@
+//! End-to-end tests, told through the real binary.
+
+mod guests;
+mod support;
