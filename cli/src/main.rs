@@ -39,6 +39,7 @@ enum Command {
     Bbv(commands::bbv::Args),
     Simpoint(commands::simpoint::Args),
     Combine(commands::combine::Args),
+    Trace(commands::trace::Args),
     Completions(commands::completions::Args),
     Man(commands::man::Args),
 }
@@ -55,6 +56,7 @@ fn run(command: Command) -> Result<ExitCode, Failure> {
         Command::Bbv(args) => commands::bbv::run(args),
         Command::Simpoint(args) => commands::simpoint::run(args),
         Command::Combine(args) => commands::combine::run(args),
+        Command::Trace(args) => commands::trace::run(args),
         Command::Completions(args) => commands::completions::run(args),
         Command::Man(args) => commands::man::run(args),
     }

@@ -3,6 +3,10 @@
 mod bzip2_stream;
 pub mod champsim;
 mod pool;
+mod records;
+mod simulator;
 mod sink;
+mod text;
 
+pub use self::records::{Filter, Format, Written, write};
 pub use self::sink::{Compression, Sink};

@@ -11,4 +11,5 @@ pub mod record;
 pub mod replay;
 pub mod simpoint;
 pub mod slice;
+pub mod trace;
 pub mod verify;

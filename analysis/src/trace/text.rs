@@ -1,0 +1,144 @@
+//! The tool that writes accesses or instructions as lines of tab-separated text.
+
+use iced_x86::{Formatter, Instruction, IntelFormatter};
+use pinball_format::text::escape;
+use pinball_replayer::tool::{Block, Code, Guest, Tool, Wants};
+use pinball_replayer::{Error, Session};
+
+use super::records::{Filter, Format, Output, Written, keep};
+
+struct Lines<'a> {
+    is_memory: bool,
+    filter: &'a Filter,
+    output: Output<'a>,
+    formatter: IntelFormatter,
+    /// By code and instruction: the part of a line that never changes, unless it is filtered out.
+    texts: Vec<Vec<Option<String>>>,
+    written: Written,
+}
+
+pub(super) fn write<'a>(
+    session: &mut Session,
+    until: Option<u64>,
+    format: Format,
+    filter: &'a Filter,
+    mut output: Output<'a>,
+) -> Result<Written, Error> {
+    let is_memory = format == Format::Memory;
+    let columns = if is_memory { "address\tsize\tkind" } else { "image\tsymbol\tcode" };
+    output.buffer.extend(format!("# count\tthread\tinstruction\t{columns}\n").bytes());
+    let (formatter, texts, written) = (formatter(), Vec::new(), Written::default());
+    let mut tool = Lines { is_memory, filter, output, formatter, texts, written };
+    session.run_tool(&mut tool, until)?;
+    tool.output.finish()?;
+    Ok(tool.written)
+}
+
+/// Intel syntax, with numbers as in the rest of our output.
+pub fn formatter() -> IntelFormatter {
+    let mut formatter = IntelFormatter::new();
+    let options = formatter.options_mut();
+    options.set_hex_prefix("0x");
+    options.set_hex_suffix("");
+    options.set_uppercase_hex(false);
+    options.set_branch_leading_zeros(false);
+    options.set_show_branch_size(false);
+    options.set_space_after_operand_separator(true);
+    formatter
+}
+
+fn name(guest: &Guest, address: u64) -> Option<String> {
+    let symbol = guest.symbol(address)?;
+    let unnamed = symbol.function().strip_prefix(symbol.image());
+    if let Some(start) =
+        unnamed.and_then(|it| u64::from_str_radix(it.strip_prefix("+0x")?, 16).ok())
+    {
+        return Some(format!(
+            "{}+{:#x}",
+            escape(symbol.image()),
+            start.wrapping_add(symbol.offset())
+        ));
+    }
+    Some(match symbol.offset() {
+        0 => escape(symbol.function()),
+        offset => format!("{}+{offset:#x}", escape(symbol.function())),
+    })
+}
+
+#[inline]
+fn push_decimal(out: &mut Vec<u8>, number: u64) {
+    out.extend_from_slice(itoa::Buffer::new().format(number).as_bytes());
+    out.push(b'\t');
+}
+
+/// `write!` would take most of a memory trace's time.
+#[inline]
+fn push_hex(out: &mut Vec<u8>, number: u64) {
+    let digit = |place: u32| b"0123456789abcdef"[(number >> (4 * place)) as usize & 15];
+    out.extend((0..=(number | 1).ilog2() / 4).rev().map(digit));
+    out.push(b'\t');
+}
+
+impl Lines<'_> {
+    fn describe(&mut self, instruction: &Instruction, guest: &Guest) -> Option<String> {
+        let ip = instruction.ip();
+        if !self.filter.admits_code(guest, ip) {
+            return None;
+        } else if self.is_memory {
+            return Some(format!("{ip:#x}\t0x"));
+        }
+        let image = guest.symbol(ip).map_or("?".into(), |symbol| escape(symbol.image()));
+        let mut text = format!("{ip:#x}\t{image}\t{}\t", name(guest, ip).unwrap_or("?".into()));
+        self.formatter.format(instruction, &mut text);
+        if let Some(target) = name(guest, instruction.near_branch_target()) {
+            text += &format!(" <{target}>");
+        }
+        self.filter.admits_bytes(ip, 1).then(|| text + "\n")
+    }
+
+    /// Begins the line of one of the block's instructions, if it is to have one.
+    #[inline]
+    fn begin(&mut self, block: &Block, index: usize) -> bool {
+        let Some(text) = &self.texts[block.id][index] else { return false };
+        self.output.drain_if_full(block.count);
+        push_decimal(&mut self.output.buffer, block.count + index as u64);
+        push_decimal(&mut self.output.buffer, block.thread.into());
+        self.output.buffer.extend_from_slice(text.as_bytes());
+        self.written.records += 1;
+        true
+    }
+}
+
+impl Tool for Lines<'_> {
+    fn wants(&self) -> Wants {
+        if self.is_memory { Wants::default().accesses() } else { Wants::default().blocks() }
+    }
+
+    fn code(&mut self, code: &Code, guest: &Guest) {
+        let texts = code.instructions.iter().map(|it| self.describe(it, guest)).collect();
+        keep(&mut self.texts, code.id, texts);
+    }
+
+    fn block(&mut self, block: &Block) {
+        if self.filter.thread.is_some_and(|thread| thread != block.thread) {
+            self.written.left_out += block.instructions.len() as u64;
+        } else if self.is_memory {
+            for access in block.accesses() {
+                if self.filter.admits_bytes(access.address, access.size.into())
+                    && self.begin(block, access.instruction)
+                {
+                    let out = &mut self.output.buffer;
+                    push_hex(out, access.address);
+                    push_decimal(out, access.size.into());
+                    out.extend_from_slice(if access.is_write { b"W\n" } else { b"R\n" });
+                }
+            }
+        } else {
+            (0..block.instructions.len()).for_each(|index| _ = self.begin(block, index));
+        }
+    }
+
+    fn is_done(&self) -> bool {
+        self.output.failure.is_some()
+    }
+}

@@ -1,0 +1,139 @@
+//! `pinball trace`
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use pinball_analysis::bbv::has_thread;
+use pinball_analysis::trace::{self, Compression, Filter, Sink};
+use pinball_format::units::show_count;
+use pinball_replayer::{Error, Point, Session};
+
+use super::slice::positive_count;
+use crate::failure::Failure;
+use crate::progress;
+
+/// Write a trace of instructions or memory accesses, as text or for ChampSim
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  pinball trace run --format champsim --start 30M --length 100M -o run.champsim.xz
+  pinball trace run --format memory --function main -o -")]
+pub struct Args {
+    /// The pinball
+    dir: PathBuf,
+    /// What to write
+    #[arg(long, ignore_case = true)]
+    format: Format,
+    /// Begin at a COUNT, or just before SYMBOL[:N] or 0xADDRESS[:N] runs for the Nth time
+    #[arg(long, value_name = "POINT")]
+    start: Option<Point>,
+    /// Stop after this many instructions of the process [default: at its end]
+    #[arg(long, value_name = "COUNT", value_parser = positive_count)]
+    length: Option<u64>,
+    /// Only this thread [default: all; for champsim, the one that runs first]
+    #[arg(long, value_name = "N")]
+    thread: Option<u32>,
+    /// The process to trace [default: the first]
+    #[arg(long, value_name = "N")]
+    process: Option<u32>,
+    /// Only instructions of this file, such as libc.so.6; may be repeated
+    #[arg(long, value_name = "NAME")]
+    image: Vec<String>,
+    /// Only this function's own instructions; may be repeated
+    #[arg(long, value_name = "NAME")]
+    function: Vec<String>,
+    /// Only data (for memory) or instructions from 0xLOW up to, but not at, 0xHIGH
+    #[arg(long, value_name = "LOW-HIGH", value_parser = address_range)]
+    range: Option<Range<u64>>,
+    /// The file to write, compressed if it ends in .xz, .gz, .bz2 or .zst; - for stdout
+    #[arg(short, long, value_name = "FILE")]
+    output: PathBuf,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Format {
+    /// One thread's records for the ChampSim simulator
+    Champsim,
+    /// A line for each read and write
+    Memory,
+    /// A line for each instruction, disassembled
+    Instructions,
+}
+
+fn address_range(text: &str) -> Result<Range<u64>, &'static str> {
+    let address = |text: &str| match text.parse() {
+        Ok(Point::Address { address, nth: 1 }) => Some(address),
+        _ => None,
+    };
+    let range = text.split_once('-').and_then(|(low, high)| Some(address(low)?..address(high)?));
+    range.filter(|it| !it.is_empty()).ok_or("not a rising range; write it as 0x401000-0x402000")
+}
+
+fn create(output: &Path) -> io::Result<Sink> {
+    if output == "-" {
+        return Sink::new(io::stdout(), Compression::None);
+    }
+    Sink::new(File::create(output)?, Compression::of(output))
+}
+
+pub fn run(args: Args) -> Result<ExitCode, Failure> {
+    let Args { format, thread, output, .. } = args;
+    let recording = super::replay::open(&args.dir, false)?;
+    let process = args.process.unwrap_or(recording.first_process());
+    let mut session = Session::open(&recording, process)?;
+    if let Some(thread) = thread
+        && !has_thread(&recording, process, thread)?
+    {
+        return Err(Failure::usage(format!(
+            "no thread {thread} runs in process {process}; `pinball profile --view threads` lists them"
+        )));
+    }
+    if let Some(point) = &args.start {
+        session.run_to_point(point, &mut ())?;
+    }
+    let start = session.position().map_or(0, |halt| halt.count);
+    let until = args.length.map(|length| start.saturating_add(length));
+    let end = recording.pinball().manifest().process(process).map_or(0, |it| it.instructions);
+    let format = match format {
+        Format::Champsim => trace::Format::Champsim,
+        Format::Memory => trace::Format::Memory,
+        Format::Instructions => trace::Format::Instructions,
+    };
+    let is_champsim = format == trace::Format::Champsim;
+    if let Some(warning) = Compression::of(&output).champsim_warning().filter(|_| is_champsim) {
+        eprintln!("pinball: warning: {warning}");
+    }
+    let unwritable = |error: io::Error| match error.kind() {
+        io::ErrorKind::BrokenPipe => error.into(),
+        _ => Failure::usage(format!(
+            "cannot write {}: {error}; choose another with -o",
+            output.display()
+        )),
+    };
+    let mut sink = create(&output).map_err(unwritable)?;
+    let filter =
+        Filter { thread, images: args.image, functions: args.function, addresses: args.range };
+    let bar = progress::bar("trace", until.map_or(end, |it| it.min(end)).saturating_sub(start));
+    let mut advance = |count: u64| bar.set_position(count.saturating_sub(start));
+    let written = match trace::write(&mut session, until, format, &filter, &mut sink, &mut advance)
+    {
+        Err(Error::Output(error)) => return Err(unwritable(error)),
+        other => other?,
+    };
+    sink.finish().map_err(unwritable)?;
+    drop(bar);
+    if written.records == 0 {
+        eprintln!(
+            "pinball: warning: the trace is empty; widen the filters, with the names that \
+             `pinball profile --view hotspots` lists"
+        );
+    } else if written.left_out > 0 && thread.is_none() {
+        eprintln!(
+            "pinball: warning: {} instructions of other threads are left out; choose with --thread",
+            show_count(written.left_out)
+        );
+    }
+    Ok(ExitCode::SUCCESS)
+}
