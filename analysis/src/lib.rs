@@ -9,6 +9,7 @@ mod input;
 pub mod models;
 pub mod pages;
 pub mod pinplay;
+pub mod pinpoints;
 pub mod profile;
 mod random;
 pub mod regions;

@@ -1,21 +1,29 @@
 //! `pinpoints.json`: what `pinball pinpoints` did, and the regions that it made.
 
 use std::path::Path;
-use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
 
 use crate::InputError;
 use crate::input::read_text;
+use crate::models::Estimate;
 
 pub const FILE_NAME: &str = "pinpoints.json";
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Summary {
     pub exit: Option<Exit>,
+    /// The process that the regions are from, and its instructions.
+    #[serde(default)]
+    pub process: Option<u32>,
     pub instructions: u64,
     pub phases: Vec<Phase>,
     pub regions: Vec<Region>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub check: Option<Estimate>,
+    /// Such as which process was taken, or what a serial schedule hides.
+    #[serde(default)]
+    pub warnings: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -64,10 +72,17 @@ impl Summary {
             .map_err(|error| InputError::whole(&file, format!("{error}; {remedy}")))
     }
 
-    /// Replaces the summary in one step, so that a job that is killed leaves the old one.
-    pub fn write(&self, dir: &Path) -> io::Result<()> {
-        let draft = dir.join(format!("{FILE_NAME}.new"));
-        fs::write(&draft, serde_json::to_string_pretty(self)? + "\n")?;
-        fs::rename(draft, dir.join(FILE_NAME))
+    pub fn failure(&self) -> Option<&Phase> {
+        self.phases.iter().find(|phase| phase.status == Status::Failed)
+    }
+}
+
+impl Status {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Passed => "passed",
+            Self::Failed => "failed",
+            Self::Skipped => "skipped",
+        }
     }
 }

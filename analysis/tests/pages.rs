@@ -42,7 +42,11 @@ fn the_report_shows_regions_and_keeps_a_guests_text_as_text() {
         weight,
         trace: None,
     };
+    let misses = |cache| Misses { instructions: 1000, cache, branch: 0 };
     let summary = Summary {
+        process: Some(0),
+        warnings: vec![MARKUP.into()],
+        check: estimate(&[misses(10), misses(30)], &[(1.0, misses(21))], 0),
         exit: Some(Exit::Code(1)),
         instructions: 5_000_000,
         phases: vec![Phase {
@@ -52,15 +56,12 @@ fn the_report_shows_regions_and_keeps_a_guests_text_as_text() {
         }],
         regions: [(1, 100_000, 0.2), (2, 1_600_000, 0.6), (3, 4_600_000, 0.2)].map(region).into(),
     };
-    let misses = |cache| Misses { instructions: 1000, cache, branch: 0 };
-    let estimate = estimate(&[misses(10), misses(30)], &[(1.0, misses(21))], 0);
     let report = Report {
         command: MARKUP,
         summary: &summary,
         slice_size: 1000,
         labels: &labels,
-        estimate: estimate.as_ref(),
-        notes: &[MARKUP.into()],
+        first_count: 0,
         simulator_command: Some(MARKUP),
     };
     let page = keep("report.html", |out| report.write(out));

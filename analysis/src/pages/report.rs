@@ -6,7 +6,7 @@ use pinball_format::units::show_count;
 
 use super::text;
 use crate::models::{Comparison, Estimate};
-use crate::summary::{Exit, Phase, Status, Summary};
+use crate::summary::{Exit, Phase, Summary};
 
 /// A longer run is drawn with several slices to a column.
 const COLUMNS: usize = 1000;
@@ -16,12 +16,11 @@ pub struct Report<'a> {
     /// The recorded command line.
     pub command: &'a str,
     pub summary: &'a Summary,
+    /// Where the first slice begins.
+    pub first_count: u64,
     pub slice_size: u64,
     /// The cluster of each slice; empty if the clustering did not run.
     pub labels: &'a [usize],
-    pub estimate: Option<&'a Estimate>,
-    /// Warnings, such as which process was taken, or what a serial schedule hides.
-    pub notes: &'a [String],
     pub simulator_command: Option<&'a str>,
 }
 
@@ -33,7 +32,7 @@ impl Report<'_> {
             self.write_timeline(out)?;
             self.write_regions(out)?;
         }
-        if let Some(estimate) = self.estimate {
+        if let Some(estimate) = &self.summary.check {
             write_estimate(out, estimate)?;
         }
         if let Some(command) = self.simulator_command {
@@ -44,7 +43,7 @@ impl Report<'_> {
     }
 
     fn write_overview(&self, out: &mut impl Write) -> io::Result<()> {
-        let Summary { exit, instructions, regions, .. } = self.summary;
+        let Summary { exit, instructions, regions, warnings, .. } = self.summary;
         let ending = match exit {
             Some(Exit::Code(code)) => format!("exited with status {code}"),
             Some(Exit::Signal(signal)) => format!("was killed by signal {signal}"),
@@ -61,7 +60,7 @@ impl Report<'_> {
             regions.len(),
             100.0 * kept as f64 / (*instructions).max(1) as f64
         )?;
-        self.notes.iter().try_for_each(|note| writeln!(out, "<p class=\"note\">{}</p>", text(note)))
+        warnings.iter().try_for_each(|note| writeln!(out, "<p class=\"note\">{}</p>", text(note)))
     }
 
     /// A lane for each cluster, filled where the run is in it.
@@ -129,7 +128,7 @@ impl Report<'_> {
 
     /// The slice at a count, and its cluster.
     fn place(&self, count: u64) -> Option<(usize, usize)> {
-        let slice = count.checked_div(self.slice_size)? as usize;
+        let slice = count.checked_sub(self.first_count)?.checked_div(self.slice_size)? as usize;
         Some((slice, *self.labels.get(slice)?))
     }
 
@@ -175,11 +174,7 @@ fn write_estimate(out: &mut impl Write, estimate: &Estimate) -> io::Result<()> {
 fn write_phases(out: &mut impl Write, phases: &[Phase]) -> io::Result<()> {
     writeln!(out, "<h2>Steps</h2>\n<table>")?;
     for phase in phases {
-        let status = match phase.status {
-            Status::Passed => "passed",
-            Status::Failed => "failed",
-            Status::Skipped => "skipped",
-        };
+        let status = phase.status.name();
         let (name, reason) = (text(&phase.name), text(phase.reason.as_deref().unwrap_or("")));
         writeln!(
             out,

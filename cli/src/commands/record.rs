@@ -2,15 +2,19 @@
 
 use std::ffi::OsString;
 use std::io::{self, IsTerminal, Write};
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use pinball_format::event::Topic;
 use pinball_format::text::escape;
 use pinball_format::units::{parse_size, show_count};
-use pinball_format::{Compression, Exit, WriteOptions};
+use pinball_format::{Compression, Exit, WriteError, WriteOptions};
 use pinball_recorder::{Error, Level, Notice, Options, Recorded};
+use pinball_replayer::slice::{self, scratch_beside};
+use pinball_replayer::{Point, Recording};
 
+use super::slice::{positive_count, warn_if_short};
 use crate::failure::{Failure, RECORDING_FAILED};
 
 /// Run a program, and log all that it does into a pinball
@@ -43,6 +47,12 @@ pub struct Args {
     /// Record with one new chaos seed after another, at most RUNS times, and keep the first run that fails
     #[arg(long, value_name = "RUNS", value_parser = clap::value_parser!(u64).range(1..))]
     until_failure: Option<u64>,
+    /// Keep only the range of the first process from a COUNT, SYMBOL[:N] or 0xADDRESS[:N] on
+    #[arg(long, value_name = "POINT", conflicts_with = "until_failure")]
+    start: Option<Point>,
+    /// Keep only this many instructions
+    #[arg(long, value_name = "COUNT", value_parser = positive_count, conflicts_with = "until_failure")]
+    length: Option<u64>,
     /// Store large programs and libraries whole, not only what is used of them and their symbols
     #[arg(long)]
     whole_files: bool,
@@ -86,6 +96,9 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
         whole_files: args.whole_files,
         stands_in: true,
     };
+    if args.start.is_some() || args.length.is_some() {
+        return record_range(&args, &dir, &options);
+    }
     let recorded = match args.until_failure {
         None => {
             pinball_recorder::record(&args.command, &dir, &options, &|notice| hear(&notice, true))?
@@ -97,6 +110,57 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
     };
     conclude(&recorded)?;
     Ok(recorded.exit.status().into())
+}
+
+/// Records all of the run beside `dir`, and cuts the range from that.
+fn record_range(args: &Args, dir: &Path, options: &Options) -> Result<ExitCode, Failure> {
+    let failed = |why: &dyn std::fmt::Display| Failure::new(RECORDING_FAILED, why);
+    if dir.exists() && !args.force {
+        return Err(failed(&WriteError::Exists { dir: dir.into() }));
+    }
+    let scratch = scratch_beside(dir).map_err(|error| failed(&error))?;
+    let whole = scratch.path().join(dir.file_name().unwrap_or("whole".as_ref()));
+    let Recorded { path, exit, .. } =
+        pinball_recorder::record(&args.command, &whole, options, &|notice| hear(&notice, true))?;
+    // The recorder has filled in any `%p`.
+    let dir = path.file_name().map_or(dir.into(), |name| dir.with_file_name(name));
+    let range =
+        (args.start.as_ref().unwrap_or(&Point::Count(0)), args.length.unwrap_or(u64::MAX), 0);
+    let options = slice::Options { origin: "record", fat: false, write: options.write };
+    let region = Recording::open(&path, true)
+        .map_err(Into::into)
+        .and_then(|whole| slice::slice(&whole, 0, range, &dir, options))
+        .map_err(|why| failed(&format!("the program {exit}, but there is no region: {why}")))?;
+    if let Some(problem) = region.shortcomings().first() {
+        return Err(failed(problem));
+    }
+    warn_if_short(&region, args.length.unwrap_or(0));
+    Ok(exit.status().into())
+}
+
+/// Records for another command, over any pinball in `dir`. With `keeps_stdout`, the program's stdout
+/// goes to stderr.
+pub fn for_tool(
+    command: &[OsString],
+    level: Level,
+    dir: &Path,
+    keeps_stdout: bool,
+) -> Result<(), String> {
+    let write = WriteOptions { force: true, ..WriteOptions::default() };
+    let options = Options { write, level, stands_in: true, ..Options::default() };
+    let kept = keeps_stdout.then(|| io::stdout().as_fd().try_clone_to_owned().ok()).flatten();
+    let redirect = |to: std::os::fd::BorrowedFd| {
+        nix::unistd::dup2_stdout(to).map_err(|error| format!("cannot redirect stdout: {error}"))
+    };
+    kept.iter().try_for_each(|_| redirect(io::stderr().as_fd()))?;
+    let recorded = pinball_recorder::record(command, dir, &options, &|notice| hear(&notice, false));
+    kept.iter().try_for_each(|stdout| redirect(stdout.as_fd()))?;
+    let Recorded { manifest, was_interrupted, .. } = recorded.map_err(|error| error.to_string())?;
+    if was_interrupted {
+        return Err("it was interrupted; run the same command again".into());
+    }
+    let problem = manifest.map_err(|error| error.to_string())?.shortcomings().into_iter().next();
+    problem.map_or(Ok(()), |problem| Err(problem.to_string()))
 }
 
 fn hunt(

@@ -36,7 +36,7 @@ pub fn cluster_count() -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(1..=K_LIMIT as u64)
 }
 
-fn share(text: &str) -> Result<f64, &'static str> {
+pub fn share(text: &str) -> Result<f64, &'static str> {
     let share = match text.strip_suffix('%') {
         Some(percent) => percent.parse().map(|percent: f64| percent / 100.0),
         None => text.parse(),

@@ -62,7 +62,7 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
     let recording = open_any(&args.dir)?;
     let process = args.process.unwrap_or(recording.first_process());
     let write = WriteOptions { force: args.force, ..WriteOptions::default() };
-    let options = Options { fat: args.fat, write };
+    let options = Options { fat: args.fat, write, ..Options::default() };
     if let Some(file) = &args.regions {
         cut_all(Subject { recording: &recording, process }, file, &args, options)?;
     } else if let Some((start, length)) = args.start.as_ref().zip(args.length) {

@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use pinball_format::event::{Registers, Task};
-use pinball_format::{Manifest, WriteError, WriteOptions};
+use pinball_format::{Manifest, WriteOptions};
+use pinball_replayer::slice::scratch_beside;
 use pinball_replayer::{Recording, Session};
 
 use super::{ImportError, Log, Probe};
@@ -15,11 +16,7 @@ impl Log {
         dir: &Path,
         options: WriteOptions,
     ) -> Result<Manifest, ImportError> {
-        let beside =
-            dir.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."));
-        let scratch = tempfile::Builder::new().prefix(".pinball-").tempdir_in(beside);
-        let scratch = scratch
-            .map_err(|cause| WriteError::Create { dir: dir.into(), cause: cause.to_string() })?;
+        let scratch = scratch_beside(dir)?;
         let draft = scratch.path().join("draft");
         self.import(&draft, options, None)?;
         let failed = |error: pinball_replayer::Error| ImportError::Replay(error.to_string());

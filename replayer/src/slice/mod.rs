@@ -38,12 +38,27 @@ impl From<pinball_format::Problem> for SliceError {
 }
 
 /// How regions are written.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug)]
 pub struct Options {
+    /// The command to name as their maker.
+    pub origin: &'static str,
     /// Keep every page and whole files, not only what the region touches.
     pub fat: bool,
     /// As for any pinball.
     pub write: WriteOptions,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { origin: "slice", fat: false, write: WriteOptions::default() }
+    }
+}
+
+/// A directory for a pinball that `dir` will be made from, on the same disk. It goes when dropped.
+pub fn scratch_beside(dir: &Path) -> Result<tempfile::TempDir, WriteError> {
+    let parent = dir.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."));
+    let scratch = tempfile::Builder::new().prefix(".pinball-").tempdir_in(parent);
+    scratch.map_err(|cause| WriteError::Create { dir: dir.into(), cause: cause.kind().to_string() })
 }
 
 /// A region to cut, and where to.
@@ -113,7 +128,7 @@ impl Cutter {
 
     /// Takes `session` to the first count of `cut`, and leaves it there.
     pub fn cut(&mut self, session: &mut Session, cut: &Cut) -> Result<Manifest, SliceError> {
-        let header = header(session, cut.region)?;
+        let header = header(session, cut.region, self.options.origin)?;
         let mut writer = Writer::create(&cut.dir, header, self.options.write)?;
         match self.write(session, cut, &mut writer) {
             Ok(()) => Ok(writer.finish(None)?),
@@ -165,13 +180,13 @@ impl Cutter {
     }
 }
 
-fn header(session: &Session, region: Region) -> Result<Header, Error> {
+fn header(session: &Session, region: Region, origin: &str) -> Result<Header, Error> {
     let (recording, process) = (session.recording(), session.process());
     let mut header = recording.pinball().header().clone();
     if process != recording.first_process() {
         header.command.clone_from(&listed(recording, process)?.command);
     }
-    Ok(Header { region: Some(region), origin: "slice".into(), ..header })
+    Ok(Header { region: Some(region), origin: origin.into(), ..header })
 }
 
 /// A region that ends with its process takes in how the process ended.

@@ -1,0 +1,257 @@
+//! Region pinballs from llvm-exegesis snippets.
+//!
+//! The snippet becomes a program that sets up its memory and registers. That is recorded, and the
+//! set-up and the exit are sliced off.
+
+mod annotations;
+mod assemble;
+mod fault;
+mod program;
+mod registers;
+
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::ops::Range;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use pinball_format::event::{Event, Kind, PAGE, Task};
+use pinball_format::{Manifest, WriteOptions};
+use pinball_replayer::slice::{self, SliceError};
+use pinball_replayer::{Error, Goal, Halt, Listener, Observation, Point, Recording, Session};
+
+use self::annotations::{Annotations, Memory, overlaps, split_comment};
+use self::assemble::{Code, Wrong, assemble};
+use self::fault::Signal;
+pub use self::fault::{Fault, Place, annotations_for};
+use self::program::{EXIT, EXIT_INSTRUCTIONS, Layout};
+
+const MOST_SOURCE_BYTES: u64 = 16 << 20;
+const MOST_CODE_BYTES: u64 = 256 << 20;
+const MOST_MISSING_PAGES: usize = 1000;
+const RDI: usize = 7;
+const RIP: usize = 16;
+
+/// Why there is no pinball.
+#[derive(Debug, thiserror::Error)]
+pub enum SnippetError {
+    /// One line, with the cause and the remedy.
+    #[error("{}{}", .0.map_or(String::new(), |line| format!("line {line}: ")), .1)]
+    Wrong(Option<usize>, String),
+    #[error(transparent)]
+    Slice(#[from] SliceError),
+}
+
+impl From<Wrong> for SnippetError {
+    fn from((line, why): Wrong) -> Self {
+        Self::Wrong(line, why)
+    }
+}
+
+impl From<Error> for SnippetError {
+    fn from(error: Error) -> Self {
+        Self::Slice(error.into())
+    }
+}
+
+fn wrong<T>(why: impl ToString) -> Result<T, SnippetError> {
+    Err(SnippetError::Wrong(None, why.to_string()))
+}
+
+pub struct Options<'a> {
+    pub repeat: u64,
+    pub map_missing: bool,
+    /// `vm.mmap_min_addr`
+    pub lowest_address: u64,
+    pub write: WriteOptions,
+    /// Records a program into a directory, over any pinball that is there.
+    pub record: &'a dyn Fn(&Path, &Path) -> Result<(), String>,
+}
+
+pub struct Outcome {
+    pub manifest: Manifest,
+    /// The snippet's own that completed.
+    pub instructions: u64,
+    pub fault: Option<Fault>,
+    /// What `map_missing` mapped.
+    pub added: Vec<Range<u64>>,
+    pub warnings: Vec<String>,
+}
+
+/// Runs the snippet in `file`, and writes its pinball to `dir`, whether or not it faults.
+pub fn run(file: &Path, dir: &Path, options: &Options) -> Result<Outcome, SnippetError> {
+    let text = read(file).or_else(|error| wrong(format!("{error}; give an assembly file")))?;
+    let annotations = Annotations::parse(&text, options.lowest_address);
+    let annotations = annotations.map_err(|(line, why)| (Some(line), why))?;
+    let unknown = annotations.unknown.iter().map(|(line, why)| format!("line {line}: {why}"));
+    let mut warnings = Vec::from_iter(unknown);
+    let scratch = pinball_replayer::slice::scratch_beside(dir).map_err(SliceError::from)?;
+    let lines = Vec::from_iter(text.lines().map(|line| split_comment(line).0.trim()));
+    let code = assemble(&(lines.join("\n") + "\n"), scratch.path())?;
+    if code.bytes.is_empty() {
+        return wrong("it has no instruction; add one");
+    } else if (code.bytes.len() as u64).saturating_mul(options.repeat) > MOST_CODE_BYTES {
+        return wrong("its copies pass the limit of 256 MiB; lower --repeat");
+    }
+    let snippet = Snippet { lines, code, annotations, options, scratch: scratch.path() };
+    let (mut added, mut pages) = (Vec::new(), 0);
+    let run = loop {
+        let run = snippet.run_with(&added)?;
+        match run
+            .fault
+            .as_ref()
+            .and_then(|fault| fault.missing_page)
+            .filter(|_| options.map_missing)
+        {
+            Some(page) if pages < MOST_MISSING_PAGES => add_page(&mut added, page),
+            Some(_) => {
+                warnings.push(format!("--map-missing stops at its limit of {pages} pages"));
+                break run;
+            }
+            None => break run,
+        }
+        pages += 1;
+    };
+    // A region cannot be empty, so one that faults at once keeps the jump to the snippet.
+    let start = Point::Count(run.counts.start - u64::from(run.counts.is_empty()));
+    let instructions = run.counts.end - run.counts.start;
+    let options = slice::Options { fat: true, write: options.write, origin: "snippet" };
+    let manifest = slice::slice(&run.recording, 0, (&start, instructions.max(1), 0), dir, options)?;
+    Ok(Outcome { manifest, instructions, fault: run.fault, added, warnings })
+}
+
+fn read(file: &Path) -> io::Result<String> {
+    let mut bytes = Vec::new();
+    if File::open(file)?.take(MOST_SOURCE_BYTES).read_to_end(&mut bytes)? as u64
+        == MOST_SOURCE_BYTES
+    {
+        return Err(io::Error::other("it passes the limit of 16 MiB"));
+    }
+    Ok(encoding_rs::UTF_8.decode(&bytes).0.into())
+}
+
+fn add_page(ranges: &mut Vec<Range<u64>>, page: u64) {
+    match ranges.iter_mut().find(|range| range.end == page || range.start == page + PAGE) {
+        Some(range) => *range = range.start.min(page)..range.end.max(page + PAGE),
+        None => ranges.push(page..page + PAGE),
+    }
+}
+
+struct Snippet<'a> {
+    /// Without their comments.
+    lines: Vec<&'a str>,
+    code: Code,
+    annotations: Annotations,
+    options: &'a Options<'a>,
+    scratch: &'a Path,
+}
+
+struct Run {
+    recording: Arc<Recording>,
+    /// Those of the snippet itself.
+    counts: Range<u64>,
+    fault: Option<Fault>,
+}
+
+/// Keeps the last signal.
+struct Signals(Option<(u8, i32, Option<u64>)>);
+
+impl Listener for Signals {
+    fn event(&mut self, _: Task, _: u64, event: &Event) -> Result<(), Error> {
+        if let Kind::Signal { number, code, fault } = event.kind {
+            self.0 = Some((number, code, fault));
+        }
+        Ok(())
+    }
+}
+
+impl Snippet<'_> {
+    fn run_with(&self, added: &[Range<u64>]) -> Result<Run, SnippetError> {
+        let mut annotations = self.annotations.clone();
+        annotations.memories.extend(added.iter().map(|&Range { start, end }| Memory {
+            name: format!("at{start:x}"),
+            size: end - start,
+            pattern: vec![0],
+            addresses: vec![start],
+        }));
+        let layout = Layout::new(&annotations, self.code.bytes.len() as u64 * self.options.repeat);
+        let (program, whole) = (self.scratch.join("snippet"), self.scratch.join("whole"));
+        let code = self.build(&annotations, &layout, &program)?;
+        (self.options.record)(&program, &whole).or_else(wrong)?;
+        let recording = Recording::open(&whole, false)?;
+        let mut session = Session::open(&recording, 0)?;
+        let mut signals = Signals(None);
+        session.observe(Observation { events: true, ..Observation::default() })?;
+        let first = Point::Address { address: layout.snippet.start, nth: 1 };
+        let start = match session.run_to_point(&first, &mut signals) {
+            // An instruction that faults has not run.
+            Err(Error::NoSuchPoint(_)) => match session.position() {
+                Some(end) if end.registers.0[RIP] == layout.snippet.start => end.count,
+                _ => return wrong(failed_set_up(&session, &annotations)),
+            },
+            reached => reached?.count,
+        };
+        let Halt { count, registers, .. } = session.run(Goal::default(), &mut signals)?;
+        let rip = registers.0[RIP];
+        let fault = signals.0.map(|(number, kind, address)| {
+            let own = [("its code", code), ("the stack", layout.stack.clone())];
+            let scratch = layout.scratch.clone().map(|range| ("the scratch memory", range));
+            let mappings = annotations.views().chain(own).chain(scratch);
+            let signal = Signal { number, code: kind, address, rip };
+            Fault::new(signal, self.place(signal, &layout), mappings, self.options.lowest_address)
+        });
+        let has_finished = fault.is_none() && rip == layout.entry();
+        let end = count.saturating_sub(if has_finished { EXIT_INSTRUCTIONS } else { 0 });
+        Ok(Run { recording, counts: start..end.max(start), fault })
+    }
+
+    /// Writes the program, and returns the addresses of its code.
+    fn build(
+        &self,
+        annotations: &Annotations,
+        layout: &Layout,
+        path: &Path,
+    ) -> Result<Range<u64>, SnippetError> {
+        let set_up = assemble(&program::set_up(annotations, layout), self.scratch);
+        let mut code = self.code.bytes.repeat(self.options.repeat as usize);
+        code.extend(EXIT.iter().chain(&set_up.or_else(|(_, why)| wrong(why))?.bytes));
+        let range =
+            layout.snippet.start..layout.snippet.start + (code.len() as u64).next_multiple_of(PAGE);
+        if let Some((name, _)) = annotations.views().find(|(_, view)| overlaps(view, &range)) {
+            return wrong(format!("its code overlaps {name}; choose another SNIPPET-ADDRESS"));
+        }
+        let _ = fs::remove_file(path);
+        let created = File::options().write(true).create_new(true).mode(0o700).open(path);
+        let written =
+            created.and_then(|mut file| file.write_all(&program::executable(&code, layout)));
+        written.or_else(|error| {
+            wrong(format!("cannot write {}: {error}; make room", path.display()))
+        })?;
+        Ok(range)
+    }
+
+    fn place(&self, signal: Signal, layout: &Layout) -> Option<Place> {
+        const SIGTRAP: u8 = 5;
+        // A trap comes after its instruction.
+        let rip = signal.rip.wrapping_sub((signal.number == SIGTRAP).into());
+        let offset = layout.snippet.contains(&rip).then(|| rip - layout.snippet.start)?;
+        let length = self.code.bytes.len() as u64;
+        let line = self.code.line_at(offset % length)?;
+        let text = self.lines.get(line.checked_sub(1)?)?.replace('\t', " ");
+        Some(Place { line, text, pass: offset / length + 1 })
+    }
+}
+
+fn failed_set_up(session: &Session, annotations: &Annotations) -> String {
+    let address = session.position().map_or(0, |halt| halt.registers.0[RDI]);
+    match annotations.views().find(|(_, view)| view.start == address) {
+        Some((name, _)) => {
+            format!("{name} cannot be mapped at {address} on this machine; choose another address")
+        }
+        None => {
+            "a DEFREG fails, since this CPU lacks the register or refuses the value; take it out"
+                .into()
+        }
+    }
+}
