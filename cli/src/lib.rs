@@ -1,4 +1,4 @@
-//! Open, verify and replay pinballs, and watch a replay with a [`Tool`] of your own.
+//! Record, open, verify and replay pinballs, and watch a replay with a [`Tool`] of your own.
 //!
 //! ```no_run
 //! use pinball::{Block, Pinball, Tool, Wants};
@@ -23,6 +23,7 @@
 //! ```
 #![deny(missing_docs)]
 
+use std::ffi::OsString;
 use std::fmt::{self, Display};
 use std::io::Write;
 use std::path::Path;
@@ -65,6 +66,32 @@ pub struct Problem {
     pub message: String,
     /// What to do about it.
     pub remedy: &'static str,
+}
+
+/// Runs a command, with the caller's environment and standard streams, and records it into a new
+/// directory. Returns how it ended; `Ok` means that the pinball is complete.
+///
+/// ```
+/// let scratch = tempfile::tempdir()?;
+/// let dir = scratch.path().join("run");
+/// let exit = pinball::record(["sh", "-c", "echo hello; exit 3"], &dir)?;
+/// assert_eq!(exit, pinball::Exit::Code(3));
+/// assert!(pinball::verify(&dir)?.is_empty());
+///
+/// let mut output = Vec::new();
+/// pinball::Pinball::open(&dir)?.replay(&mut output, std::io::sink())?;
+/// assert_eq!(output, b"hello\n");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub fn record(
+    command: impl IntoIterator<Item: Into<OsString>>,
+    dir: impl AsRef<Path>,
+) -> Result<Exit, Error> {
+    let command: Vec<OsString> = command.into_iter().map(Into::into).collect();
+    let recorded = pinball_recorder::record(&command, dir.as_ref(), &Default::default(), &|_| {})
+        .map_err(Error::new)?;
+    let shortcoming = recorded.manifest.map_err(Error::new)?.shortcomings().into_iter().next();
+    shortcoming.map_or(Ok(recorded.exit), |problem| Err(Error::new(problem)))
 }
 
 /// Checks every byte of a pinball without running it. It is complete if there is no problem,

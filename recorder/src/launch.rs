@@ -1,7 +1,7 @@
 //! Starts the recorder's image as the first process.
 
 use std::ffi::{CString, OsStr, OsString};
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, IsTerminal};
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
@@ -10,13 +10,16 @@ use std::{env, ptr};
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{Signal, kill};
-use nix::sys::socket::{AddressFamily, SockFlag, SockType, setsockopt, socketpair, sockopt};
+use nix::sys::socket::{
+    AddressFamily, MsgFlags, SockFlag, SockType, recv, send, setsockopt, socketpair, sockopt,
+};
 use nix::sys::stat::fstat;
 use nix::sys::wait::waitpid;
 use nix::unistd::{AccessFlags, ForkResult, Pid, access, fork};
 use pinball_engine::layout::HIGH_BASE;
 use pinball_format::event::{Standard, Task};
-use pinball_link::{Descriptors, Handoff, Identity, Refusal, Settings};
+use pinball_format::wire;
+use pinball_link::{Descriptors, Handoff, Identity, Message, Refusal, Settings};
 
 use crate::shared::ControlPage;
 use crate::signals::Signals;
@@ -32,7 +35,6 @@ pub struct Launch {
     pub program: String,
     pub socket: OwnedFd,
     pub control: ControlPage,
-    gate: io::PipeWriter,
 }
 
 /// Searches `PATH` as a shell does.
@@ -124,44 +126,51 @@ impl Launch {
             env::vars_os().map(|(name, value)| [name.into_vec(), value.into_vec()].join(&b'='));
         let (_arguments, arguments) = c_strings(command.iter().map(|word| word.as_bytes().into()))?;
         let (_environment, environment) = c_strings(variables.chain([handoff.to_variable()]))?;
-        let (opened, gate) = io::pipe()?;
         // SAFETY: the child makes only system calls, on memory that was prepared above.
         unsafe {
             let ForkResult::Parent { child: pid } = fork()? else {
-                libc::close(gate.as_raw_fd());
-                if libc::read(opened.as_raw_fd(), [0u8].as_mut_ptr().cast(), 1) == 1 {
-                    for at in [1, 3] {
-                        let _ = setrlimit(LIMITS[at], handoff.limits[at][1], handoff.limits[at][1]);
-                    }
-                    hidden_numbers.into_iter().for_each(|fd| _ = libc::fcntl(fd, libc::F_SETFD, 0));
-                    // Rust's runtime ignores it.
-                    libc::signal(libc::SIGPIPE, libc::SIG_DFL);
-                    let _ = signals.inherited.thread_set_mask();
-                    libc::syscall(
-                        libc::SYS_execveat,
-                        hidden_numbers[2],
-                        c"".as_ptr(),
-                        arguments.as_ptr(),
-                        environment.as_ptr(),
-                        libc::AT_EMPTY_PATH,
-                    );
-                    let why = c"pinball: cannot execute the recorder from memory; shorten the command, or set vm.memfd_noexec below 2\n";
-                    libc::write(2, why.as_ptr().cast(), why.count_bytes());
+                // The engine holds the guest to the limits on data and address space.
+                for at in [1, 3] {
+                    let _ = setrlimit(LIMITS[at], handoff.limits[at][1], handoff.limits[at][1]);
                 }
+                hidden_numbers.into_iter().for_each(|fd| _ = libc::fcntl(fd, libc::F_SETFD, 0));
+                // Rust's runtime ignores it.
+                libc::signal(libc::SIGPIPE, libc::SIG_DFL);
+                let _ = signals.inherited.thread_set_mask();
+                libc::syscall(
+                    libc::SYS_execveat,
+                    hidden_numbers[2],
+                    c"".as_ptr(),
+                    arguments.as_ptr(),
+                    environment.as_ptr(),
+                    libc::AT_EMPTY_PATH,
+                );
+                let why = c"pinball: cannot execute the recorder from memory; shorten the command, or set vm.memfd_noexec below 2\n";
+                libc::write(2, why.as_ptr().cast(), why.count_bytes());
                 libc::_exit(125)
             };
-            Ok(Self { pid, program, socket, control, gate })
+            Ok(Self { pid, program, socket, control })
         }
     }
 
-    /// Lets the program start if `prepare` succeeds.
+    /// Waits until the program is known to be recordable, and lets it start if `prepare` succeeds.
     pub fn begin<T>(&self, prepare: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
-        prepare()
-            .and_then(|prepared| Ok((&self.gate).write_all(&[1]).map(|()| prepared)?))
-            .inspect_err(|_| {
-                // It is our child, and has not been waited for.
-                let _ = kill(self.pid, Signal::SIGKILL);
-                let _ = waitpid(self.pid, None);
-            })
+        let (socket, mut bytes) = (self.socket.as_raw_fd(), [0; 1024]);
+        let begun =
+            recv(socket, &mut bytes, MsgFlags::empty()).map_err(Error::from).and_then(|length| {
+                let prepared = match wire::decode(&bytes[..length]) {
+                    Ok((Message::Recordable, _)) => prepare()?,
+                    Ok((Message::Refused(refusal), _)) => {
+                        return Err(Error::Refused { program: self.program.clone(), refusal });
+                    }
+                    _ => return Err(io::Error::other("its image ended at once").into()),
+                };
+                Ok(send(socket, &[1], MsgFlags::MSG_NOSIGNAL).map(|_| prepared)?)
+            });
+        begun.inspect_err(|_| {
+            // It is our child, and has not been waited for.
+            let _ = kill(self.pid, Signal::SIGKILL);
+            let _ = waitpid(self.pid, None);
+        })
     }
 }

@@ -216,6 +216,7 @@ impl<'a> Supervisor<'a> {
                 self.give_up("the recorder has run out of descriptors; raise `ulimit -n`".into())
             }
             (Message::Filling(process), _) => self.drain(process),
+            (Message::Recordable, _) => {}
             (Message::Done(process), _) => self.close(process),
             (Message::Refused(refusal), _) if pid == self.launch.pid => {
                 self.refusal = Some(refusal)

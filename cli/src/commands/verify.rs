@@ -8,6 +8,7 @@ use pinball_format::text::escape;
 use pinball_format::units::show_count;
 use pinball_format::{Code, Exit, FileName, OpenError, Problem, Report};
 use pinball_import::pinplay::{self, Survey};
+use pinball_replayer::{Error, replay_all};
 use serde::Serialize;
 
 use crate::failure::{BAD_PINBALL, Failure, USAGE};
@@ -25,6 +26,9 @@ pub struct Args {
     /// Pinballs, or basenames of PinPlay's
     #[arg(required = true, value_name = "DIR")]
     dirs: Vec<PathBuf>,
+    /// Also replay each, and check that it does not diverge
+    #[arg(long)]
+    replay: bool,
     /// Exit 3 unless each program ended with this status (128 + N for signal N)
     #[arg(long, value_name = "CODE")]
     expect_exit: Option<u8>,
@@ -44,7 +48,12 @@ struct Line<'a> {
 pub fn run(args: Args) -> Result<ExitCode, Failure> {
     let mut statuses = Vec::new();
     for dir in &args.dirs {
-        let (report, status) = match examine(dir) {
+        let mut examined = examine(dir);
+        if let (true, Ok(report @ Report { complete: true, .. })) = (args.replay, &mut examined) {
+            report.problems.extend(replay_problem(dir)?);
+            report.complete = report.problems.is_empty();
+        }
+        let (report, status) = match examined {
             Ok(report) if !report.complete => (report, BAD_PINBALL),
             Ok(report) if args.is_unexpected(report.exit) => (report, UNEXPECTED_EXIT),
             Ok(report) => (report, 0),
@@ -81,6 +90,18 @@ fn examine(path: &Path) -> Result<Report, OpenError> {
     let Survey { manifest, problems, .. } = Survey::of(&basename);
     let instructions = manifest.instructions();
     Ok(Report { complete: manifest.complete, exit: None, instructions, problems })
+}
+
+fn replay_problem(dir: &Path) -> Result<Option<Problem>, Failure> {
+    match replay_all(&super::replay::open(dir, false)?, &mut |_, _| Ok(())) {
+        Ok(_) => Ok(None),
+        Err(Error::Damaged(problem)) => Ok(Some(problem)),
+        Err(Error::Diverged(divergence)) => {
+            let file = FileName::Events(divergence.task.process);
+            Ok(Some(Problem::new(Code::Diverged, file, format!("does not hold: {divergence}"))))
+        }
+        Err(error) => Err(error.into()),
+    }
 }
 
 fn print(path: &str, report: &Report, expected: Option<u8>) -> io::Result<()> {

@@ -16,6 +16,7 @@ use pinball_engine::vector::VectorState;
 use pinball_format::digest::Chain;
 use pinball_format::event::{self, Kind, MAX_EVENT_DATA, Outcome, Syscall};
 use pinball_link::{Control, Handoff, Message, Refusal};
+use pinball_runtime::socket;
 use pinball_runtime::start::{Start, no_address_space};
 
 use crate::calls::clock::Clock;
@@ -73,6 +74,9 @@ pub fn begin(host: Start) -> ! {
     handoff.descriptors.program = program.fd.0;
 
     let mut task = create_task(&host, &handoff, &program);
+    if handoff.resumed.is_none() {
+        await_pinball(handoff.descriptors.socket);
+    }
     take_over_signals(&mut task, &handoff);
     let launch = Launch {
         program: &program,
@@ -88,6 +92,15 @@ pub fn begin(host: Start) -> ! {
     recorder.adopt_translations(handoff.descriptors.control);
     task.mailbox.set_mask(task.mask);
     task.run()
+}
+
+/// Nothing is replaced for a program that cannot run, and no program runs without its pinball.
+fn await_pinball(socket: i32) {
+    let answer = log::send(socket, &Message::Recordable, None)
+        .and_then(|_| socket::receive(socket, &mut [0]));
+    if !matches!(answer, Ok((1, _))) {
+        sys::exit(125);
+    }
 }
 
 fn create_task(host: &Start, handoff: &Handoff, program: &Elf) -> Task {

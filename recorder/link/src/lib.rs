@@ -23,6 +23,8 @@ pub const PIECE: u64 = 128 << 10;
 /// From a recorded process to the supervisor.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Message<'a> {
+    /// The first program can be loaded. It waits for one byte in answer.
+    Recordable,
     /// The attached ring carries this process's events from now on.
     Hello(u32),
     /// The attached program or library has been mapped.

@@ -1,0 +1,116 @@
+//! Every way in which a recording can end early is named, and what was logged is usable.
+
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Stdio};
+use std::time::Duration;
+
+use crate::support::{PINBALL, Scratch};
+
+const NOISY: &str = r#"#include "guest.h"
+    int main(void) {
+        static char noise[1 << 16];
+        for (int i = 0; i < 400; i++) fill_random(noise, sizeof noise), dprintf(1, "%d\n", i);
+        return 3;
+    }"#;
+
+/// Says its id, and then works for good, with output only at first.
+const ENDLESS: &str = r#"#include "guest.h"
+    int main(void) {
+        SAY("%d", getpid());
+        for (int i = 0; i < 2000; i++) SAY("%lx", random64());
+        for (volatile long turns = 0; turns % (1L << 32) || access("stop", F_OK); turns++) {}
+        create_file("ended", 0);
+    }"#;
+
+fn first_problem(scratch: &Scratch) -> serde_json::Value {
+    scratch.pinball(&["verify", "run", "--json"]).assert_exit(1).json()["problems"][0]["code"]
+        .clone()
+}
+
+fn assert_partial_is_a_prefix_of(scratch: &Scratch, recorded: &str) {
+    scratch.pinball(&["replay", "run"]).assert_exit(1);
+    let replayed = scratch.pinball(&["replay", "run", "--partial"]).assert_exit(0).stdout();
+    assert!(!replayed.is_empty() && recorded.starts_with(&replayed), "{replayed:.200}");
+}
+
+#[test]
+fn at_a_size_limit_the_program_finishes_and_the_cause_is_named() {
+    for limit in ["$PINBALL record --max-size 8M", "ulimit -f 8000; $PINBALL record"] {
+        let scratch = Scratch::new();
+        let guest = scratch.compile("noisy", "-O1", NOISY);
+        let recorded = scratch
+            .shell(&format!("{limit} -o run -- {guest}"))
+            .assert_exit(125)
+            .assert_says("runs on");
+        assert_eq!(recorded.stdout().lines().count(), 400);
+        assert_eq!(first_problem(&scratch), "size-limit");
+        assert_eq!(scratch.pinball(&["verify", "run", "--json"]).json()["exit"]["code"], 3);
+        assert_partial_is_a_prefix_of(&scratch, &recorded.stdout());
+    }
+}
+
+/// Returns the supervisor, the guest's id, and what keeps the guest's stdout open.
+fn start_endless(scratch: &Scratch) -> (Child, String, impl BufRead + use<>) {
+    let mut command = scratch.command(PINBALL);
+    let mut supervisor = command
+        .args(["record", "--force", "-o", "run", "--", "./endless"])
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let (mut output, mut pid) = (BufReader::new(supervisor.stdout.take().unwrap()), String::new());
+    output.read_line(&mut pid).unwrap();
+    (supervisor, pid.trim().into(), output)
+}
+
+#[test]
+fn a_guest_killed_at_any_moment_leaves_a_complete_pinball() {
+    let scratch = Scratch::new();
+    scratch.compile("endless", "-O1", ENDLESS);
+    for round in 0..12u64 {
+        let (mut supervisor, pid, output) = start_endless(&scratch);
+        std::thread::sleep(Duration::from_micros(round * 7919 % 5000));
+        nix::sys::signal::kill(
+            nix::unistd::Pid::from_raw(pid.parse().unwrap()),
+            nix::sys::signal::SIGKILL,
+        )
+        .unwrap();
+        let recorded = format!("{pid}\n{}", std::io::read_to_string(output).unwrap());
+        assert_eq!(supervisor.wait().unwrap().code(), Some(137));
+        assert_eq!(
+            scratch.pinball(&["verify", "run", "--json"]).assert_exit(0).json()["exit"]["signal"],
+            9
+        );
+        // A write that was under way replays whole.
+        let replayed = scratch.pinball(&["replay", "run"]).assert_exit(0).stdout();
+        assert!(replayed.starts_with(&recorded) && replayed.len() <= recorded.len() + 17);
+    }
+}
+
+#[test]
+fn a_schedulers_sigterm_reaches_the_program() {
+    let scratch = Scratch::new();
+    scratch.compile("endless", "-O1", ENDLESS);
+    let (mut supervisor, _, _output) = start_endless(&scratch);
+    scratch.shell(&format!("kill -TERM {}", supervisor.id())).assert_exit(0);
+    assert_eq!(supervisor.wait().unwrap().code(), Some(143));
+    scratch.pinball(&["verify", "run", "--replay", "--expect-exit", "143"]).assert_exit(0);
+}
+
+#[test]
+fn a_guest_outlives_its_supervisor_and_the_log_so_far_replays() {
+    let scratch = Scratch::new();
+    scratch.compile("endless", "-O1", ENDLESS);
+    let (mut supervisor, pid, output) = start_endless(&scratch);
+    // Only the marks of progress in the loop take the count this far.
+    while scratch.pinball(&["info", "run", "--json"]).json()["instructions"].as_u64()
+        < Some(100_000_000)
+    {
+        std::thread::sleep(Duration::from_millis(100));
+    }
+    supervisor.kill().and_then(|()| supervisor.wait()).unwrap();
+    std::fs::write(scratch.path("stop"), "").unwrap();
+    let recorded = format!("{pid}\n{}", std::io::read_to_string(output).unwrap());
+    assert!(scratch.path("ended").exists());
+    scratch.pinball(&["verify", "run"]).assert_exit(1);
+    assert_partial_is_a_prefix_of(&scratch, &recorded);
+}

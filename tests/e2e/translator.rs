@@ -1,0 +1,91 @@
+//! The translator against the CPU, and exact stops.
+
+use crate::support::Scratch;
+
+#[test]
+fn random_code_ends_as_it_does_on_the_cpu() {
+    let scratch = Scratch::new();
+    let guest = scratch.guest("differential/random_code.c");
+    for seed in ["1", "2", "3", "4", "5"] {
+        let native = scratch.run(&guest, &[seed]).assert_exit(0).stdout();
+        let translated = scratch.round_trip(&[&guest, seed], 0);
+        assert_eq!(native.lines().count(), 800);
+        assert_eq!(
+            native.lines().zip(translated.lines()).find(|(cpu, ours)| cpu != ours),
+            None,
+            "seed {seed}"
+        );
+    }
+}
+
+#[test]
+fn a_replay_stops_at_any_count_with_the_registers_of_that_moment() {
+    let scratch = Scratch::new();
+    // Each turn of the loop has six instructions, and the first of them adds 1 to rax.
+    let source = r#"__asm__(".globl _start; _start: xor %eax, %eax; 1: inc %rax; call 2f; jmp 3f;"
+        "2: ret; 3: cmp $1000000, %rax; jne 1b; mov $60, %eax; xor %edi, %edi; syscall");"#;
+    scratch.record(&[&scratch.compile("count", "-nostdlib -static", source)]).assert_exit(0);
+    for count in (0..14u64).chain([4_700, 4_951, 4_952, 4_953, 1_234_567, 6_000_001]) {
+        let report = scratch
+            .pinball(&["replay", "run", "--json", "--stop-at", &count.to_string()])
+            .assert_exit(0)
+            .json();
+        assert_eq!(report["count"], count);
+        assert_eq!(report["registers"]["rax"], format!("{:#x}", (count + 4) / 6), "at {count}");
+    }
+    assert_eq!(scratch.pinball(&["info", "run", "--json"]).json()["instructions"], 6_000_004);
+    scratch.pinball(&["replay", "run", "--stop-at", "7M"]).assert_exit(2);
+}
+
+#[test]
+fn a_guest_outlives_the_code_cache() {
+    let scratch = Scratch::new();
+    // 25 million instructions of fresh code need more than the cache's tables hold.
+    let source = r#"#include "guest.h"
+        int main(void) {
+            enum { SIZE = 1 << 20 };
+            uint8_t *code = map(SIZE + PAGE, RW, MAP_PRIVATE, -1);
+            uint64_t sum = 0;
+            for (int round = 0; round < 24; round++) {
+                CHECK(mprotect(code, SIZE + PAGE, RW) == 0);
+                memset(code, 0xf5, SIZE);
+                emit_return(code + SIZE, round);
+                CHECK(mprotect(code, SIZE + PAGE, RX) == 0);
+                sum += call_code(code);
+            }
+            SAY("%lu", sum);
+        }"#;
+    assert_eq!(scratch.round_trip(&[&scratch.compile("fresh", "-O1", source)], 0), "276\n");
+}
+
+#[test]
+fn the_trap_flag_stops_after_each_instruction() {
+    let scratch = Scratch::new();
+    let source = r#"#include "guest.h"
+        static int traps;
+        HANDLER(count) { if (++traps == 3) SAVED(EFL) &= ~TF; }
+        int main(void) {
+            on_signal(SIGTRAP, count, 0);
+            __asm__ volatile("pushfq; orq $0x100, (%%rsp); popfq; nop; jmp 1f; 1: nop; nop" ::: "memory");
+            SAY("%d", traps);
+        }"#;
+    assert_eq!(scratch.round_trip(&[&scratch.compile("trap", "-O1", source)], 0), "3\n");
+}
+
+#[test]
+fn every_call_of_the_kernel_has_a_row() {
+    let table = ["denied", "files", "network", "process"].map(|family| {
+        std::fs::read_to_string(
+            crate::support::tests_dir().join(format!("../recorder/inside/src/table/{family}.rs")),
+        )
+        .unwrap()
+    });
+    let has_row = |name: &str| {
+        ["row", "absent", "forbidden"]
+            .iter()
+            .any(|word| table.concat().contains(&format!("{word}({name},")))
+    };
+    let missing: Vec<_> =
+        syscalls::Sysno::iter().map(|call| call.name()).filter(|name| !has_row(name)).collect();
+    assert_eq!(missing, [""; 0]);
+}
