@@ -26,8 +26,11 @@ pub const HIGH_BASE: u64 = 0x5600_0000_0000;
 pub mod high {
     use core::ops::Range;
 
-    /// A slot for each value of `esp`, with room for the last one's eight bytes.
-    pub const MIRROR: Range<u64> = 1 << 32..(2 << 32) + super::PAGE;
+    /// A slot for each value of `esp`, from [`MIRROR_BASE`] on.
+    pub const MIRROR: Range<u64> = 1 << 32..(2 << 32) + (1 << 20);
+    /// A slot must differ from its stack word in the low bits of its address too, or the CPU takes
+    /// one for the other, and AMD's first-level cache holds only one of the two.
+    pub const MIRROR_BASE: u64 = MIRROR.start + 0x5_3800;
     /// The image's heap.
     pub const HEAP: Range<u64> = 4 << 32..16 << 32;
     /// The rest, for the image's own use.

@@ -149,7 +149,7 @@ impl Machine {
 
     /// Points GS at the guest's base, or back at the mirror. A new host thread inherits it.
     pub fn set_real_gs(&self, base: Option<u64>) {
-        let base = base.unwrap_or(self.target.layout.high + high::MIRROR.start);
+        let base = base.unwrap_or(self.target.layout.high + high::MIRROR_BASE);
         // SAFETY: nothing but translated code uses GS.
         let _ = unsafe { sys::call(Sysno::arch_prctl, [ARCH_SET_GS, base]) };
     }
@@ -440,7 +440,7 @@ impl Machine {
 
     /// Does what the start of a called fragment would have done.
     fn finish_call(&mut self) {
-        let mirror = self.target.layout.high + high::MIRROR.start;
+        let mirror = self.target.layout.high + high::MIRROR_BASE;
         let raw = &self.context().raw;
         let slot = mirror + u64::from(raw[RSP].wrapping_add(8) as u32);
         // SAFETY: the host's `call` has just written the stack's top, and the slot is in the mirror.
