@@ -20,11 +20,16 @@ pub struct BlockCount {
 
 /// Writes the line of one slice. Blocks that did not run are left out.
 pub fn write_slice(out: &mut impl Write, blocks: &[BlockCount]) -> io::Result<()> {
-    out.write_all(b"T")?;
+    let (mut line, mut digits) = (b"T".to_vec(), itoa::Buffer::new());
     for count in blocks.iter().filter(|count| count.instructions > 0) {
-        write!(out, ":{}:{} ", count.block, count.instructions)?;
+        for number in [count.block, count.instructions] {
+            line.push(b':');
+            line.extend_from_slice(digits.format(number).as_bytes());
+        }
+        line.push(b' ');
     }
-    out.write_all(b"\n")
+    line.push(b'\n');
+    out.write_all(&line)
 }
 
 /// Calls `each` for every slice of a file from Pin, valgrind, gem5 or QEMU, gzipped or not.

@@ -1,11 +1,11 @@
 //! Block vectors from a replay, in slices of exactly the same number of instructions.
 
-use std::collections::HashMap;
 use std::io::Write;
 use std::sync::Arc;
 
 use pinball_format::event::Task;
 use pinball_replayer::{Error, Goal, Observation, Recording, Session, ThreadClock};
+use rustc_hash::FxHashMap;
 
 use crate::bb::{BlockCount, write_slice};
 
@@ -38,7 +38,7 @@ pub fn write(
     let first = session.position().map_or(0, |halt| halt.count);
     let clock = thread.map(|thread| ThreadClock::new(recording, Task { process, thread }));
     let mut clock = clock.transpose()?;
-    let (mut numbers, mut total) = (HashMap::new(), 0u64);
+    let (mut numbers, mut total) = (FxHashMap::default(), 0u64);
     while !session.is_over() {
         let own = total.saturating_add(slice_size);
         let end = match &mut clock {
@@ -57,11 +57,9 @@ pub fn write(
 }
 
 /// Blocks are numbered from 1, slice by slice as they first occur.
-fn number(counts: Vec<(u64, u64)>, numbers: &mut HashMap<u64, u64>) -> Vec<BlockCount> {
-    let mut blocks = Vec::from_iter(counts.into_iter().map(|(address, instructions)| {
+fn number(counts: Vec<(u64, u64)>, numbers: &mut FxHashMap<u64, u64>) -> Vec<BlockCount> {
+    Vec::from_iter(counts.into_iter().map(|(address, instructions)| {
         let next = numbers.len() as u64 + 1;
         BlockCount { block: *numbers.entry(address).or_insert(next), instructions }
-    }));
-    blocks.sort_unstable_by_key(|count| count.block);
-    blocks
+    }))
 }

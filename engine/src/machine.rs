@@ -222,7 +222,7 @@ impl Machine {
     /// Stretches of code, with runs to be summed over all that hold an instruction. They cover
     /// what [`Self::take_counts`] has returned since the last call.
     pub fn take_runs(&mut self) -> impl Iterator<Item = (core::ops::Range<u64>, i64)> {
-        self.observer.take_runs().into_iter().map(|((start, end), runs)| (start..end, runs))
+        self.observer.take_runs().map(|((start, end), runs)| (start..end, runs))
     }
 
     /// Hands over the trace so far, and empties it.

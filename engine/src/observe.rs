@@ -99,6 +99,8 @@ pub(crate) struct Observer {
     corrections: BTreeMap<u64, i64>,
     /// How often each stretch of code ran, by its first address and its end. Stretches overlap.
     runs: BTreeMap<(u64, u64), i64>,
+    /// The runs of each block that have left its counter, and are not in `runs`.
+    counted: Vec<u64>,
     pub trace: Table<u64>,
 }
 
@@ -130,6 +132,7 @@ impl Observer {
                 counters: Table::new(layout.in_low(low::COUNTERS)),
                 corrections: BTreeMap::new(),
                 runs: BTreeMap::new(),
+                counted: Vec::new(),
                 trace: Table::new(layout.in_low(low::TRACE)),
             }
         }
@@ -275,9 +278,11 @@ impl Observer {
     /// once, and the sum for it is what holds.
     pub fn take_counts(&mut self) -> Vec<(u64, i64)> {
         let mut counts: Vec<_> = core::mem::take(&mut self.corrections).into_iter().collect();
-        for (runs, block) in self.counters.iter_mut().zip(self.blocks.iter()) {
+        self.counted.resize(self.counters.len(), 0);
+        for (index, runs) in self.counters.iter_mut().enumerate() {
             if *runs != 0 {
-                *self.runs.entry((block.pc, block.end())).or_default() += *runs as i64;
+                let block = self.blocks[index];
+                self.counted[index] += *runs;
                 counts.push((block.pc, (core::mem::take(runs) * u64::from(block.length)) as i64));
             }
         }
@@ -285,14 +290,20 @@ impl Observer {
     }
 
     /// The runs of each stretch of code that [`Self::take_counts`] has seen since the last call.
-    pub fn take_runs(&mut self) -> BTreeMap<(u64, u64), i64> {
-        core::mem::take(&mut self.runs)
+    pub fn take_runs(&mut self) -> impl Iterator<Item = ((u64, u64), i64)> {
+        let blocks = self.counted.drain(..).zip(self.blocks.iter()).filter(|(runs, _)| *runs != 0);
+        blocks
+            .map(|(runs, block)| ((block.pc, block.end()), runs as i64))
+            .chain(core::mem::take(&mut self.runs))
     }
 
     /// Forgets the blocks, whose code is gone, and keeps their counts.
     pub fn forget_blocks(&mut self) {
         for (pc, instructions) in self.take_counts() {
             *self.corrections.entry(pc).or_default() += instructions;
+        }
+        for (stretch, runs) in Vec::from_iter(self.take_runs()) {
+            *self.runs.entry(stretch).or_default() += runs;
         }
         self.blocks.set_length(0);
         self.counters.set_length(0);

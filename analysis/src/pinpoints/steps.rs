@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::{BufWriter, Write};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, mpsc};
+use std::thread;
 
 use pinball_replayer::slice::{Cut, Cutter, Options};
-use pinball_replayer::{Error, Recording, replay_all};
+use pinball_replayer::{Error, Recording, Session, replay_all};
 
 use super::state::{self, unwritable};
 use super::{Run, Source, Step, Subject, Why, in_parallel};
@@ -119,18 +120,38 @@ impl Run<'_> {
         Ok(())
     }
 
-    /// One replay cuts the regions, and finds the markers of their bounds.
+    /// One replay finds the markers of the regions' bounds. It leaves a fork at the start of each,
+    /// from which a second thread cuts.
     fn cut_and_mark(&self, cuts: &[Cut]) -> Result<BTreeMap<u64, Moment>, Why> {
+        let (forks, waiting) = mpsc::sync_channel::<(Session, &Cut)>(1);
+        thread::scope(|scope| {
+            let cutting = scope.spawn(|| {
+                let mut cutter = Cutter::new(Options::default());
+                waiting
+                    .into_iter()
+                    .try_for_each(|(mut fork, cut)| cutter.cut(&mut fork, cut).map(drop))
+            });
+            let moments = self.mark(cuts, forks);
+            cutting.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).map_err(why)?;
+            moments
+        })
+    }
+
+    fn mark<'c>(
+        &self,
+        cuts: &'c [Cut],
+        forks: mpsc::SyncSender<(Session, &'c Cut)>,
+    ) -> Result<BTreeMap<u64, Moment>, Why> {
         let Subject { recording, process } = self.subject();
         let stops = BTreeSet::from_iter(cuts.iter().flat_map(|cut| {
             [cut.first_count(), cut.region.start, cut.region.start + cut.region.length]
         }));
         let mut marking = Marking::open(recording, process.index).map_err(why)?;
-        let (mut cutter, mut moments) = (Cutter::new(Options::default()), BTreeMap::new());
+        let mut moments = BTreeMap::new();
         for &count in &stops {
             let session = marking.run_to(count).map_err(why)?;
             for cut in cuts.iter().filter(|cut| cut.first_count() == count) {
-                cutter.cut(session, cut).map_err(why)?;
+                forks.send((session.fork().map_err(why)?, cut)).map_err(why)?;
             }
             moments.insert(count, marking.mark().map_err(why)?);
             self.host.progress(Step::Slice, count, stops.last().copied().unwrap_or(count));

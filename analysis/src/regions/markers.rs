@@ -3,12 +3,12 @@
 //! A marker's instruction is often in the hottest loop, where a breakpoint would cost far more
 //! than the replay. So runs are summed from the engine's block counts.
 
-use std::collections::HashMap;
 use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
 use pinball_replayer::{Error, Goal, Observation, Reason, Recording, Session};
+use rustc_hash::FxHashMap;
 
 use super::{Marker, Span};
 
@@ -44,7 +44,7 @@ impl Stretch {
 
 /// How often each stretch has run. Stretches overlap, and some correct others.
 #[derive(Clone, Default)]
-struct Runs(HashMap<Stretch, i64>);
+struct Runs(FxHashMap<Stretch, i64>);
 
 impl Runs {
     fn of(&self, marker: &Marker) -> u64 {
@@ -85,7 +85,7 @@ impl Counter {
     }
 
     fn list_files(&mut self) -> Result<(), Error> {
-        let mut bases = HashMap::new();
+        let mut bases = FxHashMap::default();
         self.files.clear();
         for mapping in self.session.mappings()? {
             let Some(source) = mapping.source.filter(|_| !mapping.name.is_empty()) else {

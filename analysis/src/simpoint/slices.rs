@@ -1,7 +1,8 @@
 //! Block vectors, projected as they arrive so that a long run needs little memory.
 
-use std::collections::HashMap;
 use std::path::Path;
+
+use rustc_hash::FxHashMap;
 
 use super::kmeans::{DIMENSIONS, Vector};
 use crate::InputError;
@@ -14,13 +15,13 @@ pub struct Slices {
     pub(super) vectors: Vec<Vector>,
     lengths: Vec<u64>,
     /// The rows of the projection. Each follows from the seed and its block's number alone.
-    directions: HashMap<u64, Vector>,
+    directions: FxHashMap<u64, Vector>,
 }
 
 impl Slices {
     /// `seed` decides the projection and the clustering.
     pub fn new(seed: u64) -> Self {
-        Self { seed, vectors: Vec::new(), lengths: Vec::new(), directions: HashMap::new() }
+        Self { seed, vectors: Vec::new(), lengths: Vec::new(), directions: FxHashMap::default() }
     }
 
     /// The slices of a `.bb` file.

@@ -54,7 +54,7 @@ pub struct Replay {
     pub ignored_hits: u64,
     pub probes: BTreeSet<u64>,
     /// Block counts of the observed tasks that have not been taken yet.
-    pub block_counts: BTreeMap<u64, i64>,
+    pub block_counts: Vec<(u64, i64)>,
     /// The breakpoint or probe at the next instruction has been dealt with.
     pub passing: bool,
     /// A watched address that the system call in progress has written.
@@ -91,7 +91,7 @@ impl Replay {
             breakpoints: BTreeSet::new(),
             ignored_hits: 0,
             probes: BTreeSet::new(),
-            block_counts: BTreeMap::new(),
+            block_counts: Vec::new(),
             passing: false,
             written_by_kernel: None,
             until_poll: POLL_INTERVAL,

@@ -42,7 +42,8 @@ impl Replay {
             Request::Mappings => Reply::Mappings(self.space.mappings(&self.machine.memory)),
             Request::TakeCounts => {
                 self.collect_counts();
-                let counts = core::mem::take(&mut self.block_counts).into_iter();
+                merge(&mut self.block_counts);
+                let counts = self.block_counts.drain(..);
                 Reply::Counts(
                     counts
                         .filter(|(_, count)| *count > 0)
@@ -186,9 +187,24 @@ impl Replay {
     pub fn collect_counts(&mut self) {
         let counts = self.machine.take_counts();
         if self.is_observed(self.task) {
-            counts
-                .into_iter()
-                .for_each(|(pc, count)| *self.block_counts.entry(pc).or_default() += count);
+            // Merging only when it would grow keeps both the time and the size in bounds.
+            if self.block_counts.len() + counts.len() > self.block_counts.capacity() {
+                merge(&mut self.block_counts);
+                self.block_counts.reserve(self.block_counts.len() + counts.len());
+            }
+            self.block_counts.extend(counts);
         }
     }
+}
+
+/// Leaves one sum for each address, in rising order.
+fn merge(counts: &mut Vec<(u64, i64)>) {
+    counts.sort_unstable_by_key(|&(address, _)| address);
+    counts.dedup_by(|next, kept| {
+        let is_same = next.0 == kept.0;
+        if is_same {
+            kept.1 += next.1;
+        }
+        is_same
+    });
 }
