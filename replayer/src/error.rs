@@ -40,12 +40,25 @@ pub enum Error {
         "the replay's sandbox failed: {0}; check the memory and process limits, and report it if they are ample"
     )]
     Sandbox(String),
+    /// A debugger cannot be served. The text has the cause and the remedy.
+    #[error("{0}")]
+    Debugger(String),
     /// The caller's own output failed.
     #[error("cannot write the output: {0}; send it somewhere else")]
     Output(io::Error),
 }
 
 impl Error {
+    pub(crate) fn debugger(cause: impl Display) -> Self {
+        Self::Debugger(format!("the debugger's request cannot be served: {cause}; connect again"))
+    }
+
+    pub(crate) fn scratch(cause: io::Error) -> Self {
+        Self::Debugger(format!(
+            "cannot write the debugger's files: {cause}; set TMPDIR to a roomy directory with a short path"
+        ))
+    }
+
     pub(crate) fn sandbox(cause: impl Display) -> Self {
         Self::Sandbox(cause.to_string())
     }

@@ -7,6 +7,7 @@ mod channel;
 mod clock;
 mod error;
 mod filter;
+pub mod gdb;
 mod output;
 mod point;
 mod recording;

@@ -2,6 +2,7 @@
 
 pub mod flame_graph;
 pub mod report;
+pub mod tables;
 
 use std::io::{self, Write};
 

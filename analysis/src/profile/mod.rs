@@ -1,14 +1,25 @@
-//! The results of profiling, and the files that other programs read them from.
+//! Profiles of a replay, and the files that other programs read them from.
 
 mod call_tree;
 pub mod callgrind;
+mod hotspots;
+mod memory;
+mod places;
+mod show;
+mod stacks;
+mod threads;
+mod view;
 
 use std::collections::BTreeMap;
 
 pub use self::call_tree::{CallTree, Node};
+pub use self::hotspots::{Hotspots, hotspots};
+pub use self::memory::{Memory, memory};
+pub use self::show::Table;
+pub use self::threads::{Threads, threads};
 
 /// A place in the source. The default stands for one that is not known.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Line {
     pub file: String,
     pub number: u32,

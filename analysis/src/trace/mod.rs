@@ -8,5 +8,6 @@ mod simulator;
 mod sink;
 mod text;
 
+pub(crate) use self::records::keep;
 pub use self::records::{Filter, Format, Written, write};
 pub use self::sink::{Compression, Sink};

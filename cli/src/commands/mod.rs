@@ -3,11 +3,13 @@
 pub mod bbv;
 pub mod combine;
 pub mod completions;
+pub mod debug;
 pub mod dump;
 pub mod import;
 pub mod info;
 pub mod man;
 pub mod pinpoints;
+pub mod profile;
 pub mod record;
 pub mod replay;
 pub mod simpoint;

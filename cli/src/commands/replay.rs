@@ -9,9 +9,11 @@ use std::sync::Arc;
 use pinball_format::Exit;
 use pinball_format::event::{REGISTER_NAMES, Standard};
 use pinball_format::text::escape;
+use pinball_replayer::gdb::{CHECKPOINT_MEMORY, Server};
 use pinball_replayer::{Error, Goal, Halt, Point, Reason, Recording, replay_all, replay_one};
 use serde::Serialize;
 
+use super::debug;
 use crate::failure::Failure;
 use crate::output::json_line;
 
@@ -39,6 +41,9 @@ pub struct Args {
     /// Print a report of where the replay ended, instead of the program's output
     #[arg(long)]
     json: bool,
+    /// Serve one debugger on stdio or on a port of 127.0.0.1, from the start or from --stop-at
+    #[arg(long, value_name = "stdio|PORT", value_parser = debug::endpoint, conflicts_with = "json")]
+    gdb: Option<debug::Endpoint>,
 }
 
 #[derive(Serialize)]
@@ -61,10 +66,14 @@ pub fn open(dir: &Path, partial: bool) -> Result<Arc<Recording>, Failure> {
 
 pub fn run(args: Args) -> Result<ExitCode, Failure> {
     let recording = open(&args.dir, args.partial)?;
+    let process = args.process.unwrap_or(recording.first_process());
+    if let Some(endpoint) = args.gdb {
+        let server = Server::open(&recording, process, args.stop_at.as_ref(), CHECKPOINT_MEMORY)?;
+        return debug::serve(server, endpoint);
+    }
     let mut streams = Streams::new();
     let mut sink =
         |stream, bytes: &[u8]| if args.json { Ok(()) } else { streams.write(stream, bytes) };
-    let process = args.process.unwrap_or(recording.first_process());
     let ended = match (args.process, &args.stop_at) {
         (None, None) => replay_all(&recording, &mut sink),
         (_, stop_at) => {
@@ -133,9 +142,10 @@ impl From<Error> for Failure {
             Error::Damaged(_) | Error::Diverged(_) | Error::NoRoom | Error::Sandbox(_) => {
                 Self::bad_pinball(error)
             }
-            Error::MissingFeatures(_) | Error::NoSuchProcess(_) | Error::NoSuchPoint(_) => {
-                Self::usage(error)
-            }
+            Error::Debugger(_)
+            | Error::MissingFeatures(_)
+            | Error::NoSuchProcess(_)
+            | Error::NoSuchPoint(_) => Self::usage(error),
         }
     }
 }

@@ -1,0 +1,78 @@
+//! `pinball debug`, and the server behind `pinball replay --gdb`
+
+use std::ffi::OsString;
+use std::io;
+use std::net::{Ipv4Addr, TcpListener};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use pinball_format::units::parse_size;
+use pinball_replayer::Point;
+use pinball_replayer::gdb::{CHECKPOINT_MEMORY, Server};
+
+use crate::failure::{Failure, USAGE};
+
+/// Open a pinball in gdb, which can then run it forwards and backwards
+#[derive(clap::Args)]
+#[command(after_help = "In gdb, `monitor count` shows the count and `seek COUNT` goes to one.
+
+Example:\n  pinball debug run -- -ex continue -ex backtrace")]
+pub struct Args {
+    /// The pinball
+    dir: PathBuf,
+    /// The process to debug [default: the first]
+    #[arg(long, value_name = "N")]
+    process: Option<u32>,
+    /// Open at a COUNT, SYMBOL[:N] or 0xADDRESS[:N] [default: the start of the process's last program]
+    #[arg(long, value_name = "POINT")]
+    start: Option<Point>,
+    /// What checkpoints may take; with less, going backwards is slower [default: 1G]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    checkpoint_memory: Option<u64>,
+    /// Passed on to gdb
+    #[arg(last = true, value_name = "GDB-ARGS")]
+    gdb_args: Vec<OsString>,
+}
+
+/// Where `replay --gdb` meets its debugger.
+#[derive(Clone, Copy)]
+pub enum Endpoint {
+    Stdio,
+    Port(u16),
+}
+
+pub fn endpoint(text: &str) -> Result<Endpoint, &'static str> {
+    if text.eq_ignore_ascii_case("stdio") {
+        return Ok(Endpoint::Stdio);
+    }
+    let port = text.strip_prefix(':').unwrap_or(text).parse();
+    port.map(Endpoint::Port).or(Err("give stdio or a port's number; only 127.0.0.1 is served"))
+}
+
+pub fn serve(mut server: Server, endpoint: Endpoint) -> Result<ExitCode, Failure> {
+    let Endpoint::Port(port) = endpoint else {
+        server.serve(io::stdin(), io::stdout())?;
+        return Ok(ExitCode::SUCCESS);
+    };
+    let accept = || {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port))?;
+        eprintln!("pinball: waiting for gdb: target remote {}", listener.local_addr()?);
+        let (stream, _) = listener.accept()?;
+        stream.set_nodelay(true)?;
+        io::Result::Ok((stream.try_clone()?, stream))
+    };
+    let (input, output) = accept().map_err(|error| {
+        Failure::usage(format!("cannot serve port {port}: {error}; give another, or 0 for any"))
+    })?;
+    server.serve(input, output)?;
+    Ok(ExitCode::SUCCESS)
+}
+
+pub fn run(args: Args) -> Result<ExitCode, Failure> {
+    let recording = super::replay::open(&args.dir, false)?;
+    let process = args.process.unwrap_or(recording.first_process());
+    let memory = args.checkpoint_memory.unwrap_or(CHECKPOINT_MEMORY);
+    let server = Server::open(&recording, process, args.start.as_ref(), memory)?;
+    let status = server.run_gdb(&args.gdb_args)?;
+    Ok(ExitCode::from(status.code().map_or(USAGE, |code| code as u8)))
+}

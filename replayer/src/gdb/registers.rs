@@ -1,0 +1,168 @@
+//! The registers as gdb wants them: a description, and their bytes in the same order.
+
+use std::fmt::Write;
+
+use gdbstub::arch::{self, Arch};
+use pinball_format::event::{REGISTER_NAMES, Registers, Vectors};
+
+/// gdb's order of the general registers and `rip`, as indices into ours.
+const GENERAL: [usize; 17] = [0, 3, 1, 2, 6, 7, 5, 4, 8, 9, 10, 11, 12, 13, 14, 15, 16];
+const AVX: u64 = 1 << 2;
+const AVX512: u64 = 7 << 5;
+const FLAGS: [(&str, u8); 9] = [
+    ("CF", 0),
+    ("PF", 2),
+    ("AF", 4),
+    ("ZF", 6),
+    ("SF", 7),
+    ("TF", 8),
+    ("IF", 9),
+    ("DF", 10),
+    ("OF", 11),
+];
+const VECTOR: &str = r#"<vector id="v4f" type="ieee_single" count="4"/>
+<vector id="v2d" type="ieee_double" count="2"/><vector id="v16i8" type="int8" count="16"/>
+<vector id="v8i16" type="int16" count="8"/><vector id="v4i32" type="int32" count="4"/>
+<vector id="v2i64" type="int64" count="2"/><vector id="v2ui128" type="uint128" count="2"/>
+<union id="vec128"><field name="v4_float" type="v4f"/><field name="v2_double" type="v2d"/>
+<field name="v16_int8" type="v16i8"/><field name="v8_int16" type="v8i16"/>
+<field name="v4_int32" type="v4i32"/><field name="v2_int64" type="v2i64"/>
+<field name="uint128" type="uint128"/></union>"#;
+
+pub enum X86_64 {}
+
+impl Arch for X86_64 {
+    type Usize = u64;
+    type Registers = Packed;
+    type BreakpointKind = usize;
+    type RegId = ();
+}
+
+/// The bytes of all registers.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Packed(pub Vec<u8>);
+
+impl arch::Registers for Packed {
+    type ProgramCounter = u64;
+
+    fn pc(&self) -> u64 {
+        self.0.as_chunks().0.get(16).map_or(0, |&bytes| u64::from_le_bytes(bytes))
+    }
+
+    fn gdb_serialize(&self, write_byte: impl FnMut(Option<u8>)) {
+        self.0.iter().copied().map(Some).for_each(write_byte);
+    }
+
+    fn gdb_deserialize(&mut self, bytes: &[u8]) -> Result<(), ()> {
+        self.0 = bytes.into();
+        Ok(())
+    }
+}
+
+/// One walk makes both the description and the bytes, so they cannot disagree.
+#[derive(Default)]
+pub struct Sheet {
+    pub xml: String,
+    pub bytes: Vec<u8>,
+}
+
+impl Sheet {
+    pub fn new(general: &Registers, vectors: &Vectors, components: u64) -> Self {
+        let mut sheet = Self::default();
+        sheet.xml += "<?xml version=\"1.0\"?><target version=\"1.0\">\
+            <architecture>i386:x86-64</architecture><osabi>GNU/Linux</osabi>";
+        sheet.feature("core", |sheet| {
+            sheet.general(general);
+            sheet.x87(vectors);
+        });
+        sheet.feature("sse", |sheet| {
+            sheet.xml += VECTOR;
+            sheet.bank(("xmm", 0..16, ""), "vec128", 16, vectors.xmm.chunks(16));
+            sheet.number("mxcsr", "int", 4, vectors.mxcsr.into());
+        });
+        sheet.feature("linux", |sheet| sheet.number("orig_rax", "int", 8, u64::MAX));
+        sheet.feature("segments", |sheet| {
+            (18..20).for_each(|it| sheet.number(REGISTER_NAMES[it], "int", 8, general.0[it]));
+        });
+        if components & AVX != 0 {
+            let halves = vectors.ymm_high.chunks(16);
+            sheet.feature("avx", |sheet| sheet.bank(("ymm", 0..16, "h"), "uint128", 16, halves));
+        }
+        if components & AVX512 == AVX512 {
+            sheet.feature("avx512", |sheet| sheet.avx512(vectors));
+        }
+        sheet.xml += "</target>";
+        sheet
+    }
+
+    fn feature(&mut self, name: &str, fill: impl FnOnce(&mut Self)) {
+        let _ = write!(self.xml, "<feature name=\"org.gnu.gdb.i386.{name}\">");
+        fill(self);
+        self.xml += "</feature>";
+    }
+
+    fn add(&mut self, name: &str, kind: &str, size: usize, bytes: &[u8]) {
+        let _ = write!(self.xml, "<reg name=\"{name}\" bitsize=\"{}\" type=\"{kind}\"/>", 8 * size);
+        self.bytes.extend(bytes.iter().chain(std::iter::repeat(&0)).take(size));
+    }
+
+    fn number(&mut self, name: &str, kind: &str, size: usize, value: u64) {
+        self.add(name, kind, size, &value.to_le_bytes());
+    }
+
+    fn bank<'a>(
+        &mut self,
+        (prefix, numbers, suffix): (&str, std::ops::Range<usize>, &str),
+        kind: &str,
+        size: usize,
+        mut values: impl Iterator<Item = &'a [u8]>,
+    ) {
+        for number in numbers {
+            let name = format!("{prefix}{number}{suffix}");
+            self.add(&name, kind, size, values.next().unwrap_or_default());
+        }
+    }
+
+    fn general(&mut self, Registers(values): &Registers) {
+        self.xml += "<flags id=\"i386_eflags\" size=\"4\">";
+        for (name, bit) in FLAGS {
+            let _ = write!(self.xml, "<field name=\"{name}\" start=\"{bit}\" end=\"{bit}\"/>");
+        }
+        self.xml += "</flags>";
+        for (name, value) in GENERAL.map(|index| (REGISTER_NAMES[index], values[index])) {
+            let kind = match name {
+                "rip" => "code_ptr",
+                "rsp" | "rbp" => "data_ptr",
+                _ => "int64",
+            };
+            self.number(name, kind, 8, value);
+        }
+        self.number("eflags", "i386_eflags", 4, values[17]);
+        for (name, value) in
+            [("cs", 0x33), ("ss", 0x2b), ("ds", 0), ("es", 0), ("fs", 0), ("gs", 0)]
+        {
+            self.number(name, "int32", 4, value);
+        }
+    }
+
+    fn x87(&mut self, vectors: &Vectors) {
+        self.bank(("st", 0..8, ""), "i387_ext", 10, vectors.x87.chunks(16));
+        let empty = (0..8).filter(|index| vectors.ftw >> index & 1 == 0);
+        let tags = empty.map(|index| 3 << (2 * index)).sum();
+        let mut values = [vectors.fcw.into(), vectors.fsw.into(), tags].into_iter();
+        for name in ["fctrl", "fstat", "ftag", "fiseg", "fioff", "foseg", "fooff", "fop"] {
+            self.number(name, "int", 4, values.next().unwrap_or(0));
+        }
+    }
+
+    fn avx512(&mut self, vectors: &Vectors) {
+        let extra =
+            |from| vectors.zmm_extra.chunks(64).map(move |it| it.get(from..).unwrap_or_default());
+        self.xml += VECTOR;
+        self.bank(("xmm", 16..32, ""), "vec128", 16, extra(0));
+        self.bank(("ymm", 16..32, "h"), "uint128", 16, extra(16));
+        self.bank(("k", 0..8, ""), "uint64", 8, vectors.masks.chunks(8));
+        self.bank(("zmm", 0..16, "h"), "v2ui128", 32, vectors.zmm_high.chunks(32));
+        self.bank(("zmm", 16..32, "h"), "v2ui128", 32, extra(32));
+    }
+}
