@@ -156,7 +156,8 @@ impl Files {
             let dynamic =
                 self.headers[&object].as_ref().map_or(0, |it| bias.wrapping_add(it.dynamic));
             list += &format!(
-                "<library name=\"{name}\" lm=\"{dynamic:#x}\" l_addr=\"{bias:#x}\" l_ld=\"{dynamic:#x}\"/>"
+                "<library name=\"{name}\" lm=\"{dynamic:#x}\" l_addr=\"{bias:#x}\" l_ld=\"{dynamic:#x}\" \
+                 lmid=\"0x0\"/>"
             );
         }
         list += "</library-list-svr4>";
