@@ -2,7 +2,7 @@
 
 use alloc::string::String;
 use alloc::vec::Vec;
-use core::arch::x86_64::__cpuid_count;
+use core::arch::x86_64::{__cpuid_count, _xgetbv};
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::vector::{EXTENDED, Image};
@@ -199,8 +199,7 @@ pub(crate) fn host_layout() -> HostLayout {
     if PACKED.load(Relaxed) == 0 {
         let has_xsave = host(1, 0)[ECX] >> 27 & 1 != 0;
         // SAFETY: `xgetbv` exists where the kernel has turned `xsave` on.
-        let components =
-            if has_xsave { unsafe { core::arch::x86_64::_xgetbv(0) & 0xe7 } } else { 0 };
+        let components = if has_xsave { unsafe { _xgetbv(0) & 0xe7 } } else { 0 };
         let offset = |bit: u32| if components >> bit & 1 != 0 { host(0xd, bit)[EBX] } else { 0 };
         let offsets = EXTENDED.iter().rfold(0, |all, (bit, _)| all << 12 | u64::from(offset(*bit)));
         PACKED.store(KNOWN | offsets << 8 | components, Relaxed);

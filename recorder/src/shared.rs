@@ -72,8 +72,10 @@ impl RingView {
     /// Appends what has been written to `out`, and wakes a writer that waits for room.
     pub fn read(&self, out: &mut Vec<u8>) {
         let ring = self.ring();
-        ring.read(out);
-        wake(&ring.header().read);
+        if ring.used() != 0 {
+            ring.read(out);
+            wake(&ring.header().read);
+        }
     }
 
     /// Wakes a writer that waits until its file has been read.

@@ -215,7 +215,12 @@ impl<'a> Supervisor<'a> {
             (Message::Hello(_) | Message::File { .. }, None) => {
                 self.give_up("the recorder has run out of descriptors; raise `ulimit -n`".into())
             }
-            (Message::Filling(process), _) => self.drain(process),
+            (Message::Filling(process), _) => {
+                // Older processes first: a replay of this one may need their events.
+                let older: Vec<_> =
+                    self.streams.range(..=process).map(|(&older, _)| older).collect();
+                older.into_iter().for_each(|process| self.drain(process));
+            }
             (Message::Recordable, _) => {}
             (Message::Done(process), _) => self.close(process),
             (Message::Refused(refusal), _) if pid == self.launch.pid => {

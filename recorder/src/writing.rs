@@ -20,6 +20,8 @@ use crate::{Notice, elf};
 
 /// A job holds at most a ring's worth, so this bounds the memory in between.
 pub const QUEUE_LENGTH: usize = 32;
+/// A busy child must not fill the disk before its quiet parent's events, which it needs, are there.
+const MOST_UNFLUSHED: usize = 2 << 20;
 /// We warn when the disk would be full within this many seconds, at the rate so far.
 const WARNING_SECONDS: u64 = 600;
 /// Until then the rate is mostly that of storing libraries.
@@ -58,6 +60,8 @@ struct Writing {
     sources: HashMap<ObjectId, Option<Source>>,
     /// Pieces that were asked for before their file came.
     early_needs: HashMap<ObjectId, Vec<u64>>,
+    /// The bytes of events since the last flush.
+    unflushed: usize,
 }
 
 /// Does jobs until there are no more. After a failure the programs run on unlogged.
@@ -67,7 +71,8 @@ pub fn run(
     control: &Control,
     notify: &dyn Fn(Notice),
 ) -> Writer {
-    let mut writing = Writing { writer, sources: HashMap::new(), early_needs: HashMap::new() };
+    let mut writing =
+        Writing { writer, sources: HashMap::new(), early_needs: HashMap::new(), unflushed: 0 };
     let (start, mut settled, mut has_warned, mut has_failed) = (Instant::now(), None, false, false);
     for job in jobs {
         let is_flush = matches!(job, Job::Flush);
@@ -95,7 +100,13 @@ pub fn run(
 impl Writing {
     fn handle(&mut self, job: Job) -> Result<(), WriteError> {
         match job {
-            Job::Events(stream, events) => self.writer.append_events(stream, &events),
+            Job::Events(stream, events) => {
+                self.unflushed += events.len();
+                if self.unflushed > MOST_UNFLUSHED {
+                    self.handle(Job::Flush)?;
+                }
+                self.writer.append_events(stream, &events)
+            }
             Job::Close(stream) => self.writer.close_stream(stream),
             Job::Blob(id, bytes) => self.writer.store_piece(id, 0, &bytes),
             Job::File(file) => {
@@ -115,7 +126,10 @@ impl Writing {
                 self.writer.note(Topic::Lost, &why);
                 Ok(())
             }
-            Job::Flush => self.writer.flush(),
+            Job::Flush => {
+                self.unflushed = 0;
+                self.writer.flush()
+            }
         }
     }
 

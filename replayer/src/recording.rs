@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use pinball_engine::cpu;
 use pinball_engine::layout::{Layout, PAGE};
 use pinball_format::event::{ObjectId, Topic};
@@ -51,6 +52,12 @@ impl Recording {
         {
             return Err(problem.into());
         }
+        if pinball.manifest().processes.first().is_none_or(|first| first.forked) {
+            let what = "is missing, so there is no start to replay from";
+            return Err(
+                Problem::new(Code::MissingFile, pinball_format::FileName::Events(0), what).into()
+            );
+        }
         let missing = cpu::missing_to_replay(&pinball.header().cpu.features);
         if !missing.is_empty() {
             return Err(Error::MissingFeatures(missing));
@@ -67,6 +74,9 @@ impl Recording {
         used.dedup();
         let layout = Layout::avoiding(&used).ok_or(Error::NoRoom)?;
         let image = pinball_images::REPLAYER.placed_at(layout.high).map_err(Error::sandbox)?;
+        // Each program, library and sandbox takes a descriptor. If this fails, they say so.
+        let _ = getrlimit(Resource::RLIMIT_NOFILE)
+            .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
         let (objects, translations) = Default::default();
         Ok(Arc::new(Self { pinball, partial, layout, image, objects, translations }))
     }

@@ -84,6 +84,11 @@ impl Translator<'_> {
             Class::Jump => self.leave_by(JMP, target, Reason::JUMP),
             Class::Branch => {
                 let condition = instruction.condition_code() as u8 - 1;
+                let (condition, target) = if item.is_unrolled {
+                    (condition ^ 1, instruction.next_ip())
+                } else {
+                    (condition, target)
+                };
                 self.leave_by(&[0x0f, 0x80 | condition], target, Reason::BRANCH);
             }
             Class::ShortBranch => {

@@ -193,7 +193,7 @@ impl<'a> Translator<'a> {
         let bytes = self.bytes_of(&item.instruction);
         if item.displacement_at == 0 {
             // Padding means nothing at another address.
-            if item.instruction.mnemonic() != Mnemonic::Nop {
+            if !matches!(item.instruction.mnemonic(), Mnemonic::Nop | Mnemonic::Endbr64) {
                 self.out().extend(bytes);
             }
             return;

@@ -26,9 +26,13 @@ pub(crate) const MAX_OVERSHOOT: u64 = PAGE + 3 * MAX_FRAGMENT as u64;
 const WORTH_JOINING: usize = 12;
 /// Beyond this many translations of one address, a new state is converted to an old one.
 const MAX_VERSIONS: usize = 3;
+/// A loop is copied until it has about this many instructions, and at most this often.
+const UNROLLED_LENGTH: usize = 40;
+const MOST_COPIES: usize = 4;
 /// Where the counter can live, best first.
 const COUNTER_HOMES: [Reg; 9] = [R11, 15, 14, 13, 12, 9, 8, 5, 3];
 
+#[derive(Clone, Copy)]
 pub(crate) struct Item {
     pub instruction: Instruction,
     pub class: Class,
@@ -38,6 +42,8 @@ pub(crate) struct Item {
     pub displacement_at: u8,
     /// A branch of this fragment leads here.
     pub is_label: bool,
+    /// It is a loop's branch, and another copy of the loop follows in place of its target.
+    pub is_unrolled: bool,
 }
 
 /// Instructions that run together unless one faults, and are counted together.
@@ -107,6 +113,7 @@ impl Plan {
         self.ending = self.decode(code, cache, barriers);
         if self.is_linked() {
             self.find_labels();
+            self.unroll_loops();
         }
         self.cut_segments(barriers.counts_blocks);
         if self.is_linked() {
@@ -140,7 +147,14 @@ impl Plan {
                 0
             };
             let class = if class.is_translated() { class } else { Class::Plain };
-            self.items.push(Item { instruction, class, named, displacement_at, is_label: false });
+            self.items.push(Item {
+                instruction,
+                class,
+                named,
+                displacement_at,
+                is_label: false,
+                is_unrolled: false,
+            });
             self.end = instruction.next_ip();
             is_usual &= named & (1 << R10 | 1 << R11) == 0;
 
@@ -173,6 +187,42 @@ impl Plan {
             {
                 self.items[found].is_label = true;
             }
+        }
+    }
+
+    /// The start of the short, straight loop that the item at `last` closes.
+    fn loop_head(&self, last: usize) -> Option<usize> {
+        let Item { instruction, class: Class::Branch, .. } = &self.items[last] else { return None };
+        let ends_search =
+            |it: &Item| it.is_label || !matches!(it.class, Class::Plain | Class::Branch);
+        let head = self.items[..=last].iter().rposition(ends_search)?;
+        let Item { instruction: first, class, .. } = &self.items[head];
+        (*class == Class::Plain && first.ip() == instruction.near_branch_target()).then_some(head)
+    }
+
+    /// In a tight loop the budget test would cost as much as the work. Copies share one test, and
+    /// save taken branches too.
+    fn unroll_loops(&mut self) {
+        for last in (0..self.items.len()).rev() {
+            let goes_back = |it: &Item| {
+                it.class == Class::Branch
+                    && it.instruction.near_branch_target() < it.instruction.ip()
+            };
+            let Some(head) = goes_back(&self.items[last]).then(|| self.loop_head(last)).flatten()
+            else {
+                continue;
+            };
+            let copies = (UNROLLED_LENGTH / (last + 1 - head)).min(MOST_COPIES);
+            if copies < 2 || self.items.len() + UNROLLED_LENGTH > MAX_FRAGMENT {
+                continue;
+            }
+            self.items.get_mut(last + 1).into_iter().for_each(|after| after.is_label = true);
+            let mut body = self.items[head..=last].to_vec();
+            (body[0].is_label, body[last - head].is_unrolled) = (false, true);
+            self.items[head].is_label = false;
+            self.items
+                .splice(head..head, body.iter().cycle().take(body.len() * (copies - 1)).copied());
+            self.items[head].is_label = true;
         }
     }
 

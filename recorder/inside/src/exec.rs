@@ -83,18 +83,15 @@ impl Task {
         }
     }
 
-    /// Returns only if it fails. A `vfork` child gives up its turn first, or it would take it along.
-    fn execute(
-        &mut self,
-        directory: i32,
-        path: &[u8],
-        flags: u32,
-        arguments: &[Vec<u8>],
-        environment: &[Vec<u8>],
-    ) -> Errno {
-        // Kept in the task, which the parent of a `vfork` child frees.
+    /// A `vfork` child never frees what it holds at its `execve`, so the strings are kept in the task,
+    /// which its parent frees.
+    fn prepare_strings(&mut self, path: &[u8], arguments: &[Vec<u8>], environment: &[Vec<u8>]) {
         self.launching =
             [Strings::new(&[path.into()]), Strings::new(arguments), Strings::new(environment)];
+    }
+
+    /// Returns only if it fails. A `vfork` child gives up its turn first, or it would take it along.
+    fn execute(&mut self, directory: i32, flags: u32) -> Errno {
         let [path, arguments, environment] = &self.launching;
         let call = [
             directory as u64,
@@ -138,7 +135,8 @@ impl Task {
             Sysno::rt_sigprocmask,
             [k::SIG_SETMASK.into(), sys::input(&self.mask), 0, 8],
         );
-        self.execute(named.directory, named.path, named.flags, arguments, environment);
+        self.prepare_strings(named.path, arguments, environment);
+        self.execute(named.directory, named.flags);
         sys::exit(126)
     }
 }
@@ -180,10 +178,12 @@ pub fn execve(task: &mut Task, call: &Call) -> Reply {
     }
     let mut environment = environment;
     environment.push(task.handoff(call, &program, named.shown()).to_variable());
+    task.prepare_strings(b"", &arguments, &environment);
+    drop((path, given, arguments, environment, program.segments));
     let close_on_exec =
         |closes: u32| kernel::plain(Sysno::fcntl, [own as u64, k::F_SETFD.into(), closes.into()]);
     let _ = close_on_exec(k::FD_CLOEXEC);
-    let errno = task.execute(image, b"", k::AT_EMPTY_PATH, &arguments, &environment);
+    let errno = task.execute(image, k::AT_EMPTY_PATH);
     let _ = close_on_exec(0);
     task.mailbox.set_mask(task.mask);
     Err(errno)

@@ -10,6 +10,8 @@ const TICK: u64 = 1 << 20;
 const SHORT_TICK: u64 = 1 << 15;
 /// Ticks stay short for this many instructions after a signal.
 const ALERT: u64 = 1 << 23;
+/// A system call takes about as long as this many instructions.
+const CALL_COST: u64 = 2000;
 /// A chaotic slice that lets a thread finish what it is doing.
 const LONG_CHAOTIC_SLICE: u64 = 1 << 21;
 
@@ -19,13 +21,15 @@ pub struct Schedule {
     /// The count at which the current thread's turn ends.
     slice_end: u64,
     alert_until: u64,
+    /// The count of the next tick.
+    tick_at: u64,
 }
 
 impl Schedule {
     pub fn new(chaos: Option<u64>, process: u32) -> Self {
         let mut dice = ChaCha8Rng::seed_from_u64(chaos.unwrap_or(0));
         dice.set_stream(process.into());
-        Self { dice, is_chaotic: chaos.is_some(), slice_end: 0, alert_until: 0 }
+        Self { dice, is_chaotic: chaos.is_some(), slice_end: 0, alert_until: 0, tick_at: 0 }
     }
 
     /// A number whose logarithm is spread evenly over a range.
@@ -37,6 +41,7 @@ impl Schedule {
     /// Slices vary even without chaos, or a thread that always holds a lock when its slice ends
     /// would starve the others.
     pub fn start_slice(&mut self, count: u64) {
+        self.start_tick(count);
         self.slice_end = count
             + match self.is_chaotic {
                 false => self.draw(19..24),
@@ -52,13 +57,22 @@ impl Schedule {
 
     pub fn note_signal(&mut self, count: u64) {
         self.alert_until = count + ALERT;
+        self.tick_at = self.tick_at.min(count + SHORT_TICK);
     }
 
     #[inline]
-    pub fn limit(&self, count: u64, is_alone: bool) -> Limit {
-        let tick = count + if count < self.alert_until { SHORT_TICK } else { TICK };
-        match (is_alone || self.slice_end > tick, self.is_chaotic) {
-            (true, _) => Limit::About(tick),
+    pub fn note_call(&mut self) {
+        self.tick_at = self.tick_at.saturating_sub(CALL_COST);
+    }
+
+    pub fn start_tick(&mut self, count: u64) {
+        self.tick_at = count + if count < self.alert_until { SHORT_TICK } else { TICK };
+    }
+
+    #[inline]
+    pub fn limit(&self, is_alone: bool) -> Limit {
+        match (is_alone || self.slice_end > self.tick_at, self.is_chaotic) {
+            (true, _) => Limit::About(self.tick_at),
             (false, true) => Limit::Exactly(self.slice_end),
             (false, false) => Limit::About(self.slice_end),
         }

@@ -72,7 +72,7 @@ impl Task {
                 self.deliver_signals();
             }
             let recorder = &mut *self.recorder;
-            let limit = recorder.schedule.limit(recorder.machine.count, recorder.tasks == 1);
+            let limit = recorder.schedule.limit(recorder.tasks == 1);
             let mut stop = recorder.machine.run(limit);
             if let Stop::Hidden(address) = stop {
                 stop = self.pass_hidden(address);
@@ -103,8 +103,10 @@ impl Task {
             self.last_progress = now;
             self.recorder.log(Kind::Progress);
         }
-        self.recorder.look_for_changed_files();
-        if self.recorder.schedule.is_over(self.recorder.machine.count, TURN.is_wanted_urgently()) {
+        let recorder = &mut *self.recorder;
+        recorder.look_for_changed_files();
+        recorder.schedule.start_tick(recorder.machine.count);
+        if recorder.schedule.is_over(recorder.machine.count, TURN.is_wanted_urgently()) {
             self.give_way();
         }
     }

@@ -20,7 +20,7 @@ impl Replay {
         loop {
             let message = self.channel.receive();
             self.answer(message.request(), message.fd.unwrap_or(-1));
-            message.fd.map(sys::close);
+            message.fd.into_iter().for_each(sys::close);
         }
     }
 

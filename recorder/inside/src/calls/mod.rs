@@ -70,6 +70,7 @@ impl Task {
     pub fn system_call(&mut self) {
         let recorder = &mut *self.recorder;
         recorder.log.at_call = true;
+        recorder.schedule.note_call();
         let (number, arguments) = (
             recorder.machine.registers.general[RAX],
             recorder.machine.registers.syscall_arguments(),
@@ -98,6 +99,13 @@ impl Task {
             }
         };
         self.finish(&call, reply.unwrap_or_else(|errno| Outcome::Returned(sys::join(Err(errno)))));
+        // A guest that polls a file between sleeps has few ticks.
+        if matches!(
+            row.number,
+            Sysno::nanosleep | Sysno::clock_nanosleep | Sysno::poll | Sysno::pselect6
+        ) {
+            self.recorder.look_for_changed_files();
+        }
     }
 
     pub fn deny<T>(&mut self, what: &str, errno: Errno, why: &str) -> sys::Result<T> {

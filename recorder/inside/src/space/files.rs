@@ -353,9 +353,8 @@ impl Recorder {
 pub fn read_alias(address: u64, length: u64) -> Vec<u8> {
     let mut bytes = alloc::vec![0; length as usize];
     // SAFETY: the vector is ours to write.
-    if let Err(Denied::PastEnd(at)) =
-        unsafe { copy_or_fault(sys::output(&mut *bytes), address, bytes.len()) }
-    {
+    let copied = unsafe { copy_or_fault(sys::output(&mut *bytes), address, bytes.len()) };
+    if let Err(Denied::PastEnd(at)) = copied {
         bytes.truncate((at - address) as usize);
     }
     bytes

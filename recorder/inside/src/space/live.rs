@@ -232,9 +232,10 @@ impl Recorder {
 
 /// Writes all of `after`; or, for a store that may have left some bytes alone, what differs.
 fn write_through(alias: u64, after: &[u8], before: &[u8]) {
-    // SAFETY: the alias is the guest's memory. If its file has just been cut short, the bytes are lost.
     let write = |at: usize, bytes: &[u8]| {
-        _ = unsafe { copy_or_fault(alias + at as u64, sys::input(bytes), bytes.len()) }
+        // SAFETY: the alias is the guest's memory. If its file has just been cut short, the bytes
+        // are lost.
+        let _ = unsafe { copy_or_fault(alias + at as u64, sys::input(bytes), bytes.len()) };
     };
     if before.is_empty() {
         return write(0, after);

@@ -18,6 +18,7 @@ const UNKNOWN_EFFECTS: &str = "what it writes depends on more than its arguments
 const MACHINE: &str = "it would change the CPU or the kernel under the engine";
 const KEYS: &str = "the program is shown a CPU without protection keys or shadow stacks";
 const GONE: &str = "the kernel does not implement it";
+const KERNELS: &str = "only the kernel has a use for it";
 const MAPPINGS: &str = "it would change mappings behind the engine's back";
 
 #[rustfmt::skip]
@@ -28,7 +29,7 @@ pub const ROWS: &[Row] = &[
     absent(io_cancel, ASYNCHRONOUS), absent(io_getevents, ASYNCHRONOUS), absent(io_pgetevents, ASYNCHRONOUS),
     absent(seccomp, "a filter would bind the engine's own calls too"),
     forbidden(ptrace, "a tracer would see the engine, and could change the program unlogged"),
-    absent(restart_syscall, "only the kernel has a use for it"),
+    absent(restart_syscall, KERNELS),
     absent(pkey_alloc, KEYS), absent(pkey_free, KEYS), absent(map_shadow_stack, KEYS),
     absent(remap_file_pages, MAPPINGS), absent(process_madvise, MAPPINGS), absent(mseal, MAPPINGS),
     absent(memfd_secret, "its memory is meant to stay out of any log"),
@@ -41,7 +42,7 @@ pub const ROWS: &[Row] = &[
     absent(lsm_get_self_attr, UNKNOWN_EFFECTS), absent(lsm_set_self_attr, UNKNOWN_EFFECTS), absent(lsm_list_modules, UNKNOWN_EFFECTS),
     absent(setxattrat, UNKNOWN_EFFECTS), absent(getxattrat, UNKNOWN_EFFECTS),
     absent(file_getattr, UNKNOWN_EFFECTS), absent(file_setattr, UNKNOWN_EFFECTS),
-    absent(uretprobe, "only the kernel has a use for it"),
+    absent(uretprobe, KERNELS), absent(uprobe, KERNELS),
     absent(uselib, GONE), absent(_sysctl, GONE), absent(create_module, GONE), absent(get_kernel_syms, GONE),
     absent(query_module, GONE), absent(nfsservctl, GONE), absent(getpmsg, GONE), absent(putpmsg, GONE),
     absent(afs_syscall, GONE), absent(tuxcall, GONE), absent(security, GONE), absent(vserver, GONE),
