@@ -1,12 +1,15 @@
 //! End-to-end tests, told through the real binary.
 
+mod debug;
 mod divergence;
 mod endings;
 mod guests;
 mod pinpoints;
+mod profile;
 mod recording;
 mod regions;
 mod snippets;
 mod stored;
 mod support;
+mod trace;
 mod translator;

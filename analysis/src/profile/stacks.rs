@@ -243,10 +243,20 @@ impl Tool for Stacks<'_> {
 
     #[inline]
     fn ret(&mut self, ret: &Transfer) {
-        // A region begins inside calls that it has not seen, and returns to their callers.
-        let is_rootless = |it: &Frame| it.slot == NO_SLOT && !it.is_handler;
-        if !self.unwind_through(ret.slot) && self.current.frames.iter().rev().all(is_rootless) {
-            self.unwind_to(0);
+        if self.unwind_through(ret.slot) {
+            return;
+        }
+        let frames = &self.current.frames;
+        match frames.iter().rposition(|it| it.slot != NO_SLOT || it.is_handler) {
+            // A region begins inside calls that it has not seen, and returns to their callers.
+            None => self.unwind_to(0),
+            // The code that makes `rt_sigreturn` takes the handler's place.
+            Some(depth) if frames[depth].is_handler => {
+                self.current.place = Some(frames[depth].site);
+                self.current.arrival = Arrival::Signal;
+                self.unwind_to(depth);
+            }
+            Some(_) => {}
         }
     }
 

@@ -1,0 +1,65 @@
+//! `trace`, on a program whose every access is known.
+
+use crate::profile::record;
+use crate::support::Scratch;
+
+fn recorded() -> Scratch {
+    let scratch = Scratch::new();
+    record(&scratch, "accesses.s", "-nostdlib -static -Wl,-Tdata=0x500000");
+    scratch
+}
+
+/// Some columns of each line of a trace.
+fn lines(scratch: &Scratch, options: &[&str], columns: &[usize]) -> Vec<String> {
+    let ran = scratch.pinball(&[&["trace", "run", "-o", "-"], options].concat()).assert_exit(0);
+    let pick = |line: &str| {
+        let cells: Vec<_> = line.split('\t').collect();
+        Vec::from_iter(columns.iter().map(|&column| cells[column])).join(" ")
+    };
+    ran.stdout().lines().skip(1).map(pick).collect()
+}
+
+#[test]
+fn a_memory_trace_has_stack_and_string_accesses() {
+    let (scratch, columns) = (recorded(), [0, 3, 4, 5]);
+    let expected = [
+        "1 0x500038 8 W",
+        "2 0x500000 4 R",
+        "2 0x500000 4 W",
+        "6 0x500000 2 R",
+        "6 0x500010 2 W",
+        "6 0x500002 2 R",
+        "6 0x500012 2 W",
+        "7 0x500030 8 W",
+        "8 0x500030 8 R",
+    ];
+    let only =
+        |filter: &[&str]| lines(&scratch, &[&["--format", "memory"], filter].concat(), &columns);
+    assert_eq!(only(&[]), expected);
+    assert_eq!(only(&["--function", "leaf"]), expected[8..]);
+    assert_eq!(only(&["--range", "0x500011-0x500012"]), expected[4..5]);
+    assert_eq!(only(&["--start", "2", "--length", "5"]), expected[1..7]);
+    assert!(only(&["--image", "libc.so.6"]).is_empty());
+}
+
+#[test]
+fn instructions_are_disassembled_with_symbols() {
+    let options = ["--format", "instructions", "--start", "7", "--length", "2"];
+    let lines = lines(&recorded(), &options, &[0, 4, 5]);
+    assert!(lines[0].starts_with("7 _start+") && lines[0].ends_with("<leaf>"), "{lines:?}");
+    assert_eq!(lines[1..], ["8 leaf ret"]);
+}
+
+#[test]
+fn champsim_has_a_record_for_each_repetition_and_the_way_of_each_branch() {
+    let scratch = recorded();
+    let branches = |length| {
+        let options = ["trace", "run", "--format", "champsim", "--length", length, "-o", "t"];
+        scratch.pinball(&options).assert_exit(0);
+        let bytes = std::fs::read(scratch.path("t")).unwrap();
+        let taken = bytes.chunks(64).filter(|record| record[8] == 1).map(|record| record[9]);
+        (bytes.len() / 64, taken.collect::<Vec<_>>())
+    };
+    assert_eq!(branches("1k"), (20, vec![1, 1, 1, 1, 0]));
+    assert_eq!(branches("12"), (13, vec![1, 1, 1]));
+}
