@@ -96,7 +96,7 @@ mod tests {
 
     #[test]
     fn outputs_come_in_sequence_across_a_gap() {
-        let mut seen = Vec::new();
+        let mut seen = Vec::<u8>::new();
         let mut sink = |_, data: &[u8]| {
             seen.extend(data);
             Ok(())

@@ -4,6 +4,7 @@ mod debug;
 mod divergence;
 mod endings;
 mod guests;
+mod importing;
 mod pinpoints;
 mod profile;
 mod recording;

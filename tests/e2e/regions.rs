@@ -176,3 +176,13 @@ fn block_vectors_have_exact_slices_that_add_up() {
     assert_eq!([sums(" --thread 0"), sums(" --thread 1")].concat().iter().sum::<u64>(), total);
     pinball(&scratch, "bbv run --thread 2 -o run.bb").assert_exit(2).assert_says("no thread 2");
 }
+
+#[test]
+fn the_good_part_of_an_incomplete_pinball_makes_a_complete_region() {
+    let scratch = Scratch::new();
+    let record = "$PINBALL record -o run --max-size 6M -- head -c 20M /dev/urandom >/dev/null";
+    scratch.shell(record).assert_exit(125);
+    let cut = pinball(&scratch, "slice run --start 1000 --length 1G -o part").assert_exit(0);
+    cut.assert_says("good part only");
+    scratch.shell("$PINBALL verify part && $PINBALL replay part >/dev/null").assert_exit(0);
+}
