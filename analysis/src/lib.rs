@@ -16,5 +16,6 @@ pub mod regions;
 pub mod simpoint;
 pub mod summary;
 pub mod trace;
+pub mod translation;
 
 pub use input::InputError;

@@ -44,6 +44,7 @@ enum Command {
     Debug(commands::debug::Args),
     Profile(commands::profile::Args),
     Trace(commands::trace::Args),
+    Translate(commands::translate::Args),
     Completions(commands::completions::Args),
     Man(commands::man::Args),
 }
@@ -65,6 +66,7 @@ fn run(command: Command) -> Result<ExitCode, Failure> {
         Command::Debug(args) => commands::debug::run(args),
         Command::Profile(args) => commands::profile::run(args),
         Command::Trace(args) => commands::trace::run(args),
+        Command::Translate(args) => commands::translate::run(args),
         Command::Completions(args) => commands::completions::run(args),
         Command::Man(args) => commands::man::run(args),
     }

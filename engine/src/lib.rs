@@ -13,6 +13,7 @@ pub mod cpu;
 mod emit;
 pub mod fault;
 pub mod layout;
+mod listing;
 mod machine;
 pub mod memory;
 pub mod observe;
@@ -27,5 +28,6 @@ pub mod vector;
 
 pub use classify::Remark;
 pub use iced_x86::{Instruction, Mnemonic};
+pub use listing::Listing;
 pub use machine::{Limit, Machine, Stop};
 pub use snapshot::Snapshot;

@@ -93,7 +93,7 @@ pub struct Machine {
     pub(crate) breakpoints: BTreeSet<u64>,
     /// `pause` instructions since the last [`Stop::Spinning`].
     pub(crate) pauses: u32,
-    plan: Plan,
+    pub(crate) plan: Plan,
     has_base_instructions: bool,
     /// What the CPU's FS base is known to hold.
     real_fs_base: Option<u64>,

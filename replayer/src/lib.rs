@@ -18,7 +18,9 @@ mod symbols;
 pub mod tool;
 mod tree;
 
-pub use pinball_protocol::{Goal, Halt, Mapping, Observation, Reason, Thread, Touches, Watchpoint};
+pub use pinball_protocol::{
+    Goal, Halt, Mapping, Observation, Reason, Thread, Touches, Translation, Watchpoint,
+};
 
 pub use self::clock::ThreadClock;
 pub use self::error::{Divergence, Error};

@@ -7,7 +7,7 @@ use pinball_format::event::{Ending, Event, Registers, Source, Span, Standard, Ta
 use pinball_format::{EventReader, Process, wire};
 use pinball_protocol::{
     Difference, Goal, Halt, Mapping, Observation, Reason, Reply, Request, Thread, Touches,
-    Watchpoint,
+    Translation, Watchpoint,
 };
 
 use crate::channel::Sender;
@@ -405,6 +405,14 @@ impl Session {
     pub fn mappings(&mut self) -> Result<Vec<Mapping>, Error> {
         let Reply::Mappings(mappings) = self.ask(&Request::Mappings)? else { return out_of_turn() };
         Ok(mappings)
+    }
+
+    /// What the translator makes of the code at `rip`, if there is any.
+    pub fn translation(&mut self) -> Result<Option<Translation>, Error> {
+        let Reply::Translation(made) = self.ask(&Request::Translation)? else {
+            return out_of_turn();
+        };
+        Ok(made)
     }
 
     /// Chooses what runs report from here on.

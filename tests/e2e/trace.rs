@@ -63,3 +63,31 @@ fn champsim_has_a_record_for_each_repetition_and_the_way_of_each_branch() {
     assert_eq!(branches("1k"), (20, vec![1, 1, 1, 1, 0]));
     assert_eq!(branches("12"), (13, vec![1, 1, 1]));
 }
+
+#[test]
+fn inserted_code_never_saves_the_flags_and_changes_them_only_where_they_are_dead() {
+    let scratch = Scratch::new();
+    record(&scratch, "liveness.s", "-nostdlib -static");
+    let emitted = |at, with| {
+        let ran = scratch.pinball(&["translate", "run", "--at", at, "--with", with]).assert_exit(0);
+        let mnemonic =
+            |line: &str| Some(line.split_once('|')?.1.split_whitespace().nth(1)?.to_owned());
+        Vec::from_iter(ran.stdout().lines().filter_map(mnemonic))
+    };
+    for with in ["counts", "blocks", "accesses"] {
+        let (dead, live) = (emitted("dead", with), emitted("live", with));
+        assert!(
+            dead.contains(&"add".into()) && live.contains(&"cmovb".into()),
+            "{dead:?} {live:?}"
+        );
+        let saves =
+            |it: &String| it.starts_with("pushf") || ["lahf", "seto"].contains(&it.as_str());
+        assert!(!dead.iter().chain(&live).any(saves), "{dead:?} {live:?}");
+        let changes =
+            |it: &String| ["inc", "dec", "add", "sub", "cmp", "test"].contains(&it.as_str());
+        assert!(!live.iter().any(changes), "{live:?}");
+    }
+    // Where they are dead, a counter needs no register, so none is saved for it.
+    assert!(emitted("dead", "counts").contains(&"inc".into()));
+    assert!(emitted("dead", "counts").len() < emitted("live", "counts").len());
+}

@@ -11,3 +11,4 @@ mod text;
 pub(crate) use self::records::keep;
 pub use self::records::{Filter, Format, Written, write};
 pub use self::sink::{Compression, Sink};
+pub(crate) use self::text::formatter;

@@ -16,4 +16,5 @@ pub mod simpoint;
 pub mod slice;
 pub mod snippet;
 pub mod trace;
+pub mod translate;
 pub mod verify;

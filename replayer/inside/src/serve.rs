@@ -3,11 +3,12 @@
 use alloc::vec::Vec;
 
 use linux_raw_sys::general::{CLONE_PARENT, SIGCHLD};
+use pinball_engine::Listing;
 use pinball_engine::layout::{PAGE, page_of};
 use pinball_engine::observe::{self, Blocks, Wanted};
 use pinball_engine::sys::{self, Sysno};
 use pinball_format::event::{Registers, Span, Task};
-use pinball_protocol::{CHANNEL, Halt, Observation, Reason, Reply, Request, Thread};
+use pinball_protocol::{CHANNEL, Halt, Observation, Reason, Reply, Request, Thread, Translation};
 use pinball_runtime::convert::name_vectors;
 
 use crate::channel::fail;
@@ -57,6 +58,14 @@ impl Replay {
                 Reply::Runs(runs.map(|(code, runs)| (code.into(), runs)).collect())
             }
             Request::Touches => Reply::Touches(self.space.touches()),
+            Request::Translation => Reply::Translation(self.machine.list_translation().map(
+                |Listing { guest_end, host, code, sites }| Translation {
+                    guest_end,
+                    host,
+                    code,
+                    sites,
+                },
+            )),
             Request::SaveTranslations => {
                 let snapshot = self.machine.snapshot();
                 Reply::Saved(snapshot.write(fd, 0).map_or(0, |()| snapshot.size()))

@@ -83,6 +83,8 @@ pub enum Request<'a> {
     AdoptTranslations,
     /// Writes its translations to the attached file; answers with their size, or 0.
     SaveTranslations,
+    /// Translates the code at `rip` anew.
+    Translation,
 }
 
 /// Where a run stops, besides at what always stops it (see [`Reason`]).
@@ -179,6 +181,8 @@ pub enum Reply<'a> {
     Touches(Touches),
     /// Answers [`Request::SaveTranslations`].
     Saved(u64),
+    /// Answers [`Request::Translation`]; `None` if no code can be fetched there.
+    Translation(Option<Translation>),
     /// The sandbox cannot go on.
     Failed(&'a str),
 }
@@ -285,4 +289,17 @@ pub struct Touches {
     pub pages: Vec<Span>,
     /// Parts of objects that were mapped, or gone back to, afterwards.
     pub objects: Vec<(ObjectId, Span)>,
+}
+
+/// See `pinball_engine::Listing`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Translation {
+    /// The address after the last guest instruction.
+    pub guest_end: u64,
+    /// Where the translation lies.
+    pub host: u64,
+    /// Its bytes.
+    pub code: Vec<u8>,
+    /// Pairs of a host and a guest address.
+    pub sites: Vec<(u64, u64)>,
 }
