@@ -85,3 +85,30 @@ fn another_front_end_is_served_on_stdio() {
     let ran = crashed("").run("gdb", &["-batch", "-nx", "-ex", &target, "-ex", "continue"]);
     assert_in_order(&ran, &["SIGSEGV", "in main ("]);
 }
+
+#[test]
+fn a_reverse_step_is_the_selected_threads() {
+    let commands = [
+        "break halve",
+        "continue",
+        "delete",
+        "thread 1",
+        "info threads",
+        "reverse-stepi",
+        "print $_thread",
+        "continue",
+    ];
+    let ran = debug(&crashed(""), &["run"], &commands);
+    assert_in_order(&ran, &["halve (value=5)", "$1 = 1", "SIGSEGV"]);
+    assert!(!ran.stdout().contains("SIGTRAP"), "{}", ran.stdout());
+}
+
+#[test]
+fn ctrl_c_stops_a_run() {
+    let scratch = Scratch::new();
+    let source = "int main() { for (long round = 0; round < 1L << 29; round++) asm(\"\"); }";
+    scratch.record(&[&scratch.compile("long", "-O1 -static", source)]).assert_exit(0);
+    // The protocol's own bytes, so that no timing is needed: continue, Ctrl-C, detach.
+    let script = r"printf '+$vCont;c#a8\003+$D#44+' | $PINBALL replay run --gdb stdio";
+    assert_in_order(&scratch.shell(script).assert_exit(0), &["$T02"]);
+}

@@ -36,6 +36,7 @@ impl CallTree {
         })
     }
 
+    #[inline]
     pub fn add(&mut self, node: usize, instructions: u64) {
         self.nodes[node].instructions += instructions;
     }

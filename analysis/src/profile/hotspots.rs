@@ -66,7 +66,7 @@ impl View for Counter {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn block(&mut self, block: &Block, stacks: &Stacks) {
         if block.instructions.len() == stacks.origins[block.id].places.len() {
             self.runs[block.id] += 1;

@@ -26,6 +26,10 @@ pub struct Origin {
     pub parts: Box<[Part]>,
     /// One for each instruction.
     pub places: Box<[Place]>,
+    /// Its function and its length, if it is one part; otherwise a length of 0.
+    pub whole: (u32, u32),
+    /// The last of `places`.
+    pub last: Place,
 }
 
 /// One frame of a call stack in a report.
@@ -81,7 +85,9 @@ impl Places {
             self.is_linkage[part.function as usize] = true;
             self.binders.insert(part.function);
         }
-        Origin { parts: parts.into(), places: places.into() }
+        let whole = if let [only] = parts[..] { (only.function, only.end) } else { (0, 0) };
+        let last = places.last().copied().unwrap_or(0);
+        Origin { parts: parts.into(), places: places.into(), whole, last }
     }
 
     /// Code that no file holds, such as a JIT compiler's, is all one function.

@@ -18,8 +18,8 @@ const EXECS: [u64; 2] = [59, 322];
 const EXIT: u64 = 60;
 /// Reports show this many callers.
 const MOST_CALLERS: usize = 24;
-/// Blocks between two reports of progress.
-const PROGRESS_INTERVAL: u64 = 1 << 20;
+/// Instructions between two reports of progress.
+const PROGRESS_INTERVAL: u64 = 1 << 24;
 
 #[derive(Clone, Copy)]
 struct Frame {
@@ -75,7 +75,7 @@ pub struct Stacks<'a> {
     current: Thread,
     number: u32,
     waiting: FxHashMap<u32, Thread>,
-    blocks: u64,
+    next_report: u64,
     progress: &'a mut dyn FnMut(u64),
 }
 
@@ -83,7 +83,7 @@ impl<'a> Stacks<'a> {
     pub fn new(progress: &'a mut dyn FnMut(u64)) -> Self {
         let (places, tree, edges, origins, edge_numbers, links, current, waiting) =
             Default::default();
-        let (number, blocks) = (0, 0);
+        let (number, next_report) = (0, 0);
         Self {
             places,
             tree,
@@ -94,7 +94,7 @@ impl<'a> Stacks<'a> {
             current,
             number,
             waiting,
-            blocks,
+            next_report,
             progress,
         }
     }
@@ -182,6 +182,29 @@ impl<'a> Stacks<'a> {
         self.push(function, site, top.slot, is_entry);
     }
 
+    /// Follows a block that changes the stack, or is cut short.
+    #[inline(never)]
+    fn cross(&mut self, block: &Block) {
+        let (mut done, mut parts) = (0, 0..);
+        while done < block.instructions.len()
+            && let Some(index) = parts.next()
+        {
+            let origin = &self.origins[block.id];
+            let part = origin.parts[index];
+            let end = block.instructions.len().min(part.end as usize);
+            let place = origin.places[end - 1];
+            self.arrive(part);
+            let node = self.current.frames.last().map_or(0, |top| top.node);
+            self.tree.add(node as usize, (end - done) as u64);
+            self.current.instructions += (end - done) as u64;
+            (self.current.place, done) = (Some(place), end);
+        }
+        if let Arrival::Unwinding(depth) = self.current.arrival {
+            self.unwind_to(depth);
+            self.current.arrival = Arrival::Plain;
+        }
+    }
+
     #[inline]
     fn arrive(&mut self, part: Part) {
         let site = self.current.place.unwrap_or(NOWHERE);
@@ -209,28 +232,21 @@ impl Tool for Stacks<'_> {
         keep(&mut self.origins, code.id, self.places.origin(code, guest));
     }
 
-    #[inline]
+    #[inline(always)]
     fn block(&mut self, block: &Block) {
-        let (mut done, mut parts) = (0, 0..);
-        while done < block.instructions.len()
-            && let Some(index) = parts.next()
+        let (origin, current) = (&self.origins[block.id], &mut self.current);
+        // Nearly every block runs whole, in the function of the block before it.
+        if let (Arrival::Plain, Some(top)) = (current.arrival, current.frames.last())
+            && origin.whole == (top.function, block.instructions.len() as u32)
         {
-            let origin = &self.origins[block.id];
-            let part = origin.parts[index];
-            let end = block.instructions.len().min(part.end as usize);
-            let place = origin.places[end - 1];
-            self.arrive(part);
-            let node = self.current.frames.last().map_or(0, |top| top.node);
-            self.tree.add(node as usize, (end - done) as u64);
-            self.current.instructions += (end - done) as u64;
-            (self.current.place, done) = (Some(place), end);
+            self.tree.add(top.node as usize, origin.whole.1.into());
+            current.instructions += u64::from(origin.whole.1);
+            current.place = Some(origin.last);
+        } else {
+            self.cross(block);
         }
-        if let Arrival::Unwinding(depth) = self.current.arrival {
-            self.unwind_to(depth);
-            self.current.arrival = Arrival::Plain;
-        }
-        self.blocks += 1;
-        if self.blocks.is_multiple_of(PROGRESS_INTERVAL) {
+        if block.count >= self.next_report {
+            self.next_report = block.count + PROGRESS_INTERVAL;
             (self.progress)(block.count);
         }
     }

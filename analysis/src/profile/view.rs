@@ -46,7 +46,7 @@ impl<V: View> Tool for Follower<'_, '_, V> {
         self.stacks.code(code, guest);
     }
 
-    #[inline]
+    #[inline(always)]
     fn block(&mut self, block: &Block) {
         self.view.block(block, &self.stacks);
         self.stacks.block(block);

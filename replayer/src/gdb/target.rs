@@ -303,10 +303,9 @@ impl multithread::MultiThreadSchedulerLocking for Debuggee {
 }
 
 impl reverse_exec::ReverseStep<Tid> for Debuggee {
-    fn reverse_step(&mut self, tid: Tid) -> Result<(), Error> {
-        // gdb asks for "any thread" when it means its current one, and gdbstub picks the first.
-        let is_first = self.threads()?.first().is_some_and(|it| it.task.thread == thread(tid));
-        self.next = Move::StepBack(if is_first { self.focus } else { thread(tid) });
+    /// gdb does not say which thread it means: its current one, whose code it has just read.
+    fn reverse_step(&mut self, _: Tid) -> Result<(), Error> {
+        self.next = Move::StepBack(self.focus);
         Ok(())
     }
 }
