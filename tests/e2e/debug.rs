@@ -112,3 +112,16 @@ fn ctrl_c_stops_a_run() {
     let script = r"printf '+$vCont;c#a8\003+$D#44+' | $PINBALL replay run --gdb stdio";
     assert_in_order(&scratch.shell(script).assert_exit(0), &["$T02"]);
 }
+
+#[test]
+fn a_deleted_breakpoint_does_not_hold_a_library_that_is_loaded_again() {
+    let scratch = Scratch::new();
+    scratch.compile("library", "-shared -fPIC", "void inside(void) {}");
+    let source = "#include <dlfcn.h>\nint main() { for (int run = 0; run < 3; run++) {\
+        void *library = dlopen(\"./library\", RTLD_NOW);\
+        ((void (*)(void))dlsym(library, \"inside\"))(); dlclose(library); } }";
+    scratch.record(&[&scratch.compile("loads", "", source)]).assert_exit(0);
+    let ran =
+        debug(&scratch, &["run"], &["break inside", "continue", "continue", "delete", "continue"]);
+    assert_in_order(&ran, &["in inside", "in inside", "No more reverse-execution history"]);
+}

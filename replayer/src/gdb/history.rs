@@ -179,7 +179,10 @@ impl History {
         let goal = Goal { step, signals: true, code: step.is_none(), ..Goal::default() };
         // A fatal signal comes after the last count.
         let is_fatal = matches!(self.ending(), Some(Ending::Signal(_)));
-        let (until, mut passes_breakpoint) = (self.counts.end() + u64::from(is_fatal), false);
+        let until = self.counts.end() + u64::from(is_fatal);
+        // gdb steps over its breakpoints, but forgets those of a library that was unloaded.
+        let mut passes_breakpoint =
+            self.live.position().is_some_and(|it| it.reason == Reason::Breakpoint);
         while self.count < until && !self.live.is_over() {
             let halt = self.run(until, Goal { passes_breakpoint, ..goal })?;
             passes_breakpoint = halt.reason == Reason::Breakpoint;

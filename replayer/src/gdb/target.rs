@@ -326,6 +326,7 @@ impl breakpoints::Breakpoints for Debuggee {
 
 impl breakpoints::SwBreakpoint for Debuggee {
     fn add_sw_breakpoint(&mut self, address: u64, _: usize) -> TargetResult<bool, Self> {
+        remove(&mut self.traps.breakpoints, &address);
         self.traps.breakpoints.push(address);
         Ok(true)
     }
