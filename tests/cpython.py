@@ -21,6 +21,13 @@ from harness.process import Failure, Limit, Run, execute, interrupted
 from harness.workload import find_pinball, install
 
 PYTHON = "/usr/bin/python3"
+# `python3 -m test`, less its capture of output, which crashes in test_socket even natively.
+RUNNER = """
+import unittest
+from test.libregrtest import main
+unittest.TestResult.buffer = property(lambda self: False, lambda self, value: None)
+main()
+"""
 # It needs a peer outside a virtual machine, and hangs even natively where there is none.
 LEFT_OUT = "*VSOCK*"
 MODULES = [
@@ -67,7 +74,7 @@ def read_verdicts(report: Path) -> Verdicts:
 def run_module(prefix: list[str], module: str, scratch: Path, limit: Limit) -> tuple[Run, Verdicts]:
     report = scratch / "report.xml"
     report.unlink(missing_ok=True)
-    argv = [*prefix, PYTHON, "-m", "test", "--ignore", LEFT_OUT, "--junit-xml", str(report), module]
+    argv = [*prefix, PYTHON, "-c", RUNNER, "--ignore", LEFT_OUT, "--junit-xml", str(report), module]
     run = execute(argv, scratch, env={"TMPDIR": str(scratch)}, limit=limit)
     try:
         verdicts = read_verdicts(report)

@@ -20,7 +20,7 @@ const NONE: u32 = u32::MAX;
 const FRAGMENT_RESERVE: usize = 1 << 12;
 const CODE_RESERVE: usize = 1 << 17;
 const FIRST_BUCKETS: usize = 1 << 12;
-const NOP_2: [u8; 2] = [0x66, 0x90];
+const SHORT_JMP: u8 = 0xeb;
 const NOP_5: [u8; 5] = [0x0f, 0x1f, 0x44, 0, 0];
 
 /// How control arrives at a guest address. Values under 32 are plain jumps in that [`State`].
@@ -53,15 +53,26 @@ pub(crate) struct Entry {
     pub next_in_bucket: u32,
     pub first_incoming: u32,
     pub way: Way,
-    /// From `host` to the `jrcxz` that checks the target, where there is one.
+    /// From `host` to the branch that checks the target, where there is one, and to the end of the
+    /// `jmp` that a wrong target takes.
     pub check: u8,
+    pub check_end: u8,
     /// The instructions in a [`Way::BLOCK`].
-    pub length: u16,
+    pub length: u8,
 }
 
 impl Entry {
     pub fn new(pc: u64, way: Way, host: Host) -> Self {
-        Self { pc, host, next_in_bucket: NONE, first_incoming: NONE, way, check: 0, length: 0 }
+        Self {
+            pc,
+            host,
+            next_in_bucket: NONE,
+            first_incoming: NONE,
+            way,
+            check: 0,
+            check_end: 0,
+            length: 0,
+        }
     }
 }
 
@@ -351,8 +362,7 @@ impl Cache {
     pub fn publish(&mut self, entry: u32) {
         let entry = self.entries[entry as usize];
         let older = core::mem::replace(self.table_slot(&entry).0, entry.host.into());
-        // The check is `jrcxz hit; jmp older`.
-        self.code.retarget(entry.host + Host::from(entry.check) + 7, older as Host);
+        self.code.retarget(entry.host + Host::from(entry.check_end), older as Host);
     }
 
     /// Closes every way into the translations of `range`.
@@ -385,7 +395,8 @@ impl Cache {
         let entry = self.entries[index as usize];
         self.unlink_incoming(index);
         if [Way::LANDING, Way::INDIRECT_JUMP, Way::INDIRECT_CALL].contains(&entry.way) {
-            self.code.patch(entry.host + Host::from(entry.check), &NOP_2);
+            let to_miss = [SHORT_JMP, entry.check_end - entry.check - 7];
+            self.code.patch(entry.host + Host::from(entry.check), &to_miss);
         }
         if entry.way == Way::LANDING {
             return;

@@ -9,6 +9,7 @@ use linux_raw_sys::general as kernel;
 
 use crate::cache::{Cache, Reason, Way};
 use crate::classify::{Remark, is_vendor_specific};
+use crate::cpu;
 use crate::emit::Host;
 use crate::fault::{Fault, LOW_AREA};
 use crate::layout::{Layout, PAGE, high, low, page_of};
@@ -119,7 +120,11 @@ impl Machine {
             remarks: Vec::new(),
             cache,
             observer,
-            target: Target { layout, has_bmi2: crate::cpu::host_has_bmi2() },
+            target: Target {
+                layout,
+                has_bmi2: cpu::host_has_bmi2(),
+                has_fast_loop: cpu::vendor() == "AuthenticAMD",
+            },
             breakpoints: BTreeSet::new(),
             pauses: 0,
             plan: Plan::new(),

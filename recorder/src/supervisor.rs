@@ -112,17 +112,13 @@ impl<'a> Supervisor<'a> {
 
     /// Notes its end, and stops with it, so that a shell gets its terminal back.
     fn watch_first_process(&mut self) -> Result<(), Error> {
-        let mut status = 0;
+        if self.exit.is_some() {
+            return Ok(());
+        }
+        let (mut status, flags) = (0, libc::WNOHANG | libc::WUNTRACED);
         // SAFETY: the kernel writes one integer. nix's own call cannot report a real-time signal.
-        if self.exit.is_some()
-            || Errno::result(unsafe {
-                libc::waitpid(
-                    self.launch.pid.as_raw(),
-                    &raw mut status,
-                    libc::WNOHANG | libc::WUNTRACED,
-                )
-            })? == 0
-        {
+        let changed = unsafe { libc::waitpid(self.launch.pid.as_raw(), &raw mut status, flags) };
+        if Errno::result(changed)? == 0 {
             return Ok(());
         }
         if libc::WIFEXITED(status) {
@@ -170,8 +166,8 @@ impl<'a> Supervisor<'a> {
             let (length, mut file, mut pid) = (received.bytes, None, self.launch.pid);
             for attached in received.cmsgs().into_iter().flatten() {
                 match attached {
-                    // SAFETY: the descriptor has just been made for us.
                     ControlMessageOwned::ScmRights(fds) => {
+                        // SAFETY: the descriptor has just been made for us.
                         file = fds.first().map(|&fd| unsafe { File::from_raw_fd(fd) })
                     }
                     ControlMessageOwned::ScmCredentials(sender) => {

@@ -18,6 +18,8 @@ const POP_TO_MIRROR: &[u8] = &[GS, ADDRESS_32, 0x8f, 0x04, 0x24];
 /// `push gs:[esp]`: the address is formed before the push.
 const PUSH_FROM_MIRROR: &[u8] = &[GS, ADDRESS_32, 0xff, 0x34, 0x24];
 const JRCXZ_OVER_JUMP: &[u8] = &[0xe3, 5];
+/// `loop +3`, and the first three bytes of an eight-byte `nop`.
+const LOOP_INTO_NOP: &[u8] = &[0xe2, 3, 0x0f, 0x1f, 0x84];
 const RET: u8 = 0xc3;
 
 impl Translator<'_> {
@@ -59,22 +61,27 @@ impl Translator<'_> {
     /// jrcxz hit
     /// jmp   missed
     /// ```
+    /// Where `loop` is fast, a hit takes no branch: `rcx` is made 1 instead of 0, and the `jmp` hides
+    /// in the operand of a `nop`, into which `loop` jumps.
     fn emit_check(&mut self, entry: Entry, actual: Reg, missed: Host) {
-        let low = (entry.pc as i32).wrapping_neg();
-        self.out().lea(RCX, Mem::based(actual, low));
-        let mut rest = entry.pc.wrapping_add_signed(low.into()).swap_bytes();
-        if rest != 0 {
+        let (one, low) = (i64::from(self.has_fast_loop), (entry.pc as i32).wrapping_neg());
+        let high = entry.pc.wrapping_add_signed(low.into()).swap_bytes() as i64;
+        let (mut from, mut rest) = (actual, i64::from(low) + one);
+        if high != 0 {
+            self.out().lea(RCX, Mem::based(actual, low));
             self.out().swap_bytes(RCX);
+            (from, rest) = (RCX, one - high);
         }
-        while rest != 0 {
-            let step = rest.min(1 << 31);
-            self.out().lea(RCX, Mem::based(RCX, -(step as i64) as i32));
-            rest -= step;
+        while from != RCX || rest != 0 {
+            let step = rest.clamp(i32::MIN.into(), i32::MAX.into());
+            self.out().lea(RCX, Mem::based(from, step as i32));
+            (from, rest) = (RCX, rest - step);
         }
         let check = (self.out().here() - entry.host) as u8;
-        self.out().extend(JRCXZ_OVER_JUMP);
-        self.out().branch(JMP, missed);
-        self.cache.add_entry(Entry { check, ..entry });
+        let test = if self.has_fast_loop { LOOP_INTO_NOP } else { JRCXZ_OVER_JUMP };
+        self.out().extend(test);
+        let check_end = (self.out().branch(JMP, missed) - entry.host) as u8;
+        self.cache.add_entry(Entry { check, check_end, ..entry });
     }
 
     pub(super) fn emit_transfer(&mut self, item: &Item) {

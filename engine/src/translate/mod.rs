@@ -92,6 +92,7 @@ pub(crate) struct Translator<'a> {
     code: &'a [u8],
     layout: Layout,
     has_bmi2: bool,
+    has_fast_loop: bool,
     state: State,
     /// Instructions completed, minus those in the counter.
     pending: i8,
@@ -103,6 +104,8 @@ pub(crate) struct Translator<'a> {
 pub(crate) struct Target {
     pub layout: Layout,
     pub has_bmi2: bool,
+    /// `loop` is one operation, as on AMD. On Intel it is several.
+    pub has_fast_loop: bool,
 }
 
 impl<'a> Translator<'a> {
@@ -111,11 +114,22 @@ impl<'a> Translator<'a> {
         observer: &'a mut Observer,
         plan: &'a Plan,
         code: &'a [u8],
-        Target { layout, has_bmi2 }: Target,
+        Target { layout, has_bmi2, has_fast_loop }: Target,
     ) -> Self {
         let state = plan.way.state().unwrap_or(State::USUAL);
         let loose = Vec::with_capacity(plan.segments.len() + 1);
-        Self { cache, observer, plan, code, layout, has_bmi2, state, pending: 0, loose }
+        Self {
+            cache,
+            observer,
+            plan,
+            code,
+            layout,
+            has_bmi2,
+            has_fast_loop,
+            state,
+            pending: 0,
+            loose,
+        }
     }
 
     /// Returns the entry for the plan's own address and way.
@@ -144,7 +158,7 @@ impl<'a> Translator<'a> {
     fn add_entry(&mut self, pc: u64, way: Way) {
         if self.cache.find(pc, way).is_none() {
             let entry = Entry::new(pc, way, self.cache.code.here());
-            self.cache.add_entry(Entry { length: self.plan.items.len() as u16, ..entry });
+            self.cache.add_entry(Entry { length: self.plan.items.len() as u8, ..entry });
         }
     }
 
