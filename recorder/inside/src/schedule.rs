@@ -20,6 +20,8 @@ pub struct Schedule {
     is_chaotic: bool,
     /// The count at which the current thread's turn ends.
     slice_end: u64,
+    /// It ends just there, not at the next convenient place.
+    ends_exactly: bool,
     alert_until: u64,
     /// The count of the next tick.
     tick_at: u64,
@@ -29,7 +31,14 @@ impl Schedule {
     pub fn new(chaos: Option<u64>, process: u32) -> Self {
         let mut dice = ChaCha8Rng::seed_from_u64(chaos.unwrap_or(0));
         dice.set_stream(process.into());
-        Self { dice, is_chaotic: chaos.is_some(), slice_end: 0, alert_until: 0, tick_at: 0 }
+        Self {
+            dice,
+            is_chaotic: chaos.is_some(),
+            slice_end: 0,
+            ends_exactly: false,
+            alert_until: 0,
+            tick_at: 0,
+        }
     }
 
     /// A number whose logarithm is spread evenly over a range.
@@ -42,12 +51,23 @@ impl Schedule {
     /// would starve the others.
     pub fn start_slice(&mut self, count: u64) {
         self.start_tick(count);
+        self.ends_exactly = self.is_chaotic;
         self.slice_end = count
             + match self.is_chaotic {
                 false => self.draw(19..24),
                 true if self.dice.next_u32().is_multiple_of(3) => LONG_CHAOTIC_SLICE,
                 true => self.draw(0..17),
             };
+    }
+
+    /// Now and then a thread that yields gives way a few instructions later instead, since it may
+    /// always hold a lock when it yields. Returns whether this is such a time.
+    pub fn postpones_yield(&mut self, count: u64) -> bool {
+        let postpones = self.dice.next_u32().is_multiple_of(4);
+        if postpones {
+            (self.slice_end, self.ends_exactly) = (count + self.draw(3..9), true);
+        }
+        postpones
     }
 
     /// The place in the queue of the thread that runs next.
@@ -71,7 +91,7 @@ impl Schedule {
 
     #[inline]
     pub fn limit(&self, is_alone: bool) -> Limit {
-        match (is_alone || self.slice_end > self.tick_at, self.is_chaotic) {
+        match (is_alone || self.slice_end > self.tick_at, self.ends_exactly) {
             (true, _) => Limit::About(self.tick_at),
             (false, true) => Limit::Exactly(self.slice_end),
             (false, false) => Limit::About(self.slice_end),

@@ -118,6 +118,9 @@ pub fn sched_yield(task: &mut Task, call: &Call) -> Reply {
     if TURN.waiting() == 0 {
         return task.perform(call);
     }
-    task.give_way();
+    let recorder = &mut *task.recorder;
+    if !recorder.schedule.postpones_yield(recorder.machine.count) {
+        task.give_way();
+    }
     Ok(Outcome::ZERO)
 }
