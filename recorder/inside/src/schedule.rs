@@ -60,6 +60,14 @@ impl Schedule {
             };
     }
 
+    /// Many races lie between a new thread's first steps and what its parent does next.
+    pub fn start_slice_after_birth(&mut self, count: u64) {
+        self.start_slice(count);
+        if self.is_chaotic && !self.dice.next_u32().is_multiple_of(4) {
+            self.slice_end = count + self.draw(7..15);
+        }
+    }
+
     /// Now and then a thread that yields gives way a few instructions later instead, since it may
     /// always hold a lock when it yields. Returns whether this is such a time.
     pub fn postpones_yield(&mut self, count: u64) -> bool {

@@ -229,7 +229,7 @@ impl Task {
         self.log_birth(child, tid as u32);
         TURN.request(child.mailbox);
         let recorder = &mut *self.recorder;
-        recorder.schedule.start_slice(recorder.machine.count);
+        recorder.schedule.start_slice_after_birth(recorder.machine.count);
         Ok(tid)
     }
 
