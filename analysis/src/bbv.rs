@@ -1,11 +1,11 @@
 //! Block vectors from a replay, in slices of exactly the same number of instructions.
 
-use std::io::Write;
-use std::sync::Arc;
+use std::io::{self, Write};
+use std::sync::{Arc, mpsc};
+use std::thread;
 
 use pinball_format::event::Task;
-use pinball_replayer::{Error, Goal, Observation, Recording, Session, ThreadClock};
-use rustc_hash::FxHashMap;
+use pinball_replayer::{Blocks, Error, Goal, Observation, Recording, Session, ThreadClock};
 
 use crate::bb::{BlockCount, write_slice};
 
@@ -28,17 +28,42 @@ pub fn has_thread(recording: &Recording, process: u32, thread: u32) -> Result<bo
 /// Writes a `.bb` file, and returns the instructions in it. `progress` hears the process's count.
 pub fn write(
     recording: &Arc<Recording>,
+    slicing: Slicing,
+    out: &mut (impl Write + Send),
+    progress: impl FnMut(u64),
+) -> Result<u64, Error> {
+    for_each_slice(recording, slicing, |blocks| write_slice(out, blocks), progress)
+}
+
+/// As [`write()`]. `each` runs on a thread of its own, while the replay goes on.
+pub fn for_each_slice(
+    recording: &Arc<Recording>,
+    slicing: Slicing,
+    mut each: impl FnMut(&[BlockCount]) -> io::Result<()> + Send,
+    progress: impl FnMut(u64),
+) -> Result<u64, Error> {
+    let (slices, waiting) = mpsc::sync_channel::<Vec<BlockCount>>(2);
+    thread::scope(|scope| {
+        let taker = scope.spawn(move || waiting.into_iter().try_for_each(|slice| each(&slice)));
+        let total = replay(recording, slicing, slices, progress);
+        taker.join().unwrap_or_else(|it| std::panic::resume_unwind(it)).map_err(Error::Output)?;
+        total
+    })
+}
+
+/// Ends early if nobody takes the slices.
+fn replay(
+    recording: &Arc<Recording>,
     Slicing { process, thread, slice_size }: Slicing,
-    out: &mut impl Write,
+    slices: mpsc::SyncSender<Vec<BlockCount>>,
     mut progress: impl FnMut(u64),
 ) -> Result<u64, Error> {
     let mut session = Session::open(recording, process)?;
-    let observation = Observation { counts: true, thread, ..Observation::default() };
+    let observation = Observation { blocks: Blocks::Counted, thread, ..Observation::default() };
     session.observe(Observation { process: Some(process), ..observation })?;
     let first = session.position().map_or(0, |halt| halt.count);
     let clock = thread.map(|thread| ThreadClock::new(recording, Task { process, thread }));
-    let mut clock = clock.transpose()?;
-    let (mut numbers, mut total) = (FxHashMap::default(), 0u64);
+    let (mut clock, mut total) = (clock.transpose()?, 0u64);
     while !session.is_over() {
         let own = total.saturating_add(slice_size);
         let end = match &mut clock {
@@ -47,19 +72,13 @@ pub fn write(
         };
         let goal = Goal { count: end.map(|end| (process, end)), ..Goal::default() };
         progress(session.run(goal, &mut ())?.count);
-        let blocks = number(session.take_counts()?, &mut numbers);
-        if !blocks.is_empty() {
-            total += blocks.iter().map(|block| block.instructions).sum::<u64>();
-            write_slice(out, &blocks).map_err(Error::Output)?;
+        let counts = session.take_counts()?.into_iter();
+        let blocks = counts.map(|(it, instructions)| BlockCount { block: it.into(), instructions });
+        let blocks = Vec::from_iter(blocks);
+        total += blocks.iter().map(|block| block.instructions).sum::<u64>();
+        if !blocks.is_empty() && slices.send(blocks).is_err() {
+            break;
         }
     }
     Ok(total)
-}
-
-/// Blocks are numbered from 1, slice by slice as they first occur.
-fn number(counts: Vec<(u64, u64)>, numbers: &mut FxHashMap<u64, u64>) -> Vec<BlockCount> {
-    Vec::from_iter(counts.into_iter().map(|(address, instructions)| {
-        let next = numbers.len() as u64 + 1;
-        BlockCount { block: *numbers.entry(address).or_insert(next), instructions }
-    }))
 }

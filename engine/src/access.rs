@@ -26,6 +26,13 @@ pub(crate) struct Operand {
     pub writes: bool,
 }
 
+impl Operand {
+    /// Whether its address is its offset, plus a whole register if it has a base.
+    pub fn is_base_plus_offset(&self) -> bool {
+        self.index == Register::None && self.segment != Register::FS && !self.base.is_gpr32()
+    }
+}
+
 /// Memory that one run of an instruction uses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Access {

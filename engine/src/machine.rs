@@ -14,7 +14,7 @@ use crate::emit::Host;
 use crate::fault::{Fault, LOW_AREA};
 use crate::layout::{Layout, PAGE, high, low, page_of};
 use crate::memory::{Denied, Memory, READ, WRITE};
-use crate::observe::{Blocks, Observer, Wanted, Watchpoint};
+use crate::observe::{Observer, Wanted, Watchpoint};
 use crate::registers::{R10, RCX, RSP, Registers, flags};
 use crate::switch::{BRANCHED, CALL_MISSED, Context, FAULTED, JUMP_MISSED, RETURN_MISSED};
 use crate::sys::{self, Sysno};
@@ -61,6 +61,8 @@ pub enum Stop {
     Spinning,
     /// The trace must be taken before the guest can go on.
     TraceFull,
+    /// The trace needs [`Machine::learn_functions`] for this page.
+    NeedsFunctions(u64),
 }
 
 /// What follows a return from translated code.
@@ -196,16 +198,15 @@ impl Machine {
 
     /// Replaces the watchpoints.
     pub fn set_watchpoints(&mut self, watchpoints: Vec<Watchpoint>) {
-        if watchpoints != self.observer.watchpoints {
+        if watchpoints != self.observer.watches.points {
             self.flush();
-            self.observer.set_watchpoints(watchpoints);
+            self.observer.watches.set(watchpoints);
         }
     }
 
     /// The first watched address in a range that something other than an instruction writes.
     pub fn watched_in(&self, range: &core::ops::Range<u64>) -> Option<u64> {
-        let written = self.observer.watchpoints.iter().filter(|point| point.writes);
-        written.filter_map(|point| crate::layout::overlap(&point.range, range).next()).next()
+        self.observer.watches.first_in(range, false, true)
     }
 
     /// Replaces the breakpoints.
@@ -219,22 +220,36 @@ impl Machine {
         self.breakpoints = breakpoints;
     }
 
-    /// See [`Blocks::Counted`]: instructions since the last call, to be summed by block address.
-    pub fn take_counts(&mut self) -> Vec<(u64, i64)> {
+    /// With counted blocks: the instructions since the last call, by block number in rising order.
+    /// Blocks that start at the same address have the same number, from 1.
+    pub fn take_counts(&mut self) -> Vec<(u32, u64)> {
         self.observer.take_counts()
     }
 
-    /// Stretches of code, with runs to be summed over all that hold an instruction. They cover
-    /// what [`Self::take_counts`] has returned since the last call.
-    pub fn take_runs(&mut self) -> impl Iterator<Item = (core::ops::Range<u64>, i64)> {
-        self.observer.take_runs().map(|((start, end), runs)| (start..end, runs))
+    /// With counted blocks: the stretches of code that have run since the last call, and how often.
+    /// They overlap.
+    pub fn take_runs(&mut self) -> impl Iterator<Item = (core::ops::Range<u64>, u64)> {
+        self.observer.take_runs()
     }
 
-    /// Hands over the trace so far, and empties it.
-    pub fn take_trace<T>(&mut self, consume: impl FnOnce(&[u64]) -> T) -> T {
-        let result = consume(&self.observer.trace);
-        self.observer.trace.set_length(0);
-        result
+    /// Leaves what runs from here on out of those two, or takes it in again.
+    pub fn pause_counts(&mut self, is_paused: bool) {
+        self.observer.pause_counts(is_paused);
+    }
+
+    /// With tallied blocks: writes their runs so far into the trace.
+    pub fn tally(&mut self) {
+        self.observer.empty_counters();
+    }
+
+    /// Takes the bounds of the functions that reach into a page, in rising order.
+    pub fn learn_functions(&mut self, page: u64, bounds: Vec<u64>) {
+        self.observer.functions.learn(page, bounds);
+    }
+
+    /// Hands over the trace so far, in parts of whole records, and empties it.
+    pub fn take_trace(&mut self, consume: impl FnMut(&[u64])) {
+        self.observer.trace.take(consume);
     }
 
     /// Runs the guest.
@@ -281,7 +296,7 @@ impl Machine {
     #[inline]
     /// Whether the trace must be taken before the guest goes on.
     pub fn is_trace_full(&self) -> bool {
-        self.observer.is_tracing() && self.observer.trace_room() < 2 * MAX_OVERSHOOT
+        self.observer.trace.is_full()
     }
 
     #[inline]
@@ -305,7 +320,7 @@ impl Machine {
         };
         let mut budget = budget.clamp(LEAST_BUDGET, MOST_BUDGET);
         if self.observer.is_tracing() {
-            budget = budget.min(self.observer.trace_room().saturating_sub(MAX_OVERSHOOT));
+            budget = budget.min(self.observer.trace.room().saturating_sub(MAX_OVERSHOOT));
         }
         self.enter(entry, State(way.0), budget)
     }
@@ -336,6 +351,7 @@ impl Machine {
     pub(crate) fn entry(&mut self, way: Way) -> Result<u32, Stop> {
         while let Some(range) = self.memory.changed.pop() {
             self.cache.invalidate(&range);
+            self.observer.functions.forget(&range);
         }
         if !self.cache.unconfirmed.is_empty() {
             self.confirm(self.registers.rip);
@@ -350,10 +366,14 @@ impl Machine {
         let pc = self.registers.rip;
         let (code, next_page) =
             self.memory.fetch(pc).map_err(|denied| stop_for(denied, Fault::FETCHING))?;
+        let end = match self.observer.wanted.transfers && way != Way::SINGLE {
+            true => self.observer.functions.at(pc).ok_or(Stop::NeedsFunctions(page_of(pc)))?.end,
+            false => u64::MAX,
+        };
         let barriers = Barriers {
             breakpoints: &self.breakpoints,
             observes_memory: self.observer.observes_memory(),
-            counts_blocks: self.observer.wanted.blocks == Blocks::Counted,
+            end,
         };
         self.plan.make(pc, way, code, &self.cache, &barriers);
         if let (true, Err(Denied::Hidden(address))) = (self.plan.ran_out, next_page) {
@@ -382,8 +402,11 @@ impl Machine {
         if self.real_fs_base != Some(self.registers.fs_base) {
             self.load_fs_base();
         }
-        let Registers { general, rflags, .. } = self.registers;
-        let trace_end = self.observer.trace.as_ptr_range().end as u64;
+        let Registers { general, rflags, rip, .. } = self.registers;
+        if self.observer.wanted.transfers {
+            self.observer.trace.enter(rip, self.count, budget);
+        }
+        let trace_end = self.observer.trace.cursor();
         let context = self.context();
         let counter = usize::from(state.counter());
         context.raw = general;
@@ -401,7 +424,7 @@ impl Machine {
 
         let Context { flags: live, cursor, exit, .. } = *self.context();
         self.registers.rflags = rflags & !flags::LIVE | live & flags::LIVE;
-        self.observer.trace.set_length((cursor - self.observer.trace.address()) as usize / 8);
+        self.observer.trace.set_cursor(cursor);
         self.count += budget;
         match exit {
             FAULTED => self.after_fault(),

@@ -79,3 +79,8 @@ impl Registers {
         self.general[R11] = r11;
     }
 }
+
+/// The value of up to eight bytes.
+pub(crate) fn little_endian(bytes: &[u8]) -> u64 {
+    bytes.iter().rfold(0, |value, &byte| value << 8 | u64::from(byte))
+}

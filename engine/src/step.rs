@@ -37,13 +37,19 @@ impl Machine {
             alloc::vec::Vec::new()
         };
         let general = &self.registers.general;
-        Single { instruction, code, accesses, rsp: general[RSP], rax: general[RAX] }
+        Single {
+            instruction,
+            code,
+            accesses,
+            count: self.count,
+            rsp: general[RSP],
+            rax: general[RAX],
+        }
     }
 
     /// Counts the instruction at `rip`, whose work the caller is about to do.
     #[inline]
     pub fn retire(&mut self) {
-        self.count += 1;
         if self.observer.is_active() {
             // After `execve` or `rt_sigreturn`, `rip` has moved on already.
             let mut instruction = self.decode().unwrap_or_default();
@@ -51,6 +57,7 @@ impl Machine {
             let single = self.describe(instruction);
             self.observer.add_single(&single);
         }
+        self.count += 1;
     }
 
     /// Runs one instruction, breakpoint or not. `None` if it completed and nothing else happened.
@@ -75,7 +82,7 @@ impl Machine {
         if let Some(mut single) = single {
             single.settle_repeats(self.registers.general[RCX]);
             self.observer.add_single(&single);
-            if let Some(address) = self.observer.watchpoint_hit(&single.accesses) {
+            if let Some(address) = self.observer.watches.hit(&single.accesses) {
                 return Err(Stop::Watch(address));
             }
         }

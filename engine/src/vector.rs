@@ -119,7 +119,7 @@ impl VectorState {
             (_, offset @ ..32) => part::YMM_HIGH.start + 16 * register + offset - 16,
             (_, offset) => part::ZMM_HIGH.start + 32 * register + offset - 32,
         };
-        self.0[start..start + size].iter().rfold(0, |value, &byte| value << 8 | u64::from(byte))
+        crate::registers::little_endian(&self.0[start..start + size])
     }
 
     /// A mask register.

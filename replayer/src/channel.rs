@@ -57,19 +57,26 @@ impl Sender {
 
 impl Receiver {
     pub fn receive(&mut self) -> Result<Reply<'_>, Error> {
-        let ended = |_| Error::sandbox("it ended without a word");
-        let mut length = [0; 4];
-        self.stream.read_exact(&mut length).map_err(ended)?;
-        let length = u32::from_le_bytes(length) as usize;
+        let length = u32::from_le_bytes(self.read(4)?.as_chunks().0[0]);
+        match wire::decode(self.read(length as usize)?).map_err(Error::sandbox)?.0 {
+            Reply::Failed(why) => Err(Error::sandbox(why)),
+            reply => Ok(reply),
+        }
+    }
+
+    /// The words that follow [`Reply::Trace`].
+    pub fn trace(&mut self, words: u32) -> Result<&[[u8; 8]], Error> {
+        Ok(self.read(8 * words as usize)?.as_chunks().0)
+    }
+
+    fn read(&mut self, length: usize) -> Result<&[u8], Error> {
         if length > MAX_MESSAGE {
             return Err(Error::sandbox("it sent an overlong message"));
         } else if length > self.message.len() {
             self.message.resize(length, 0);
         }
-        self.stream.read_exact(&mut self.message[..length]).map_err(ended)?;
-        match wire::decode(&self.message[..length]).map_err(Error::sandbox)?.0 {
-            Reply::Failed(why) => Err(Error::sandbox(why)),
-            reply => Ok(reply),
-        }
+        let bytes = &mut self.message[..length];
+        self.stream.read_exact(bytes).map_err(|_| Error::sandbox("it ended without a word"))?;
+        Ok(bytes)
     }
 }

@@ -19,7 +19,8 @@ pub mod tool;
 mod tree;
 
 pub use pinball_protocol::{
-    Goal, Halt, Mapping, Observation, Reason, Thread, Touches, Translation, Watchpoint,
+    Blocks, Goal, Halt, Mapping, Moment, Observation, Reason, Thread, Touches, Translation,
+    Watchpoint,
 };
 
 pub use self::clock::ThreadClock;

@@ -9,6 +9,8 @@ use std::sync::Arc;
 
 use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::signal::{Signal, kill, killpg};
+use nix::sys::socket::setsockopt;
+use nix::sys::socket::sockopt::SndBuf;
 use nix::sys::wait::{Id, WaitPidFlag, waitid, waitpid};
 use nix::unistd::{Pid, getpgid};
 use pinball_protocol::{Reply, Request};
@@ -48,6 +50,8 @@ impl Sandbox {
 
     fn spawn(recording: &Recording) -> io::Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
+        // A trace flows best if the sandbox can stay some batches ahead. The system may allow less.
+        setsockopt(&theirs, SndBuf, &(1 << 20))?;
         let image = recording.image.as_raw_fd();
         let mut command = Command::new("/");
         command

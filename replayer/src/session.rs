@@ -6,7 +6,7 @@ use std::sync::Arc;
 use pinball_format::event::{Ending, Event, Registers, Source, Span, Standard, Task, Vectors};
 use pinball_format::{EventReader, Process, wire};
 use pinball_protocol::{
-    Difference, Goal, Halt, Mapping, Observation, Reason, Reply, Request, Thread, Touches,
+    Difference, Goal, Halt, Mapping, Moment, Observation, Reason, Reply, Request, Thread, Touches,
     Translation, Watchpoint,
 };
 
@@ -37,8 +37,13 @@ pub trait Listener {
         Ok(())
     }
 
-    /// An event that is about to be applied to this task, at this count.
-    fn event(&mut self, _task: Task, _count: u64, _event: &Event) -> Result<(), Error> {
+    /// The bounds of the functions that reach into a page, in rising order.
+    fn function_bounds(&mut self, _page: u64) -> Vec<u64> {
+        Vec::new()
+    }
+
+    /// An event that is about to be applied.
+    fn event(&mut self, _at: Moment, _event: &Event) -> Result<(), Error> {
         Ok(())
     }
 
@@ -278,9 +283,14 @@ impl Session {
                 Reply::Output { process, sequence, stream, data } => {
                     listener.output(process, sequence, stream, data)?
                 }
-                Reply::Trace(bytes) => listener.trace(bytes.as_chunks().0)?,
-                Reply::Event(task, count, bytes) => {
-                    listener.event(task, count, &wire::decode(bytes).map_err(Error::sandbox)?.0)?
+                Reply::Trace(words) => listener.trace(receiver.trace(words)?)?,
+                Reply::Event(at, bytes) => {
+                    listener.event(at, &wire::decode(bytes).map_err(Error::sandbox)?.0)?
+                }
+                Reply::NeedFunctions(page) => {
+                    let bounds = listener.function_bounds(page).into_iter();
+                    let words = Vec::from_iter(bounds.map(u64::to_le_bytes));
+                    sender.send(&Request::Supply(words.as_flattened()), None)?;
                 }
                 Reply::Probe(task, count, registers) => listener.probe(task, count, &registers)?,
                 Reply::NeedEvents => {
@@ -435,15 +445,24 @@ impl Session {
         self.tell(&Request::Watchpoints(watchpoints), None)
     }
 
-    /// With [`Observation::counts`]: the instructions since the last call, by block address.
-    pub fn take_counts(&mut self) -> Result<Vec<(u64, u64)>, Error> {
+    /// With tallied blocks: gives `listener` the trace with all their runs so far.
+    pub(crate) fn tally(&mut self, listener: &mut dyn Listener) -> Result<(), Error> {
+        self.sandbox.sender.send(&Request::Tally, None)?;
+        while let Reply::Trace(words) = self.sandbox.receiver.receive()? {
+            listener.trace(self.sandbox.receiver.trace(words)?)?;
+        }
+        Ok(())
+    }
+
+    /// With counted blocks: the instructions since the last call, by block number in rising order.
+    pub fn take_counts(&mut self) -> Result<Vec<(u32, u64)>, Error> {
         let Reply::Counts(counts) = self.ask(&Request::TakeCounts)? else { return out_of_turn() };
         Ok(counts)
     }
 
-    /// With [`Observation::counts`]: stretches of code that any task has run since the last call.
+    /// With counted blocks: stretches of code that have run since the last call.
     /// An instruction's runs are the sum over the stretches that hold its address.
-    pub fn take_runs(&mut self) -> Result<Vec<(Span, i64)>, Error> {
+    pub fn take_runs(&mut self) -> Result<Vec<(Span, u64)>, Error> {
         let Reply::Runs(runs) = self.ask(&Request::TakeRuns)? else { return out_of_turn() };
         Ok(runs)
     }

@@ -99,6 +99,11 @@ impl Functions {
         &self.all
     }
 
+    /// The addresses around `address` that belong to its function without a gap.
+    pub fn extent(&self, address: u64) -> Option<&Range<u64>> {
+        self.owners.get_key_value(&address).map(|(range, _)| range)
+    }
+
     pub fn at(&self, address: u64) -> Option<usize> {
         self.owners.get(&address).copied()
     }

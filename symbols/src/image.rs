@@ -76,6 +76,10 @@ impl Image {
         self.functions.at(address)
     }
 
+    pub(crate) fn extent_at(&self, address: u64) -> Option<&Range<u64>> {
+        self.functions.extent(address)
+    }
+
     /// Within inlined code, the line of what was inlined.
     pub fn line_at(&self, address: u64) -> Option<SourceLine<'_>> {
         self.lines.at(address)

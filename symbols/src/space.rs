@@ -107,6 +107,28 @@ impl<'a, K: Clone + Eq + Hash> AddressSpace<'a, K> {
         Some(Location { offset: linked - entry.function.address, ..entry })
     }
 
+    /// Where the functions that reach into `range` begin and end, in rising order.
+    pub fn function_bounds(&self, range: Range<u64>) -> Vec<u64> {
+        let mut bounds = Vec::new();
+        for (mapped, &Mapping { file, origin }) in self.mappings.overlapping(&range) {
+            let (image, mut address) = (self.image(file), mapped.start.max(range.start));
+            while address < mapped.end.min(range.end) {
+                let linked = image.address_of(address.wrapping_sub(origin));
+                let Some((at, extent)) = linked.and_then(|at| Some((at, image.extent_at(at)?)))
+                else {
+                    address += 1;
+                    continue;
+                };
+                bounds.push(address.saturating_sub(at - extent.start).max(mapped.start));
+                address = address.saturating_add(extent.end - at).min(mapped.end);
+                bounds.push(address);
+            }
+        }
+        bounds.sort_unstable();
+        bounds.dedup();
+        bounds
+    }
+
     /// The first instruction of a function that this space has located before.
     pub fn entry(&self, id: FunctionId) -> Location<'_> {
         let image = self.image(id.file);

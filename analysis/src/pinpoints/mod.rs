@@ -19,7 +19,7 @@ pub use self::parallel::in_parallel;
 use self::state::Directory;
 pub use self::state::{REPORT, Step};
 use crate::pages::report::Report;
-use crate::simpoint::Clusters;
+use crate::simpoint::{Clusters, Slices};
 use crate::summary::{Exit, Phase, Status, Summary};
 
 pub const DEFAULT_WARMUP: u64 = 30_000_000;
@@ -65,7 +65,7 @@ pub trait Host: Sync {
 /// says that `dir` cannot be used.
 pub fn run(dir: &Path, settings: &Settings, host: &dyn Host) -> Result<Summary, Why> {
     let directory = Directory::claim(dir, &settings.source)?;
-    let mut run = Run { settings, host, directory, subject: None, notes: Vec::new() };
+    let mut run = Run { settings, host, directory, subject: None, slices: None, notes: Vec::new() };
     settings.notes.iter().for_each(|note| run.warn(note.clone()));
     let steps = Vec::from_iter(Step::ALL.into_iter().filter(|&step| match step {
         Step::Trace => settings.trace,
@@ -117,6 +117,8 @@ struct Run<'a> {
     directory: Directory,
     /// Known once the pinball is verified.
     subject: Option<Subject>,
+    /// What `profile` has just written, which saves reading it.
+    slices: Option<Slices>,
     notes: Vec<String>,
 }
 

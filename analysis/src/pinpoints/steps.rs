@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::{BufWriter, Write};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, mpsc};
 use std::thread;
 
 use pinball_replayer::slice::{Cut, Cutter, Options};
@@ -15,7 +15,7 @@ use super::{Run, Source, Step, Subject, Why, in_parallel};
 use crate::regions::markers::{Marking, Moment};
 use crate::regions::{self, Counts, Markers, Region, Regions, Workload};
 use crate::simpoint::{self, Selection, Slices};
-use crate::{bbv, summary};
+use crate::{bb, bbv, summary};
 
 pub fn why(error: impl ToString) -> Why {
     error.to_string()
@@ -39,7 +39,7 @@ impl Run<'_> {
     }
 
     /// This is also the replay that shows the whole pinball to be exact.
-    fn profile(&self) -> Result<(), Why> {
+    fn profile(&mut self) -> Result<(), Why> {
         let subject @ Subject { recording, process } = self.subject();
         let path = self.directory.path(state::VECTORS);
         let mut out = BufWriter::new(File::create(&path).map_err(|it| unwritable(&path, it))?);
@@ -49,8 +49,16 @@ impl Run<'_> {
             let done = count.saturating_sub(process.first_count);
             self.host.progress(Step::Profile, done, subject.instructions());
         };
-        match bbv::write(recording, slicing, &mut out, progress) {
-            Ok(_) => out.flush().map_err(|error| unwritable(&path, error)),
+        let mut slices = Slices::new(self.settings.seed);
+        let each = |blocks: &[_]| {
+            slices.push(blocks);
+            bb::write_slice(&mut out, blocks)
+        };
+        match bbv::for_each_slice(recording, slicing, each, progress) {
+            Ok(_) => {
+                self.slices = Some(slices);
+                out.flush().map_err(|error| unwritable(&path, error))
+            }
             Err(Error::Output(error)) => Err(unwritable(&path, error)),
             Err(error) => Err(why(error)),
         }
@@ -58,7 +66,8 @@ impl Run<'_> {
 
     fn cluster(&mut self) -> Result<(), Why> {
         let vectors = self.directory.path(state::VECTORS);
-        let slices = Slices::read(&vectors, self.settings.seed).map_err(why)?;
+        let read = || Slices::read(&vectors, self.settings.seed).map_err(why);
+        let slices = self.slices.take().map_or_else(read, Ok)?;
         let nothing = "the process ran no instruction; choose another with --process";
         let mut selection = simpoint::select(&slices, self.settings.clusters).ok_or(nothing)?;
         selection.keep_coverage(self.settings.coverage);
@@ -121,18 +130,20 @@ impl Run<'_> {
     }
 
     /// One replay finds the markers of the regions' bounds. It leaves a fork at the start of each,
-    /// from which a second thread cuts.
+    /// from which other threads cut.
     fn cut_and_mark(&self, cuts: &[Cut]) -> Result<BTreeMap<u64, Moment>, Why> {
-        let (forks, waiting) = mpsc::sync_channel::<(Session, &Cut)>(1);
+        let (forks, waiting) = crossbeam::channel::bounded::<(Session, &Cut)>(1);
         thread::scope(|scope| {
-            let cutting = scope.spawn(|| {
-                let mut cutter = Cutter::new(Options::default());
-                waiting
-                    .into_iter()
-                    .try_for_each(|(mut fork, cut)| cutter.cut(&mut fork, cut).map(drop))
-            });
+            let cutters = Vec::from_iter((0..self.settings.jobs.min(cuts.len())).map(|_| {
+                let (waiting, mut cutter) = (waiting.clone(), Cutter::new(Options::default()));
+                let cut = move |(mut fork, cut)| cutter.cut(&mut fork, cut).map(drop);
+                scope.spawn(move || waiting.into_iter().try_for_each(cut))
+            }));
+            drop(waiting);
             let moments = self.mark(cuts, forks);
-            cutting.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).map_err(why)?;
+            for cutter in cutters {
+                cutter.join().unwrap_or_else(|it| std::panic::resume_unwind(it)).map_err(why)?;
+            }
             moments
         })
     }
@@ -140,7 +151,7 @@ impl Run<'_> {
     fn mark<'c>(
         &self,
         cuts: &'c [Cut],
-        forks: mpsc::SyncSender<(Session, &'c Cut)>,
+        forks: crossbeam::channel::Sender<(Session, &'c Cut)>,
     ) -> Result<BTreeMap<u64, Moment>, Why> {
         let Subject { recording, process } = self.subject();
         let stops = BTreeSet::from_iter(cuts.iter().flat_map(|cut| {

@@ -56,8 +56,6 @@ impl Run<'_> {
         let filter = Filter { thread, ..Filter::default() };
         let mut session = Session::open(recording, process).map_err(why)?;
         let mut records_until = |count| {
-            // A new tool must hear of all code again.
-            session.observe(Default::default()).map_err(why)?;
             let written =
                 trace::write(&mut session, count, Format::Champsim, &filter, &mut sink, &mut drop);
             match written {

@@ -1,6 +1,6 @@
 //! Instructions by call stack. Its size follows the number of distinct stacks.
 
-use std::collections::HashMap;
+use rustc_hash::FxHashMap;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Node {
@@ -15,13 +15,13 @@ pub struct Node {
 #[derive(Clone, Debug)]
 pub struct CallTree {
     nodes: Vec<Node>,
-    callees: HashMap<(usize, usize), usize>,
+    callees: FxHashMap<(usize, usize), usize>,
 }
 
 impl Default for CallTree {
     fn default() -> Self {
         let root = Node { parent: Self::ROOT, function: None, instructions: 0 };
-        Self { nodes: vec![root], callees: HashMap::new() }
+        Self { nodes: vec![root], callees: FxHashMap::default() }
     }
 }
 

@@ -2,13 +2,15 @@
 
 use std::cmp::Reverse;
 
-use pinball_replayer::tool::Block;
+use pinball_replayer::tool::{Code, Guest};
 use pinball_replayer::{Error, Session};
 use serde::Serialize;
 
+use super::places::{Place, Places};
 use super::stacks::Stacks;
 use super::view::{View, follow};
 use super::{CallTree, Calls, Function};
+use crate::trace::keep;
 
 #[derive(Serialize)]
 pub struct Hotspots {
@@ -44,34 +46,21 @@ pub struct HotLine {
 
 #[derive(Default)]
 struct Counter {
-    /// Whole runs by a code's id, which are not in `by_place` yet.
-    runs: Vec<u64>,
+    /// By a code's id: the place of each instruction.
+    codes: Vec<Box<[Place]>>,
     by_place: Vec<u64>,
 }
 
-impl Counter {
-    fn add(&mut self, stacks: &Stacks, id: usize, instructions: usize, runs: u64) {
-        self.by_place.resize(stacks.places.lines.len(), 0);
-        for &place in stacks.origins[id].places.iter().take(instructions) {
-            self.by_place[place as usize] += runs;
-        }
-    }
-}
-
 impl View for Counter {
-    fn code(&mut self, id: usize, stacks: &Stacks) {
-        self.runs.resize(self.runs.len().max(id + 1), 0);
-        if let runs @ 1.. = std::mem::take(&mut self.runs[id]) {
-            self.add(stacks, id, usize::MAX, runs);
-        }
+    fn code(&mut self, code: &Code, places: &mut Places, guest: &Guest) {
+        let own = code.instructions.iter().map(|it| places.look_up(it.ip(), guest).place);
+        keep(&mut self.codes, code.id, own.collect());
+        self.by_place.resize(places.lines.len(), 0);
     }
 
-    #[inline(always)]
-    fn block(&mut self, block: &Block, stacks: &Stacks) {
-        if block.instructions.len() == stacks.origins[block.id].places.len() {
-            self.runs[block.id] += 1;
-        } else {
-            self.add(stacks, block.id, block.instructions.len(), 1);
+    fn ran(&mut self, id: usize, instructions: usize, times: u64) {
+        for &place in &self.codes[id][..instructions] {
+            self.by_place[place as usize] = self.by_place[place as usize].saturating_add(times);
         }
     }
 }
@@ -79,9 +68,8 @@ impl View for Counter {
 /// Replays to the end. `progress` hears counts.
 pub fn hotspots(session: &mut Session, progress: &mut dyn FnMut(u64)) -> Result<Hotspots, Error> {
     let mut counter = Counter::default();
-    let mut stacks = follow(session, &mut counter, progress)?;
-    stacks.finish();
-    (0..counter.runs.len()).for_each(|id| counter.code(id, &stacks));
+    let (mut stacks, end) = follow(session, &mut counter, progress)?;
+    stacks.finish(end);
     let Stacks { places, tree, edges, .. } = stacks;
     let mut graph = places.functions;
     for ((function, line), &own) in places.lines.iter().zip(&counter.by_place) {

@@ -101,7 +101,7 @@ struct Ledger {
 /// Replays to the end. `progress` hears counts.
 pub fn memory(session: &mut Session, progress: &mut dyn FnMut(u64)) -> Result<Memory, Error> {
     let mut ledger = Ledger::default();
-    let stacks = follow(session, &mut ledger, progress)?;
+    let (stacks, _) = follow(session, &mut ledger, progress)?;
     let mut report = ledger.report;
     for (key, site) in ledger.site_numbers {
         report.sites[site].stack = stacks.places.callers(&key[1..]);
@@ -177,22 +177,21 @@ impl Ledger {
         !hit.is_empty()
     }
 
-    fn map(&mut self, call: &Syscall, address: u64, size: u64, stacks: &Stacks) {
+    fn map(&mut self, (call, place): (&Syscall, Place), address: u64, size: u64, stacks: &Stacks) {
         let name = if call.number == MMAP { "mmap" } else { "mremap" };
         let is_wrapper = |&place: &Place| {
             let function = &stacks.places.functions[stacks.places.function_of(place)];
             function.name.trim_start_matches('_').trim_end_matches("64") == name
         };
-        let stack = stacks.trace(call.thread).skip_while(is_wrapper);
+        let stack = stacks.trace(call.thread, Some(place)).skip_while(is_wrapper);
         let site = self.site((ALLOCATORS.len() + call.number as usize, name), stack);
         self.mappings.insert(address, self.report.allocate(Allocation { site, size }));
     }
 }
 
 /// The libraries that the dynamic loader maps are not the program's allocations.
-fn is_loader(stacks: &Stacks, thread: u32) -> bool {
-    let function = stacks.trace(thread).next().map(|place| stacks.places.function_of(place));
-    function.is_some_and(|it| stacks.places.functions[it].image.starts_with("ld-linux"))
+fn is_loader(stacks: &Stacks, place: Place) -> bool {
+    stacks.places.functions[stacks.places.function_of(place)].image.starts_with("ld-linux")
 }
 
 impl View for Ledger {
@@ -219,7 +218,7 @@ impl View for Ledger {
         let gives_back = matches!(role, Role::Frees | Role::Resizes | Role::ResizesArray);
         let old = gives_back.then(|| self.blocks.remove(&probe.arguments[0])).flatten();
         old.into_iter().for_each(|old| self.report.release(old));
-        let stack = stacks.trace(probe.thread);
+        let stack = stacks.trace(probe.thread, None);
         let site = (role != Role::Frees).then(|| self.site((probe.function, name), stack));
         self.requests.insert(probe.thread, Request { probe: *probe, site, old });
     }
@@ -251,16 +250,15 @@ impl View for Ledger {
         }
     }
 
-    fn syscall(&mut self, call: &Syscall, stacks: &Stacks) {
+    fn syscall(&mut self, call: &Syscall, place: Place, stacks: &Stacks) {
         let [first, second, third, ..] = call.arguments;
-        let is_own =
-            || !self.requests.contains_key(&call.thread) && !is_loader(stacks, call.thread);
+        let is_own = || !self.requests.contains_key(&call.thread) && !is_loader(stacks, place);
         match (call.number, call.result) {
             (MMAP, Some(address @ 0..)) => {
                 let is_own = is_own();
                 self.unmap(address as u64, second);
                 if is_own {
-                    self.map(call, address as u64, second, stacks);
+                    self.map((call, place), address as u64, second, stacks);
                 }
             }
             (MUNMAP, Some(0)) => _ = self.unmap(first, second),
@@ -268,7 +266,7 @@ impl View for Ledger {
                 let was_counted = self.unmap(first, second);
                 self.unmap(address as u64, third);
                 if was_counted {
-                    self.map(call, address as u64, third, stacks);
+                    self.map((call, place), address as u64, third, stacks);
                 }
             }
             (number, None) if EXECS.contains(&number) => {

@@ -10,26 +10,13 @@ use super::{Function, Line};
 /// A line of a function, as an index into [`Places`].
 pub type Place = u32;
 
-/// Consecutive instructions of one function.
+/// What lies at an address.
 #[derive(Clone, Copy)]
-pub struct Part {
+pub struct Spot {
     pub function: u32,
-    /// An index just past its last instruction.
-    pub end: u32,
-    /// It begins with the function's first instruction.
+    pub place: Place,
+    /// It is the function's first instruction.
     pub is_entry: bool,
-}
-
-/// Where a block of code comes from.
-#[derive(Default)]
-pub struct Origin {
-    pub parts: Box<[Part]>,
-    /// One for each instruction.
-    pub places: Box<[Place]>,
-    /// Its function and its length, if it is one part; otherwise a length of 0.
-    pub whole: (u32, u32),
-    /// The last of `places`.
-    pub last: Place,
 }
 
 /// One frame of a call stack in a report.
@@ -49,6 +36,9 @@ pub struct Places {
     /// The functions that jump to the loader to have a name bound at its first call.
     pub binders: FxHashSet<u32>,
     pub lines: Vec<(u32, Line)>,
+    /// These two hold until code is mapped. The second is by the address of a function's entry.
+    spots: FxHashMap<u64, Spot>,
+    entries: FxHashMap<Option<u64>, u32>,
     function_numbers: FxHashMap<(String, String, Line), u32>,
     line_numbers: FxHashMap<(u32, Line), Place>,
 }
@@ -66,28 +56,42 @@ fn binds_lazily(code: &[Instruction]) -> bool {
 }
 
 impl Places {
-    pub fn origin(&mut self, code: &Code, guest: &Guest) -> Origin {
-        let (mut parts, mut places, mut last_entry) = (Vec::<Part>::new(), Vec::new(), None);
-        for address in code.instructions.iter().map(|instruction| instruction.ip()) {
-            let entry = guest.symbol(address).map(|symbol| address.wrapping_sub(symbol.offset()));
-            if last_entry.replace(entry) != Some(entry) {
-                let function = self.function(guest, entry);
-                parts.push(Part { function, end: 0, is_entry: entry == Some(address) });
-            }
-            if let Some(part) = parts.last_mut() {
-                places.push(self.place(part.function, line_at(guest, address)));
-                part.end = places.len() as u32;
-            }
-        }
-        if let Some(part) =
-            parts.first().filter(|it| it.is_entry && binds_lazily(code.instructions))
+    /// For the ends of calls and jumps, which come again and again.
+    #[inline(always)]
+    pub fn at(&mut self, address: u64, guest: &Guest) -> Spot {
+        self.spots.get(&address).copied().unwrap_or_else(|| self.remember(address, guest))
+    }
+
+    #[cold]
+    fn remember(&mut self, address: u64, guest: &Guest) -> Spot {
+        let spot = self.look_up(address, guest);
+        self.spots.insert(address, spot);
+        spot
+    }
+
+    pub fn look_up(&mut self, address: u64, guest: &Guest) -> Spot {
+        let entry = guest.symbol(address).map(|symbol| address.wrapping_sub(symbol.offset()));
+        let function = self.entries.get(&entry).copied().unwrap_or_else(|| {
+            let function = self.function(guest, entry);
+            self.entries.insert(entry, function);
+            function
+        });
+        let place = self.place(function, line_at(guest, address));
+        Spot { function, place, is_entry: entry == Some(address) }
+    }
+
+    pub fn forget_addresses(&mut self) {
+        (self.spots, self.entries) = Default::default();
+    }
+
+    pub fn look_for_binder(&mut self, code: &Code, guest: &Guest) {
+        if binds_lazily(code.instructions)
+            && let Spot { function, is_entry: true, .. } =
+                self.look_up(code.instructions[0].ip(), guest)
         {
-            self.is_linkage[part.function as usize] = true;
-            self.binders.insert(part.function);
+            self.is_linkage[function as usize] = true;
+            self.binders.insert(function);
         }
-        let whole = if let [only] = parts[..] { (only.function, only.end) } else { (0, 0) };
-        let last = places.last().copied().unwrap_or(0);
-        Origin { parts: parts.into(), places: places.into(), whole, last }
     }
 
     /// Code that no file holds, such as a JIT compiler's, is all one function.

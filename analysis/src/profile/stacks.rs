@@ -3,12 +3,11 @@
 //! A frame ends when the slot of its return address is returned through or reused, or when a jump
 //! lands inside a function further down. So tail calls, `longjmp` and exceptions need no unwinder.
 
-use pinball_replayer::tool::{Block, Code, Guest, Syscall, Tool, Transfer, Wants};
+use pinball_replayer::tool::{Guest, Syscall, Transfer};
 use rustc_hash::FxHashMap;
 
 use super::CallTree;
-use super::places::{Origin, Part, Place, Places};
-use crate::trace::keep;
+use super::places::{Place, Places, Spot};
 
 /// The slot of a frame that no call made.
 const NO_SLOT: u64 = u64::MAX;
@@ -18,8 +17,6 @@ const EXECS: [u64; 2] = [59, 322];
 const EXIT: u64 = 60;
 /// Reports show this many callers.
 const MOST_CALLERS: usize = 24;
-/// Instructions between two reports of progress.
-const PROGRESS_INTERVAL: u64 = 1 << 24;
 
 #[derive(Clone, Copy)]
 struct Frame {
@@ -43,78 +40,120 @@ pub struct Edge {
     pub instructions: u64,
 }
 
-/// How a thread comes to its next block, if not by a jump or a return.
-#[derive(Clone, Copy, Default, PartialEq)]
-enum Arrival {
-    #[default]
-    Plain,
-    Call(u64),
-    Signal,
-    /// The next block is a system call, after which only this many frames are left.
-    Unwinding(usize),
-}
-
 #[derive(Default)]
 struct Thread {
     frames: Vec<Frame>,
     instructions: u64,
-    arrival: Arrival,
-    /// Its last instruction.
-    place: Option<Place>,
+    /// Its next jump is to a signal's handler.
+    is_signalled: bool,
 }
 
-pub struct Stacks<'a> {
+#[derive(Default)]
+pub struct Stacks {
     pub places: Places,
     pub tree: CallTree,
     pub edges: Vec<Edge>,
-    /// By a code's id.
-    pub origins: Vec<Origin>,
     edge_numbers: FxHashMap<(Place, u32), u32>,
     /// The node and the edge for a call from a node and a place to a function.
     links: FxHashMap<(u32, Place, u32), (u32, u32)>,
     current: Thread,
     number: u32,
     waiting: FxHashMap<u32, Thread>,
-    next_report: u64,
-    progress: &'a mut dyn FnMut(u64),
+    /// The count up to which instructions have been given to a stack.
+    count: u64,
 }
 
-impl<'a> Stacks<'a> {
-    pub fn new(progress: &'a mut dyn FnMut(u64)) -> Self {
-        let (places, tree, edges, origins, edge_numbers, links, current, waiting) =
-            Default::default();
-        let (number, next_report) = (0, 0);
-        Self {
-            places,
-            tree,
-            edges,
-            origins,
-            edge_numbers,
-            links,
-            current,
-            number,
-            waiting,
-            next_report,
-            progress,
-        }
-    }
-
-    /// A thread's last instruction and then its callers, without the linker's stubs.
-    pub fn trace(&self, thread: u32) -> impl Iterator<Item = Place> {
+impl Stacks {
+    /// A thread's callers, after the place `first` if there is one, without the linker's stubs.
+    pub fn trace(&self, thread: u32, first: Option<Place>) -> impl Iterator<Item = Place> {
         let thread = self.waiting.get(&thread).unwrap_or(&self.current);
         let sites = thread.frames.iter().rev().map(|frame| frame.site);
         let is_shown = |&place: &Place| {
             place != NOWHERE && !self.places.is_linkage[self.places.function_of(place)]
         };
-        thread.place.into_iter().chain(sites).filter(is_shown).take(MOST_CALLERS)
+        first.into_iter().chain(sites).filter(is_shown).take(MOST_CALLERS)
     }
 
-    /// Ends every frame, so that the edges are whole.
-    pub fn finish(&mut self) {
+    /// Ends every frame at the last count, so that the edges are whole.
+    pub fn finish(&mut self, count: u64) {
+        self.run_to(count);
         self.unwind_to(0);
         for thread in std::mem::take(&mut self.waiting).into_values() {
             self.current = thread;
             self.unwind_to(0);
+        }
+    }
+
+    #[inline]
+    pub fn call(&mut self, call: &Transfer, guest: &Guest) {
+        self.run_to(call.count);
+        self.unwind_through(call.slot);
+        let (site, callee) = (self.places.at(call.from, guest), self.places.at(call.to, guest));
+        self.push(callee.function, site.place, call.slot, true);
+    }
+
+    #[inline]
+    pub fn ret(&mut self, ret: &Transfer, guest: &Guest) {
+        self.run_to(ret.count);
+        if !self.unwind_through(ret.slot) {
+            let frames = &self.current.frames;
+            match frames.iter().rposition(|it| it.slot != NO_SLOT || it.is_handler) {
+                // A region begins inside calls that it has not seen, and returns to their callers.
+                None => self.unwind_to(0),
+                // The code that makes `rt_sigreturn` takes the handler's place.
+                Some(depth) if frames[depth].is_handler => {
+                    let (site, restorer) = (frames[depth].site, self.places.at(ret.to, guest));
+                    self.unwind_to(depth);
+                    return self.push_handler(restorer, site);
+                }
+                Some(_) => {}
+            }
+        }
+        self.arrive(ret, guest);
+    }
+
+    #[inline]
+    pub fn jump(&mut self, jump: &Transfer, guest: &Guest) {
+        self.run_to(jump.count);
+        if std::mem::take(&mut self.current.is_signalled) {
+            let (site, handler) =
+                (self.places.at(jump.from, guest), self.places.at(jump.to, guest));
+            self.push_handler(handler, site.place);
+        } else {
+            self.arrive(jump, guest);
+        }
+    }
+
+    pub fn syscall(&mut self, call: &Syscall) {
+        self.run_to(call.count + 1);
+        let depth = match (call.number, call.result) {
+            (SIGRETURN, _) => self.current.frames.iter().rposition(|frame| frame.is_handler),
+            (number, None) if number == EXIT || EXECS.contains(&number) => Some(0),
+            _ => None,
+        };
+        depth.into_iter().for_each(|depth| self.unwind_to(depth));
+    }
+
+    pub fn signal(&mut self) {
+        self.current.is_signalled = true;
+    }
+
+    pub fn switch(&mut self, thread: u32, count: u64) {
+        self.run_to(count);
+        let left = std::mem::take(&mut self.current);
+        if !left.frames.is_empty() {
+            self.waiting.insert(self.number, left);
+        }
+        (self.number, self.current) = (thread, self.waiting.remove(&thread).unwrap_or_default());
+    }
+
+    /// The current stack has run up to `count`.
+    #[inline]
+    fn run_to(&mut self, count: u64) {
+        let ran = count.saturating_sub(std::mem::replace(&mut self.count, count));
+        if let Some(top) = self.current.frames.last() {
+            self.tree.add(top.node as usize, ran);
+            self.current.instructions += ran;
         }
     }
 
@@ -138,163 +177,64 @@ impl<'a> Stacks<'a> {
         has_any
     }
 
-    #[inline]
+    #[inline(always)]
     fn push(&mut self, function: u32, site: Place, slot: u64, is_call: bool) {
         let parent = self.current.frames.last().map_or(CallTree::ROOT as u32, |top| top.node);
-        let (node, edge) = *self.links.entry((parent, site, function)).or_insert_with(|| {
-            let edge = self.edge_numbers.entry((site, function)).or_insert_with(|| {
-                self.edges.push(Edge { site, function, calls: 0, instructions: 0 });
-                self.edges.len() as u32 - 1
-            });
-            (self.tree.callee(parent as usize, function as usize) as u32, *edge)
-        });
+        let known = self.links.get(&(parent, site, function)).copied();
+        let (node, edge) = known.unwrap_or_else(|| self.link(parent, site, function));
         self.edges[edge as usize].calls += u64::from(is_call);
-        let (start, is_handler) =
-            (self.current.instructions, self.current.arrival == Arrival::Signal);
+        let (start, is_handler) = (self.current.instructions, false);
         self.current.frames.push(Frame { function, site, node, edge, slot, start, is_handler });
     }
 
+    #[cold]
+    fn link(&mut self, parent: u32, site: Place, function: u32) -> (u32, u32) {
+        let edge = *self.edge_numbers.entry((site, function)).or_insert_with(|| {
+            self.edges.push(Edge { site, function, calls: 0, instructions: 0 });
+            self.edges.len() as u32 - 1
+        });
+        let node = self.tree.callee(parent as usize, function as usize) as u32;
+        self.links.insert((parent, site, function), (node, edge));
+        (node, edge)
+    }
+
+    /// A handler may run on another stack, whose slots say nothing about this one's.
+    #[cold]
+    fn push_handler(&mut self, handler: Spot, site: Place) {
+        self.push(handler.function, site, NO_SLOT, true);
+        self.current.frames.last_mut().into_iter().for_each(|top| top.is_handler = true);
+    }
+
+    #[inline(always)]
+    fn arrive(&mut self, transfer: &Transfer, guest: &Guest) {
+        let to = self.places.at(transfer.to, guest);
+        if self.current.frames.last().is_none_or(|top| top.function != to.function) {
+            self.change_function(transfer.from, to, guest);
+        }
+    }
+
     /// Control has passed to another function with no call.
-    fn jump(&mut self, Part { function, is_entry, .. }: Part) {
-        let Thread { frames, place, .. } = &self.current;
+    fn change_function(&mut self, from: u64, Spot { function, is_entry, .. }: Spot, guest: &Guest) {
+        let frames = &self.current.frames;
         let Some(&top) = frames.last() else {
             return self.push(function, NOWHERE, NO_SLOT, is_entry);
         };
         let within_reach = |it: &(usize, &Frame)| !is_entry || it.1.slot == top.slot;
         let mut reachable = frames.iter().enumerate().rev().take_while(within_reach);
-        let mut site = place.unwrap_or(NOWHERE);
-        match reachable.find(|(_, it)| it.function == function).map(|(depth, it)| (depth, it.site))
-        {
+        let found = reachable.find(|(_, it)| it.function == function);
+        let (depth, site) = match found {
             Some((depth, _)) if !is_entry => return self.unwind_to(depth + 1),
             // A cycle of tail calls must not deepen the stack for ever.
-            Some((depth, first_site)) => {
-                site = first_site;
-                self.unwind_to(depth);
-            }
+            Some((depth, first)) => (depth, first.site),
             None if self.places.is_linkage[top.function as usize] => {
-                self.places.is_linkage[function as usize] |=
-                    self.places.binders.contains(&top.function);
-                site = top.site;
-                self.unwind_to(frames.len() - 1);
-            }
-            None => {}
-        }
-        self.push(function, site, top.slot, is_entry);
-    }
-
-    /// Follows a block that changes the stack, or is cut short.
-    #[inline(never)]
-    fn cross(&mut self, block: &Block) {
-        let (mut done, mut parts) = (0, 0..);
-        while done < block.instructions.len()
-            && let Some(index) = parts.next()
-        {
-            let origin = &self.origins[block.id];
-            let part = origin.parts[index];
-            let end = block.instructions.len().min(part.end as usize);
-            let place = origin.places[end - 1];
-            self.arrive(part);
-            let node = self.current.frames.last().map_or(0, |top| top.node);
-            self.tree.add(node as usize, (end - done) as u64);
-            self.current.instructions += (end - done) as u64;
-            (self.current.place, done) = (Some(place), end);
-        }
-        if let Arrival::Unwinding(depth) = self.current.arrival {
-            self.unwind_to(depth);
-            self.current.arrival = Arrival::Plain;
-        }
-    }
-
-    #[inline]
-    fn arrive(&mut self, part: Part) {
-        let site = self.current.place.unwrap_or(NOWHERE);
-        match self.current.arrival {
-            Arrival::Call(slot) => self.push(part.function, site, slot, true),
-            // A handler may run on another stack, whose slots say nothing about this one's.
-            Arrival::Signal => self.push(part.function, site, NO_SLOT, true),
-            Arrival::Plain | Arrival::Unwinding(_) => {
-                if self.current.frames.last().is_none_or(|top| top.function != part.function) {
-                    self.jump(part);
+                if self.places.binders.contains(&top.function) {
+                    self.places.is_linkage[function as usize] = true;
                 }
-                return;
+                (frames.len() - 1, top.site)
             }
-        }
-        self.current.arrival = Arrival::Plain;
-    }
-}
-
-impl Tool for Stacks<'_> {
-    fn wants(&self) -> Wants {
-        Wants::default().blocks().calls()
-    }
-
-    fn code(&mut self, code: &Code, guest: &Guest) {
-        keep(&mut self.origins, code.id, self.places.origin(code, guest));
-    }
-
-    #[inline(always)]
-    fn block(&mut self, block: &Block) {
-        let (origin, current) = (&self.origins[block.id], &mut self.current);
-        // Nearly every block runs whole, in the function of the block before it.
-        if let (Arrival::Plain, Some(top)) = (current.arrival, current.frames.last())
-            && origin.whole == (top.function, block.instructions.len() as u32)
-        {
-            self.tree.add(top.node as usize, origin.whole.1.into());
-            current.instructions += u64::from(origin.whole.1);
-            current.place = Some(origin.last);
-        } else {
-            self.cross(block);
-        }
-        if block.count >= self.next_report {
-            self.next_report = block.count + PROGRESS_INTERVAL;
-            (self.progress)(block.count);
-        }
-    }
-
-    #[inline]
-    fn call(&mut self, call: &Transfer) {
-        self.unwind_through(call.slot);
-        self.current.arrival = Arrival::Call(call.slot);
-    }
-
-    #[inline]
-    fn ret(&mut self, ret: &Transfer) {
-        if self.unwind_through(ret.slot) {
-            return;
-        }
-        let frames = &self.current.frames;
-        match frames.iter().rposition(|it| it.slot != NO_SLOT || it.is_handler) {
-            // A region begins inside calls that it has not seen, and returns to their callers.
-            None => self.unwind_to(0),
-            // The code that makes `rt_sigreturn` takes the handler's place.
-            Some(depth) if frames[depth].is_handler => {
-                self.current.place = Some(frames[depth].site);
-                self.current.arrival = Arrival::Signal;
-                self.unwind_to(depth);
-            }
-            Some(_) => {}
-        }
-    }
-
-    fn syscall(&mut self, call: &Syscall, _: &Guest) {
-        let handler = || self.current.frames.iter().rposition(|frame| frame.is_handler);
-        let depth = match (call.number, call.result) {
-            (SIGRETURN, _) => handler(),
-            (number, None) if number == EXIT || EXECS.contains(&number) => Some(0),
-            _ => None,
+            None => (frames.len(), self.places.at(from, guest).place),
         };
-        self.current.arrival = depth.map_or(self.current.arrival, Arrival::Unwinding);
-    }
-
-    fn signal(&mut self, _: u8, _: u64) {
-        self.current.arrival = Arrival::Signal;
-    }
-
-    fn switch(&mut self, thread: u32, _: u32, _: u64) {
-        let left = std::mem::take(&mut self.current);
-        if !left.frames.is_empty() {
-            self.waiting.insert(self.number, left);
-        }
-        (self.number, self.current) = (thread, self.waiting.remove(&thread).unwrap_or_default());
+        self.unwind_to(depth);
+        self.push(function, site, top.slot, is_entry);
     }
 }

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use pinball_replayer::tool::{Block, Syscall};
+use pinball_replayer::tool::{Guest, Syscall};
 use pinball_replayer::{Error, Session};
 use rustc_hash::FxHashMap;
 use serde::Serialize;
@@ -76,11 +76,11 @@ struct Watcher {
     first_count: u64,
     cell: u64,
     threads: BTreeMap<u32, Thread>,
-    /// The running thread, the count at which it took over, and the count now.
-    turn: (u32, u64, u64),
+    /// The running thread, the count at which it took over.
+    turn: (u32, u64),
     /// Where each live thread's last instruction ended, unless it is the running one.
     paused: FxHashMap<u32, u64>,
-    /// The running thread's pause, until it runs an instruction.
+    /// Where the running thread's last instruction before this turn ended.
     resumed: Option<u64>,
     /// The last thread that woke each futex, and when.
     wakes: FxHashMap<u64, (u32, u64)>,
@@ -94,9 +94,9 @@ pub fn threads(session: &mut Session, progress: &mut dyn FnMut(u64)) -> Result<T
     let (first_count, last) = listed.map_or((0, 0), |it| (it.first_count, it.instructions));
     let cell = last.saturating_sub(first_count).div_ceil(CELLS as u64).max(1);
     let mut watcher = Watcher { first_count, cell, ..Watcher::default() };
-    let stacks = follow(session, &mut watcher, progress)?;
-    watcher.end_turn();
-    watcher.add_sleepers(session, &stacks)?;
+    let (mut stacks, end) = follow(session, &mut watcher, progress)?;
+    watcher.end_turn(end);
+    watcher.add_sleepers(session, &mut stacks, end)?;
     let wait = |(key, (count, instructions)): (Key, _)| {
         let Key { thread, waited_for, lock, unfinished, stack } = key;
         let (lock, stack) = (format!("{lock:#x}"), stacks.places.callers(&stack));
@@ -108,10 +108,15 @@ pub fn threads(session: &mut Session, progress: &mut dyn FnMut(u64)) -> Result<T
 }
 
 impl Watcher {
-    fn end_turn(&mut self) {
-        let (number, mut from, to) = self.turn;
+    /// Where the running thread's last instruction before `count` ended.
+    fn last_ran(&self, count: u64) -> u64 {
+        self.resumed.filter(|_| count == self.turn.1).unwrap_or(count)
+    }
+
+    fn end_turn(&mut self, to: u64) {
+        let ((number, mut from), paused) = (self.turn, self.last_ran(to));
         let Some(thread) = self.threads.get_mut(&number) else { return };
-        self.paused.insert(number, self.resumed.unwrap_or(to));
+        self.paused.insert(number, paused);
         thread.instructions += to.saturating_sub(from);
         thread.end = if to > from { to } else { thread.end };
         while from < to {
@@ -127,7 +132,8 @@ impl Watcher {
         *sums = (sums.0 + 1, sums.1 + instructions);
     }
 
-    fn waited(&mut self, call: &Syscall, began: u64, stacks: &Stacks) {
+    fn waited(&mut self, call: &Syscall, place: Place, stacks: &Stacks) {
+        let began = self.last_ran(call.count);
         let (thread, lock) = (call.thread, call.arguments[0]);
         let since = |&(other, count): &(u32, u64)| other != thread && count >= began;
         // A join waits for the word that holds the thread's id to be cleared.
@@ -139,7 +145,7 @@ impl Watcher {
         if waited_for.is_some()
             || !LOCKS_THAT_NEED_NOT_SLEEP.contains(&(call.arguments[1] & OPERATION))
         {
-            let stack = stacks.trace(thread).collect();
+            let stack = stacks.trace(thread, Some(place)).collect();
             self.add(
                 Key { thread, waited_for, lock, unfinished: false, stack },
                 call.count - began,
@@ -148,7 +154,13 @@ impl Watcher {
     }
 
     /// A wait is logged when it ends, so those of a deadlock show only in the last registers.
-    fn add_sleepers(&mut self, session: &mut Session, stacks: &Stacks) -> Result<(), Error> {
+    fn add_sleepers(
+        &mut self,
+        session: &mut Session,
+        stacks: &mut Stacks,
+        end: u64,
+    ) -> Result<(), Error> {
+        let symbols = session.symbols()?;
         for sleeper in session.threads()? {
             let [rax, _, _, _, _, _, operation, lock, .., rip, _, _, _] = sleeper.registers.0;
             let (thread, mut code, mut owner) = (sleeper.task.thread, [0; 2], [0; 4]);
@@ -157,9 +169,10 @@ impl Watcher {
                 // A mutex of glibc has its owner's id here.
                 session.read_memory(lock.wrapping_add(8), &mut owner)?;
                 let owner = self.threads.values().find(|it| it.tid == u32::from_le_bytes(owner));
+                let place = stacks.places.at(rip, &Guest::running(&symbols)).place;
                 let (waited_for, stack) =
-                    (owner.map(|it| it.thread), stacks.trace(thread).collect());
-                let waited = self.paused.get(&thread).map_or(0, |began| self.turn.2 - began);
+                    (owner.map(|it| it.thread), stacks.trace(thread, Some(place)).collect());
+                let waited = self.paused.get(&thread).map_or(0, |began| end.saturating_sub(*began));
                 self.add(Key { thread, waited_for, lock, unfinished: true, stack }, waited);
             }
         }
@@ -168,12 +181,7 @@ impl Watcher {
 }
 
 impl View for Watcher {
-    #[inline]
-    fn block(&mut self, block: &Block, _: &Stacks) {
-        (self.turn.2, self.resumed) = (block.count + block.instructions.len() as u64, None);
-    }
-
-    fn syscall(&mut self, call: &Syscall, stacks: &Stacks) {
+    fn syscall(&mut self, call: &Syscall, place: Place, stacks: &Stacks) {
         let operation = call.arguments[1] & OPERATION;
         if call.number == EXIT {
             self.last_exit = Some((call.thread, call.count));
@@ -181,13 +189,13 @@ impl View for Watcher {
             self.wakes.insert(call.arguments[0], (call.thread, call.count));
         } else if call.number == FUTEX && WAITS.contains(&operation) && call.result != Some(-EAGAIN)
         {
-            self.waited(call, self.resumed.unwrap_or(call.count), stacks);
+            self.waited(call, place, stacks);
         }
     }
 
     fn switch(&mut self, thread: u32, tid: u32, count: u64) {
-        self.end_turn();
-        (self.turn, self.resumed) = ((thread, count, count), self.paused.remove(&thread));
+        self.end_turn(count);
+        (self.turn, self.resumed) = ((thread, count), self.paused.remove(&thread));
         let (start, end, timeline) = (count, count, vec![0; CELLS]);
         let new = Thread { thread, tid, instructions: 0, start, end, turns: 0, timeline };
         self.threads.entry(thread).or_insert(new).turns += 1;

@@ -7,7 +7,8 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use pinball_replayer::{Error, Goal, Observation, Reason, Recording, Session};
+use pinball_format::event;
+use pinball_replayer::{Blocks, Error, Goal, Observation, Reason, Recording, Session};
 use rustc_hash::FxHashMap;
 
 use super::{Marker, Span};
@@ -17,44 +18,30 @@ const ANONYMOUS: &str = "anonymous";
 /// Instructions between two checkpoints of a search.
 const STRIDE: u64 = 1 << 26;
 
-/// Consecutive instructions of an image that is loaded at `base`.
-#[derive(Clone, PartialEq, Eq, Hash)]
-struct Stretch {
+/// A mapping of an image that is loaded at `base`.
+#[derive(Clone)]
+struct File {
     image: Rc<str>,
     base: u64,
     addresses: Range<u64>,
 }
 
-impl Stretch {
-    fn holds(&self, marker: &Marker) -> bool {
-        match &*self.image {
-            ANONYMOUS => self.addresses.contains(&marker.address),
-            image => {
-                self.addresses.contains(&self.base.wrapping_add(marker.offset))
-                    && image == marker.image
-            }
-        }
-    }
-
-    fn first(&self) -> Marker {
-        let (address, image) = (self.addresses.start, self.image.to_string());
-        Marker { address, image, offset: address.wrapping_sub(self.base), count: 0 }
-    }
-}
-
-/// How often each stretch has run. Stretches overlap, and some correct others.
+/// How often each stretch of each image has run, by offsets. Stretches overlap.
 #[derive(Clone, Default)]
-struct Runs(FxHashMap<Stretch, i64>);
+struct Runs(FxHashMap<Rc<str>, FxHashMap<Range<u64>, u64>>);
 
 impl Runs {
     fn of(&self, marker: &Marker) -> u64 {
-        let holding = self.0.iter().filter(|(stretch, _)| stretch.holds(marker));
-        holding.map(|(_, &runs)| runs).fold(0, i64::saturating_add).max(0) as u64
+        let offset = if marker.image == ANONYMOUS { marker.address } else { marker.offset };
+        let stretches = self.0.get(&*marker.image).into_iter().flatten();
+        let holding = stretches.filter(|(stretch, _)| stretch.contains(&offset));
+        holding.map(|(_, &runs)| runs).fold(0, u64::saturating_add)
     }
 
-    fn add(&mut self, more: impl IntoIterator<Item = (Stretch, i64)>) {
+    fn add(&mut self, image: &Rc<str>, more: impl IntoIterator<Item = (Range<u64>, u64)>) {
+        let stretches = self.0.entry(Rc::clone(image)).or_default();
         for (stretch, runs) in more {
-            let total = self.0.entry(stretch).or_default();
+            let total = stretches.entry(stretch).or_default();
             *total = total.saturating_add(runs);
         }
     }
@@ -64,13 +51,17 @@ impl Runs {
 struct Counter {
     session: Session,
     /// The mappings of files, in rising order.
-    files: Vec<Stretch>,
+    files: Vec<File>,
 }
 
 impl Counter {
     fn open(recording: &Arc<Recording>, process: u32) -> Result<Self, Error> {
         let mut session = Session::open(recording, process)?;
-        session.observe(Observation { counts: true, ..Observation::default() })?;
+        session.observe(Observation {
+            blocks: Blocks::Counted,
+            process: Some(process),
+            ..Observation::default()
+        })?;
         let mut counter = Self { session, files: Vec::new() };
         counter.list_files()?;
         Ok(counter)
@@ -94,32 +85,49 @@ impl Counter {
             let path = String::from_utf8_lossy(&mapping.name);
             let image = super::write::plain_field(path.rsplit('/').next().unwrap_or(&path)).into();
             let base = *bases.entry(source.object).or_insert(mapping.range.start);
-            self.files.push(Stretch { image, base, addresses: mapping.range.range() });
+            self.files.push(File { image, base, addresses: mapping.range.range() });
         }
         Ok(())
     }
 
-    fn place(&self, addresses: Range<u64>) -> Stretch {
-        let index = self.files.partition_point(|file| file.addresses.end <= addresses.start);
-        match self.files.get(index).filter(|file| file.addresses.contains(&addresses.start)) {
-            Some(file) => Stretch { addresses, ..file.clone() },
-            None => Stretch { image: ANONYMOUS.into(), base: 0, addresses },
+    fn file_at(&self, address: u64) -> Option<&File> {
+        let index = self.files.partition_point(|file| file.addresses.end <= address);
+        self.files.get(index).filter(|file| file.addresses.contains(&address))
+    }
+
+    fn marker_at(&self, address: u64) -> Marker {
+        let (image, base) = self.file_at(address).map_or((ANONYMOUS, 0), |it| (&it.image, it.base));
+        Marker { address, image: image.into(), offset: address.wrapping_sub(base), count: 0 }
+    }
+
+    /// Adds the runs on the way to `runs`, and returns the marker of the first code among them.
+    fn run_adding(&mut self, count: u64, runs: &mut Runs) -> Result<Option<Marker>, Error> {
+        let goal = Goal { count: Some((self.session.process(), count)), ..Goal::default() };
+        let mut first = None;
+        loop {
+            let halt = self.session.run(Goal { code: true, ..goal }, &mut ())?;
+            let taken = self.session.take_runs()?;
+            first = first.or_else(|| taken.first().map(|(code, _)| self.marker_at(code.start)));
+            let file_of = |&(code, _): &(event::Span, u64)| self.file_at(code.start);
+            let start_of = |it: &_| file_of(it).map(|file| file.addresses.start);
+            for group in taken.chunk_by(|one, next| start_of(one) == start_of(next)) {
+                let (image, base) = file_of(&group[0])
+                    .map_or_else(|| (ANONYMOUS.into(), 0), |it| (Rc::clone(&it.image), it.base));
+                let offsets =
+                    |it: Range<u64>| it.start.wrapping_sub(base)..it.end.wrapping_sub(base);
+                runs.add(&image, group.iter().map(|(code, n)| (offsets(code.range()), *n)));
+            }
+            if !matches!(halt.reason, Reason::Code | Reason::Replaced) {
+                return Ok(first);
+            }
+            self.list_files()?;
         }
     }
 
     /// The runs on the way.
     fn run_to(&mut self, count: u64) -> Result<Runs, Error> {
-        let goal = Goal { count: Some((self.session.process(), count)), ..Goal::default() };
         let mut runs = Runs::default();
-        loop {
-            let halt = self.session.run(Goal { code: true, ..goal }, &mut ())?;
-            let taken = self.session.take_runs()?;
-            runs.add(taken.into_iter().map(|(code, runs)| (self.place(code.range()), runs)));
-            if !matches!(halt.reason, Reason::Code | Reason::Replaced) {
-                return Ok(runs);
-            }
-            self.list_files()?;
-        }
+        self.run_adding(count, &mut runs).map(|_| runs)
     }
 
     /// The count just before `marker`'s instruction has `left` more runs, which it has by `end`.
@@ -188,7 +196,7 @@ impl Marking {
 
     /// Replays to `count`. The caller may look at the session and fork it.
     pub fn run_to(&mut self, count: u64) -> Result<&mut Session, Error> {
-        self.runs.add(self.counter.run_to(count)?.0);
+        self.counter.run_adding(count, &mut self.runs)?;
         Ok(&mut self.counter.session)
     }
 
@@ -197,11 +205,8 @@ impl Marking {
     pub fn mark(&mut self) -> Result<Moment, Error> {
         let (count, before) = (self.counter.count(), self.runs.clone());
         let rip = self.counter.session.position().map_or(0, |halt| halt.registers.0[16]);
-        let step = self.counter.run_to(count + 1)?;
-        let ran = step.0.keys().map(Stretch::first).filter(|marker| step.of(marker) > 0);
-        let next = ran.min_by_key(|marker| marker.address);
-        let next = next.unwrap_or_else(|| self.counter.place(rip..rip).first());
-        self.runs.add(step.0);
+        let next = self.counter.run_adding(count + 1, &mut self.runs)?;
+        let next = next.unwrap_or_else(|| self.counter.marker_at(rip));
         Ok(Moment { count, marker: Marker { count: before.of(&next) + 1, ..next }, before })
     }
 }

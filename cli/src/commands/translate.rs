@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use pinball_analysis::translation;
-use pinball_replayer::{Observation, Point, Session};
+use pinball_replayer::{Blocks, Observation, Point, Session};
 
 use crate::failure::Failure;
 
@@ -42,10 +42,13 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
     let recording = super::replay::open(&args.dir, false)?;
     let mut session = Session::open(&recording, args.process.unwrap_or(recording.first_process()))?;
     session.run_to_point(&args.at, &mut ())?;
-    let (counts, addresses) =
-        (args.with == Some(Observed::Counts), args.with == Some(Observed::Accesses));
-    let trace = args.with.is_some() && !counts;
-    session.observe(Observation { counts, trace, addresses, ..Observation::default() })?;
+    let blocks = match args.with {
+        None => Blocks::Ignored,
+        Some(Observed::Counts) => Blocks::Counted,
+        Some(Observed::Blocks) => Blocks::Traced,
+        Some(Observed::Accesses) => Blocks::TracedWithAddresses,
+    };
+    session.observe(Observation { blocks, ..Observation::default() })?;
     translation::write(&mut session, &mut io::stdout().lock())?;
     Ok(ExitCode::SUCCESS)
 }

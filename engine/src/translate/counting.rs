@@ -1,7 +1,6 @@
 //! Emits the instruction count and the budget test.
 
 use super::plan::Segment;
-use super::probes::OpenBlock;
 use super::{Detour, Translator};
 use crate::cache::Reason;
 use crate::emit::{ADDRESS_32, Host, JNS, MOVZX_BYTE, Mem, R10, Size};
@@ -15,12 +14,9 @@ impl Translator<'_> {
     ///                             ;   add counter, n
     ///                             ;   jns out
     /// ```
-    pub(super) fn emit_count(&mut self, segment: &Segment, block: Option<&OpenBlock>) {
+    pub(super) fn emit_count(&mut self, segment: &Segment) {
         let item = &self.plan.items[segment.count_before];
         let (counter, length) = (self.state.counter(), segment.items.len() as i8);
-        if let Some(block) = block {
-            self.count_block(block, segment.flags_are_dead);
-        }
         self.pending -= length;
         if segment.tests_budget && segment.flags_are_dead {
             self.out().with_register(Size::Wide, &[0x83], 0, counter);

@@ -11,6 +11,7 @@ mod branches;
 mod counting;
 mod plan;
 mod probes;
+mod transfers;
 
 use alloc::vec::Vec;
 
@@ -168,12 +169,12 @@ impl<'a> Translator<'a> {
         if items[0].is_label {
             self.add_entry(pc, Way(self.state.0));
         }
-        let mut observed = self.open_block(items);
+        let mut observed = self.open_block(segment);
         for (index, item) in segment.items.clone().zip(items) {
             if index == segment.count_before {
                 // The moves would part the test from the instruction that makes the flags right.
                 self.free_registers(index);
-                self.emit_count(segment, observed.as_ref());
+                self.emit_count(segment);
             }
             self.free_registers(index);
             if let Some(block) = &mut observed {
@@ -185,6 +186,9 @@ impl<'a> Translator<'a> {
                 _ => self.emit_transfer(item),
             }
             self.pending += 1;
+        }
+        if observed.is_some() {
+            self.record_running_on(&items[items.len() - 1]);
         }
     }
 

@@ -61,8 +61,8 @@ pub(crate) struct Barriers<'a> {
     pub breakpoints: &'a BTreeSet<u64>,
     /// Accesses are observed, which translated code can do only for fixed operands.
     pub observes_memory: bool,
-    /// Every segment needs a place where the flags are dead, if it has one.
-    pub counts_blocks: bool,
+    /// The fragment ends here at the latest.
+    pub end: u64,
 }
 
 pub(crate) struct Plan {
@@ -115,7 +115,7 @@ impl Plan {
             self.find_labels();
             self.unroll_loops();
         }
-        self.cut_segments(barriers.counts_blocks);
+        self.cut_segments();
         if self.is_linked() {
             self.place_tests();
         }
@@ -168,6 +168,7 @@ impl Plan {
                     && cache.find(self.end, Way::USUAL).is_some()
             };
             if self.items.len() == limit
+                || self.end >= barriers.end
                 || page_of(self.end) != page_of(self.pc)
                 || class != Class::Plain && (!self.is_linked() || could_join())
             {
@@ -226,7 +227,7 @@ impl Plan {
         }
     }
 
-    fn cut_segments(&mut self, wants_dead_flags: bool) {
+    fn cut_segments(&mut self) {
         let mut start = 0;
         for index in 0..self.items.len() {
             let class = self.items[index].class;
@@ -239,15 +240,12 @@ impl Plan {
             // A comparison and its branch stay together, so that the CPU can fuse them.
             let count_before =
                 if class == Class::Branch { start.max(index.max(1) - 1) } else { index };
-            let mut segment = Segment {
+            let segment = Segment {
                 items: start..index + 1,
                 count_before,
                 flags_are_dead: false,
                 tests_budget: false,
             };
-            if wants_dead_flags {
-                segment.seek_dead_flags(&self.items);
-            }
             self.segments.push(segment);
             start = index + 1;
         }

@@ -3,21 +3,36 @@
 
 use alloc::vec::Vec;
 
-use iced_x86::Register;
+use iced_x86::{Instruction, Mnemonic, Register, RflagsBits};
 
-use super::plan::Item;
+use super::plan::{Item, Segment};
 use super::{Detour, Translator};
 use crate::access::Operand;
 use crate::cache::Way;
-use crate::emit::{Host, MOVZX_BYTE, MOVZX_WORD, Mem, R10, RAX, RSP, Size};
+use crate::classify::{general_number, kills_flags};
+use crate::emit::{Host, MOVZX_BYTE, MOVZX_WORD, Mem, R10, RAX, Size};
 use crate::layout::low;
-use crate::observe::{Blocks, SMALL_ACCESS, passes_stack};
+use crate::observe::{Blocks, Capture, SMALL_ACCESS};
 
 /// A segment that is being observed.
 pub(super) struct OpenBlock {
     id: u32,
-    /// The words of its trace record that are still to be written.
-    unwritten: i32,
+    first: usize,
+    /// The item before which it is counted, and whether the flags are dead there.
+    counted_before: Option<(usize, bool)>,
+    /// The words of its trace record that are still to be written, the next one last.
+    captures: Vec<Capture>,
+}
+
+/// Whether it overwrites all that an `inc` before it has changed, without reading any of it.
+fn hides_increment(instruction: &Instruction) -> bool {
+    use Mnemonic::*;
+    const CHANGED: u32 =
+        RflagsBits::OF | RflagsBits::SF | RflagsBits::ZF | RflagsBits::AF | RflagsBits::PF;
+    let defined = instruction.rflags_modified() & !instruction.rflags_undefined();
+    matches!(instruction.mnemonic(), Test | And | Or | Xor)
+        || defined & !instruction.rflags_read() & CHANGED == CHANGED
+            && !instruction.is_string_instruction()
 }
 
 impl Translator<'_> {
@@ -29,32 +44,53 @@ impl Translator<'_> {
     /// lea r10, [r10 + record_size]
     /// mov [cursor], r10
     /// ```
-    pub(super) fn open_block(&mut self, items: &[Item]) -> Option<OpenBlock> {
+    pub(super) fn open_block(&mut self, segment: &Segment) -> Option<OpenBlock> {
         if !self.observer.is_active() || self.plan.way == Way::SINGLE {
             return None;
         }
-        let instructions: Vec<_> = items.iter().map(|item| item.instruction).collect();
-        let code = &self.code[(instructions[0].ip() - self.plan.pc) as usize..];
-        let (id, words) = self.observer.add_block(self.cache.code.here(), &instructions, code);
+        let (first, items) = (segment.items.start, &self.plan.items[segment.items.clone()]);
+        let (pc, end) = (items[0].instruction.ip(), items[items.len() - 1].instruction.next_ip());
+        let code = &self.code[(pc - self.plan.pc) as usize..(end - self.plan.pc) as usize];
+        let instructions = items.iter().map(|item| &item.instruction);
+        let (id, mut captures) =
+            self.observer.add_block(self.cache.code.here(), instructions, (pc, code));
         if self.observer.wanted.blocks == Blocks::Traced {
-            let cursor = self.cache.routines.cursor();
-            self.take_scratch();
-            self.out().load(R10, cursor);
+            self.load_cursor();
             self.out().store_value(Size::Wide, Mem::based(R10, 0), id);
-            self.out().lea(R10, Mem::based(R10, 8 + 8 * words));
-            self.out().store(cursor, R10);
+            self.advance_cursor(1 + captures.len());
         }
-        Some(OpenBlock { id, unwritten: words })
+        captures.reverse();
+        let counted_before = self.observer.counts_blocks().then(|| {
+            let dead = self.dead_flags_in(items).map(|at| (first + at, true));
+            dead.unwrap_or((first, false))
+        });
+        Some(OpenBlock { id, first, counted_before, captures })
+    }
+
+    /// An instruction that faults would show the wrong flags. But a replay nears each of the
+    /// guest's faults block by block, and after one of the engine's the instruction runs at once.
+    fn dead_flags_in(&self, items: &[Item]) -> Option<usize> {
+        let are_dead = if self.plan.is_linked() { hides_increment } else { kills_flags };
+        items.iter().position(|item| are_dead(&item.instruction))
+    }
+
+    pub(super) fn load_cursor(&mut self) {
+        let cursor = self.cache.routines.cursor();
+        self.take_scratch();
+        self.out().load(R10, cursor);
+    }
+
+    pub(super) fn advance_cursor(&mut self, words: usize) {
+        let cursor = self.cache.routines.cursor();
+        self.out().lea(R10, Mem::based(R10, 8 * words as i32));
+        self.out().store(cursor, R10);
     }
 
     /// ```text
     /// inc qword [counter]     ; where the flags are live: load r10, lea, store
     /// ```
-    pub(super) fn count_block(&mut self, block: &OpenBlock, flags_are_dead: bool) {
-        if self.observer.wanted.blocks != Blocks::Counted {
-            return;
-        }
-        let counter = Mem::at((self.layout.low + low::COUNTERS.start) as Host + 8 * block.id);
+    fn count_block(&mut self, id: u32, flags_are_dead: bool) {
+        let counter = Mem::at((self.layout.low + low::COUNTERS.start) as Host + 8 * id);
         if flags_are_dead {
             self.out().with_memory(Size::Wide, &[0xff], 0, counter);
         } else {
@@ -63,35 +99,46 @@ impl Translator<'_> {
             self.out().lea(R10, Mem::based(R10, 1));
             self.out().store(counter, R10);
         }
+        self.observer.counted_at(self.cache.code.here());
     }
 
     /// Emits what must come just before an item.
     pub(super) fn observe(&mut self, block: &mut OpenBlock, index: usize) {
-        let (item, wanted) = (&self.plan.items[index], self.observer.wanted);
-        if self.observer.observes_memory() {
+        let item = &self.plan.items[index];
+        if !self.observer.watches.points.is_empty() {
             for operand in self.observer.operands(&item.instruction) {
-                if self.observer.is_watching(&operand) {
+                if self.observer.watches.concern(&operand) {
                     self.load_address(index, &operand);
                     self.emit_watch_probe(item, &operand);
                 }
-                if wanted.addresses {
-                    self.load_address(index, &operand);
-                    self.append_scratch(block);
-                }
             }
         }
-        if wanted.blocks == Blocks::Traced && passes_stack(&item.instruction) {
-            let cursor = self.cache.routines.cursor();
-            self.take_scratch();
-            self.out().load(R10, cursor);
-            self.out().store(Mem::based(R10, -16), RSP);
-            self.out().store(Mem::based(R10, -8), RAX);
+        while let Some(next) = block.captures.pop_if(|it| block.first + it.instruction == index) {
+            self.capture(index, &next.operand, -8 - 8 * block.captures.len() as i32);
+        }
+        if let Some((_, are_dead)) = block.counted_before.filter(|&(at, _)| at == index) {
+            self.count_block(block.id, are_dead);
+        }
+        if self.observer.wanted.transfers {
+            self.record_branch(index);
         }
         self.free_registers(index);
     }
 
+    /// Writes an operand's address at `offset` from the cursor.
+    fn capture(&mut self, index: usize, operand: &Operand, offset: i32) {
+        let is_register = operand.is_base_plus_offset() && operand.offset == 0;
+        if let Some(base) = general_number(operand.base).filter(|&it| is_register && it != R10) {
+            self.load_cursor();
+            self.out().store(Mem::based(R10, offset), base);
+        } else {
+            self.load_address(index, operand);
+            self.store_scratch(offset);
+        }
+    }
+
     /// Leaves an operand's address in `r10`.
-    fn load_address(&mut self, index: usize, operand: &Operand) {
+    pub(super) fn load_address(&mut self, index: usize, operand: &Operand) {
         self.free_registers(index);
         self.take_scratch();
         let form = self.address_form(operand.base, operand.index, operand.scale, operand.offset);
@@ -105,14 +152,13 @@ impl Translator<'_> {
         }
     }
 
-    /// Writes `r10` as the next word of the block's record.
-    fn append_scratch(&mut self, block: &mut OpenBlock) {
+    /// Writes `r10` at `offset` from the cursor.
+    pub(super) fn store_scratch(&mut self, offset: i32) {
         let routines = self.cache.routines;
         self.out().store(routines.spill(), RAX);
         self.out().load(RAX, routines.cursor());
-        self.out().store(Mem::based(RAX, -8 * block.unwritten), R10);
+        self.out().store(Mem::based(RAX, offset), R10);
         self.out().load(RAX, routines.spill());
-        block.unwritten -= 1;
     }
 
     /// ```text

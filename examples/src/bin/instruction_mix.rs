@@ -3,19 +3,26 @@
 use std::collections::HashMap;
 
 use pinball::iced_x86::Mnemonic;
-use pinball::{Block, Pinball, Tool, Wants};
+use pinball::{Code, Guest, Pinball, Tool, Wants};
 
 #[derive(Default)]
-struct Mix(HashMap<Mnemonic, u64>);
+struct Mix {
+    codes: HashMap<usize, Vec<Mnemonic>>,
+    counts: HashMap<Mnemonic, u64>,
+}
 
 impl Tool for Mix {
     fn wants(&self) -> Wants {
-        Wants::default().blocks()
+        Wants::default().counts()
     }
 
-    fn block(&mut self, block: &Block) {
-        for instruction in block.instructions {
-            *self.0.entry(instruction.mnemonic()).or_default() += 1;
+    fn code(&mut self, code: &Code, _: &Guest) {
+        self.codes.insert(code.id, code.instructions.iter().map(|it| it.mnemonic()).collect());
+    }
+
+    fn ran(&mut self, id: usize, instructions: usize, times: u64) {
+        for &mnemonic in &self.codes[&id][..instructions] {
+            *self.counts.entry(mnemonic).or_default() += times;
         }
     }
 }
@@ -26,7 +33,7 @@ fn main() -> Result<(), String> {
     Pinball::open(dir)
         .and_then(|pinball| pinball.replay_with(pinball.first_process(), &mut mix))
         .map_err(|error| error.to_string())?;
-    let mut counts: Vec<_> = mix.0.into_iter().collect();
+    let mut counts: Vec<_> = mix.counts.into_iter().collect();
     counts.sort_by_key(|&(mnemonic, count)| (std::cmp::Reverse(count), mnemonic));
     for (mnemonic, count) in counts {
         println!("{count} {}", format!("{mnemonic:?}").to_lowercase());

@@ -16,10 +16,12 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use pinball_format::event::{Event, Kind, PAGE, Task};
+use pinball_format::event::{Event, Kind, PAGE};
 use pinball_format::{Manifest, WriteOptions};
 use pinball_replayer::slice::{self, SliceError};
-use pinball_replayer::{Error, Goal, Halt, Listener, Observation, Point, Recording, Session};
+use pinball_replayer::{
+    Error, Goal, Halt, Listener, Moment, Observation, Point, Recording, Session,
+};
 
 use self::annotations::{Annotations, Memory, overlaps, split_comment};
 use self::assemble::{Code, Wrong, assemble};
@@ -158,7 +160,7 @@ struct Run {
 struct Signals(Option<(u8, i32, Option<u64>)>);
 
 impl Listener for Signals {
-    fn event(&mut self, _: Task, _: u64, event: &Event) -> Result<(), Error> {
+    fn event(&mut self, _: Moment, event: &Event) -> Result<(), Error> {
         if let Kind::Signal { number, code, fault } = event.kind {
             self.0 = Some((number, code, fault));
         }

@@ -231,7 +231,7 @@ impl Replay {
     fn retire(&mut self) {
         self.passing = false;
         self.machine.retire();
-        if self.observation.trace && self.machine.is_trace_full() {
+        if self.machine.is_trace_full() {
             self.send_trace();
         }
     }
@@ -266,6 +266,7 @@ impl Replay {
             (start.task, start.task.process, Chain(start.chain), false);
         (self.machine.count, self.machine.components) = (start.count, start.components & 0xe7 | 3);
         self.counts.clear();
+        self.choose_counts();
         self.keep_only_current(start.tid);
         if !start.forked {
             self.machine.set_vectors(&VectorState::INITIAL);
@@ -295,11 +296,6 @@ impl Replay {
     }
 
     fn switch(&mut self, to: Task) -> Step {
-        let filters = self.observation.process.or(self.observation.thread).is_some();
-        if self.observation.counts && filters && self.is_observed(self.task) != self.is_observed(to)
-        {
-            self.collect_counts();
-        }
         if let Some(thread) = self.threads.get_mut(&self.task) {
             (thread.registers, *thread.vectors) = (self.machine.registers, self.machine.vectors());
         }
@@ -314,6 +310,7 @@ impl Replay {
             self.machine.count = self.counts.remove(&to.process).unwrap_or(0);
         }
         (self.task, self.passing) = (to, false);
+        self.choose_counts();
         Ok(())
     }
 

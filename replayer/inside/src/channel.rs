@@ -57,10 +57,19 @@ impl Channel {
         }
     }
 
-    pub fn flush(&mut self) {
-        if sys::write_all(CHANNEL, &self.unsent).is_err() {
-            sys::exit(0);
+    pub fn send_trace(&mut self, words: &[u64]) {
+        frame(&Reply::Trace(words.len() as u32), &mut self.unsent);
+        // SAFETY: any words are valid bytes.
+        let bytes = unsafe { words.align_to::<u8>().1 };
+        if self.unsent.len() + bytes.len() < BATCH {
+            return self.unsent.extend_from_slice(bytes);
         }
+        self.flush();
+        write(bytes);
+    }
+
+    pub fn flush(&mut self) {
+        write(&self.unsent);
         self.unsent.clear();
     }
 
@@ -95,6 +104,13 @@ impl Channel {
             self.interrupted = true;
         }
         self.interrupted
+    }
+}
+
+/// Ends the process if the caller has left.
+fn write(bytes: &[u8]) {
+    if sys::write_all(CHANNEL, bytes).is_err() {
+        sys::exit(0);
     }
 }
 

@@ -12,7 +12,7 @@ use pinball_engine::{Limit, Machine, Stop};
 use pinball_format::digest::Chain;
 use pinball_format::event::{self, Event, Kind, Outcome, Standard, Syscall, Task};
 use pinball_format::wire;
-use pinball_protocol::{Difference, Goal, Observation, Reason, Reply};
+use pinball_protocol::{Difference, Goal, Moment, Observation, Reason, Reply};
 
 use crate::channel::Channel;
 use crate::space::Space;
@@ -53,8 +53,6 @@ pub struct Replay {
     pub breakpoints: BTreeSet<u64>,
     pub ignored_hits: u64,
     pub probes: BTreeSet<u64>,
-    /// Block counts of the observed tasks that have not been taken yet.
-    pub block_counts: Vec<(u64, i64)>,
     /// The breakpoint or probe at the next instruction has been dealt with.
     pub passing: bool,
     /// A watched address that the system call in progress has written.
@@ -91,7 +89,6 @@ impl Replay {
             breakpoints: BTreeSet::new(),
             ignored_hits: 0,
             probes: BTreeSet::new(),
-            block_counts: Vec::new(),
             passing: false,
             written_by_kernel: None,
             until_poll: POLL_INTERVAL,
@@ -165,11 +162,27 @@ impl Replay {
         }
         self.check(event)?;
         if self.observation.events {
-            self.send_trace();
-            self.channel.send(&Reply::Event(self.task, self.machine.count, encoded));
+            self.send_event(&event.kind, encoded);
         }
         (self.offset, self.applied, self.ran) = (self.offset + encoded.len(), self.applied + 1, 0);
         self.apply(&event.kind, goal)
+    }
+
+    fn send_event(&mut self, kind: &Kind, encoded: &[u8]) {
+        // The reader of a trace follows one process, and tells the others by the events.
+        if matches!(kind, Kind::Switch(to) if to.process != self.task.process) {
+            self.machine.tally();
+        }
+        self.send_trace();
+        let (task, count, rip) = (self.task, self.machine.count, self.machine.registers.rip);
+        self.channel.send(&Reply::Event(Moment { task, count, rip }, encoded));
+    }
+
+    fn learn_functions(&mut self, page: u64) {
+        self.send_trace();
+        let answer = self.channel.ask(&Reply::NeedFunctions(page));
+        let bounds = answer.supply().as_chunks().0.iter().map(|&word| u64::from_le_bytes(word));
+        self.machine.learn_functions(page, bounds.collect());
     }
 
     /// Deals with a breakpoint or a probe at `rip`, once.
@@ -230,6 +243,7 @@ impl Replay {
             Stop::Limit | Stop::Spinning | Stop::Trap(_) => {}
             Stop::Watch(address) => return Err(Reason::Watch(address)),
             Stop::TraceFull => self.send_trace(),
+            Stop::NeedsFunctions(page) => self.learn_functions(page),
             Stop::Hidden(address) => self.space.touch(address, &mut self.machine.memory),
             _ if self.machine.count == due => {}
             Stop::Breakpoint => self.meet_breakpoint()?,
@@ -252,12 +266,6 @@ impl Replay {
     }
 
     pub fn send_trace(&mut self) {
-        self.machine.take_trace(|words| {
-            // SAFETY: any words are valid bytes.
-            let bytes = unsafe { words.align_to::<u8>().1 };
-            if !bytes.is_empty() {
-                self.channel.send(&Reply::Trace(bytes));
-            }
-        });
+        self.machine.take_trace(|words| self.channel.send_trace(words));
     }
 }

@@ -5,10 +5,12 @@ use alloc::vec::Vec;
 use linux_raw_sys::general::{CLONE_PARENT, SIGCHLD};
 use pinball_engine::Listing;
 use pinball_engine::layout::{PAGE, page_of};
-use pinball_engine::observe::{self, Blocks, Wanted};
+use pinball_engine::observe::{self, Wanted};
 use pinball_engine::sys::{self, Sysno};
 use pinball_format::event::{Registers, Span, Task};
-use pinball_protocol::{CHANNEL, Halt, Observation, Reason, Reply, Request, Thread, Translation};
+use pinball_protocol::{
+    Blocks, CHANNEL, Halt, Observation, Reason, Reply, Request, Thread, Translation,
+};
 use pinball_runtime::convert::name_vectors;
 
 use crate::channel::fail;
@@ -41,21 +43,9 @@ impl Replay {
                 return self.channel.send(&Reply::Vectors(name_vectors(&state)));
             }
             Request::Mappings => Reply::Mappings(self.space.mappings(&self.machine.memory)),
-            Request::TakeCounts => {
-                self.collect_counts();
-                merge(&mut self.block_counts);
-                let counts = self.block_counts.drain(..);
-                Reply::Counts(
-                    counts
-                        .filter(|(_, count)| *count > 0)
-                        .map(|(pc, count)| (pc, count as u64))
-                        .collect(),
-                )
-            }
+            Request::TakeCounts => Reply::Counts(self.machine.take_counts()),
             Request::TakeRuns => {
-                self.collect_counts();
-                let runs = self.machine.take_runs().filter(|(_, runs)| *runs != 0);
-                Reply::Runs(runs.map(|(code, runs)| (code.into(), runs)).collect())
+                Reply::Runs(self.machine.take_runs().map(|(code, n)| (code.into(), n)).collect())
             }
             Request::Touches => Reply::Touches(self.space.touches()),
             Request::Translation => Reply::Translation(self.machine.list_translation().map(
@@ -83,17 +73,10 @@ impl Replay {
             Request::ChangeStream => {
                 (self.offset, self.applied, self.is_ready) = (self.frame.len(), 0, false)
             }
-            Request::Observe(observation) => {
-                let blocks = match observation {
-                    Observation { trace: true, .. } => Blocks::Traced,
-                    Observation { counts: true, .. } => Blocks::Counted,
-                    _ => Blocks::Ignored,
-                };
-                self.machine.observe(Wanted {
-                    blocks,
-                    addresses: observation.trace && observation.addresses,
-                });
-                self.observation = observation;
+            Request::Observe(observation) => self.observe(observation),
+            Request::Tally => {
+                self.machine.tally();
+                self.send_trace();
             }
             Request::Breakpoints { addresses, ignored } => {
                 (self.breakpoints, self.ignored_hits) = (addresses.into_iter().collect(), ignored);
@@ -120,6 +103,21 @@ impl Replay {
             Request::AdoptTranslations => {}
             _ => fail("a request came out of turn"),
         }
+    }
+
+    fn observe(&mut self, observation: Observation) {
+        let blocks = match observation.blocks {
+            Blocks::Ignored => observe::Blocks::Ignored,
+            Blocks::Counted => observe::Blocks::Counted,
+            Blocks::Tallied => observe::Blocks::Tallied,
+            Blocks::Traced | Blocks::TracedWithAddresses => observe::Blocks::Traced,
+        };
+        let addresses = observation.blocks == Blocks::TracedWithAddresses;
+        self.machine.observe(Wanted { blocks, addresses, transfers: observation.transfers });
+        // What is left of an earlier trace would mean nothing to the next reader.
+        self.machine.take_trace(|_| {});
+        self.observation = observation;
+        self.choose_counts();
     }
 
     /// Whether translations are the same as in any other replay of the program.
@@ -187,33 +185,11 @@ impl Replay {
         self.threads.iter().map(describe).collect()
     }
 
-    pub fn is_observed(&self, task: Task) -> bool {
-        let Observation { process, thread, .. } = self.observation;
-        process.is_none_or(|it| it == task.process) && thread.is_none_or(|it| it == task.thread)
+    /// Counts what runs next only if the current task is wanted.
+    pub fn choose_counts(&mut self) {
+        let (Observation { process, thread, .. }, task) = (self.observation, self.task);
+        let is_other = process.is_some_and(|it| it != task.process)
+            || thread.is_some_and(|it| it != task.thread);
+        self.machine.pause_counts(is_other);
     }
-
-    /// Empties the machine's block counts, which are all the current task's or all unwanted.
-    pub fn collect_counts(&mut self) {
-        let counts = self.machine.take_counts();
-        if self.is_observed(self.task) {
-            // Merging only when it would grow keeps both the time and the size in bounds.
-            if self.block_counts.len() + counts.len() > self.block_counts.capacity() {
-                merge(&mut self.block_counts);
-                self.block_counts.reserve(self.block_counts.len() + counts.len());
-            }
-            self.block_counts.extend(counts);
-        }
-    }
-}
-
-/// Leaves one sum for each address, in rising order.
-fn merge(counts: &mut Vec<(u64, i64)>) {
-    counts.sort_unstable_by_key(|&(address, _)| address);
-    counts.dedup_by(|next, kept| {
-        let is_same = next.0 == kept.0;
-        if is_same {
-            kept.1 += next.1;
-        }
-        is_same
-    });
 }

@@ -75,6 +75,8 @@ pub enum Request<'a> {
     TakeCounts,
     /// Takes how often each instruction has run.
     TakeRuns,
+    /// Sends the trace with the runs of all blocks so far, and then [`Reply::Done`].
+    Tally,
     /// Notes from here on which memory is used.
     TrackTouches,
     /// Lists it.
@@ -107,18 +109,32 @@ pub struct Goal {
 /// What a run reports on its way.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Observation {
-    /// Instructions are counted by block, for [`Request::TakeCounts`].
-    pub counts: bool,
-    /// Blocks are traced: see `pinball_engine::observe`. Excludes `counts`.
-    pub trace: bool,
-    /// The trace has the address of each access.
-    pub addresses: bool,
+    /// What is kept of the blocks that run.
+    pub blocks: Blocks,
+    /// The trace has each call, return and jump out of a function.
+    pub transfers: bool,
     /// Each event is sent, just before it is applied.
     pub events: bool,
     /// Only this process is counted. A trace has all tasks, and the events tell them apart.
     pub process: Option<u32>,
     /// Only this thread is.
     pub thread: Option<u32>,
+}
+
+/// What is kept of the blocks that run. For the trace, see `pinball_engine::observe`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Blocks {
+    /// Nothing.
+    #[default]
+    Ignored,
+    /// Sums, for [`Request::TakeCounts`] and [`Request::TakeRuns`].
+    Counted,
+    /// How often each ran, in the trace. See [`Request::Tally`].
+    Tallied,
+    /// Each run, in the trace.
+    Traced,
+    /// The same, with the address of each access.
+    TracedWithAddresses,
 }
 
 /// Memory whose use stops a run.
@@ -141,6 +157,8 @@ pub enum Reply<'a> {
     NeedObject(ObjectId),
     /// Asks for up to 1 MiB from the page store.
     NeedBytes(Source, u32),
+    /// Asks for the bounds of the functions that reach into a page, as rising little-endian words.
+    NeedFunctions(u64),
     /// An output has been made again.
     Output {
         /// Whose.
@@ -153,10 +171,10 @@ pub enum Reply<'a> {
         #[serde(serialize_with = "bytes")]
         data: &'a [u8],
     },
-    /// Whole records of the trace, as little-endian words.
-    Trace(#[serde(serialize_with = "bytes")] &'a [u8]),
+    /// This many words of the trace follow the message, little-endian. They are whole records.
+    Trace(u32),
     /// An encoded event, after the trace that leads to it.
-    Event(Task, u64, #[serde(serialize_with = "bytes")] &'a [u8]),
+    Event(Moment, #[serde(serialize_with = "bytes")] &'a [u8]),
     /// A task is about to run a probed instruction.
     Probe(Task, u64, Registers),
     /// The request is done.
@@ -173,10 +191,10 @@ pub enum Reply<'a> {
     Vectors(#[serde(borrow)] Vectors<'a>),
     /// Answers [`Request::Mappings`].
     Mappings(Vec<Mapping>),
-    /// Instructions by block address, in rising order.
-    Counts(Vec<(u64, u64)>),
+    /// Instructions by block number, in rising order.
+    Counts(Vec<(u32, u64)>),
     /// Answers [`Request::TakeRuns`].
-    Runs(Vec<(Span, i64)>),
+    Runs(Vec<(Span, u64)>),
     /// Answers [`Request::Touches`].
     Touches(Touches),
     /// Answers [`Request::SaveTranslations`].
@@ -185,6 +203,17 @@ pub enum Reply<'a> {
     Translation(Option<Translation>),
     /// The sandbox cannot go on.
     Failed(&'a str),
+}
+
+/// Where a replay stands before an event.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Moment {
+    /// The current task.
+    pub task: Task,
+    /// The count of its process.
+    pub count: u64,
+    /// The address of its next instruction.
+    pub rip: u64,
 }
 
 /// Where a run has ended, and why.

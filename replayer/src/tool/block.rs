@@ -45,8 +45,10 @@ pub struct Access {
 /// An access whose address is in a word of the block's record.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Operand {
-    pub instruction: u32,
-    pub word: u32,
+    pub instruction: u16,
+    pub word: u16,
+    /// What is added to the word.
+    pub offset: u64,
     pub size: u32,
     /// What each repetition adds to the address.
     pub stride: i32,
@@ -63,8 +65,8 @@ impl Block<'_> {
             if rest.len() == 0 && repetition + 1 < self.repeats {
                 (rest, repetition) = (self.operands.iter(), repetition + 1);
             }
-            let &Operand { instruction, word, size, stride, is_write } = rest.next()?;
-            let first = u64::from_le_bytes(self.words[word as usize]);
+            let &Operand { instruction, word, offset, size, stride, is_write } = rest.next()?;
+            let first = u64::from_le_bytes(self.words[word as usize]).wrapping_add(offset);
             let address = first.wrapping_add(repetition.wrapping_mul(stride as u64));
             Some(Access { instruction: instruction as usize, address, size, is_write })
         })

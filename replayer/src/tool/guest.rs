@@ -11,7 +11,13 @@ pub struct Guest<'a> {
     pub(super) session: Option<&'a mut Session>,
 }
 
-impl Guest<'_> {
+impl<'a> Guest<'a> {
+    #[doc(hidden)]
+    #[inline]
+    pub fn running(symbols: &'a Symbols) -> Self {
+        Self { symbols, session: None }
+    }
+
     /// The function at an address; `None` outside the code of mapped files.
     pub fn symbol(&self, address: u64) -> Option<Symbol<'_>> {
         self.symbols.locate(address).map(Symbol)

@@ -2,6 +2,7 @@
 
 mod block;
 mod decode;
+mod feed;
 mod guest;
 mod probes;
 mod run;
@@ -17,18 +18,29 @@ pub trait Tool {
     /// Asked once, before the replay. The replay pays only for what is wanted.
     fn wants(&self) -> Wants;
 
-    /// With [`Wants::blocks`]: code that may run from now on. Work out here whatever is the same
+    /// With [`Wants::blocks`] or [`Wants::counts`]: code that may run from now on. Work out here whatever is the same
     /// on every run, and keep it under [`Code::id`].
     fn code(&mut self, code: &Code, guest: &Guest) {}
 
     /// With [`Wants::blocks`]: instructions have run. Each that counts is in exactly one block.
     fn block(&mut self, block: &Block) {}
 
+    /// With [`Wants::counts`]: the first `instructions` of a code have run so many more `times`.
+    /// This comes late and in no order, but before the `id` is given out again.
+    fn ran(&mut self, id: usize, instructions: usize, times: u64) {}
+
     /// With [`Wants::calls`]: a `call` has completed.
-    fn call(&mut self, call: &Transfer) {}
+    fn call(&mut self, call: &Transfer, guest: &Guest) {}
 
     /// With [`Wants::calls`]: a `ret` has completed. It need not match any call.
-    fn ret(&mut self, ret: &Transfer) {}
+    fn ret(&mut self, ret: &Transfer, guest: &Guest) {}
+
+    /// With [`Wants::calls`]: the thread may have come to another function in any other way, such
+    /// as a tail call, an exception, a signal or its own start.
+    fn jump(&mut self, jump: &Transfer, guest: &Guest) {}
+
+    /// Memory has become executable, so an address may now belong to another function.
+    fn code_mapped(&mut self) {}
 
     /// A function of [`Wants::probes`] or [`Wants::stops`] is about to run.
     fn enter(&mut self, probe: &Probe, guest: &mut Guest) {}
@@ -37,7 +49,7 @@ pub trait Tool {
     /// A function that is left by `longjmp` or an exception does not return.
     fn leave(&mut self, probe: &Probe, result: u64, guest: &mut Guest) {}
 
-    /// A system call completes. Its instruction follows as a block.
+    /// A system call completes. Its instruction is counted afterwards.
     fn syscall(&mut self, call: &Syscall, guest: &Guest) {}
 
     /// A signal reaches the current thread. Its handler, if it has one, runs next.
@@ -57,6 +69,7 @@ pub trait Tool {
 pub struct Wants {
     blocks: bool,
     accesses: bool,
+    counts: bool,
     calls: bool,
     /// Each name, and whether the replay stops there.
     functions: Vec<(String, bool)>,
@@ -73,7 +86,12 @@ impl Wants {
         Self { accesses: true, ..self.blocks() }
     }
 
-    /// Every call and return.
+    /// How often each block runs. This costs far less than [`blocks`](Self::blocks).
+    pub fn counts(self) -> Self {
+        Self { counts: true, ..self }
+    }
+
+    /// Every call and return, and every jump out of a function.
     pub fn calls(self) -> Self {
         Self { calls: true, ..self }
     }
@@ -93,17 +111,20 @@ impl Wants {
     }
 }
 
-/// A call or a return.
+/// A call, a return or a jump.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Transfer {
     /// The thread's number in its process.
     pub thread: u32,
-    /// The address of the instruction.
+    /// The count after it.
+    pub count: u64,
+    /// The address of the instruction; 0 at the start of a thread.
     pub from: u64,
     /// Where it went.
     pub to: u64,
-    /// Where the return address lies on the stack: the same for a call and its return.
+    /// Where the return address lies on the stack: the same for a call and its return, and 0 for
+    /// a jump.
     pub slot: u64,
 }
 
@@ -131,6 +152,8 @@ pub struct Syscall {
     pub thread: u32,
     /// The count before it.
     pub count: u64,
+    /// The address of its instruction.
+    pub address: u64,
     /// Its number on x86-64 Linux.
     pub number: u64,
     /// Those that it does not take may be 0.

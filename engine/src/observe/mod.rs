@@ -1,0 +1,236 @@
+//! What a tool can learn of a run without stopping it: block counts, a trace, and watchpoints.
+//!
+//! A trace is records of 64-bit words, which [`tag`] describes. Blocks and sites are defined before
+//! their first use, and a number may be defined again.
+
+mod captures;
+mod counts;
+mod functions;
+mod trace;
+mod watch;
+
+use alloc::vec::Vec;
+
+use iced_x86::{Instruction, InstructionInfoFactory};
+
+pub(crate) use self::captures::Capture;
+use self::counts::Sums;
+use self::functions::Functions;
+use self::trace::Trace;
+pub use self::trace::{Transfer, tag};
+pub use self::watch::Watchpoint;
+pub(crate) use self::watch::{SMALL_ACCESS, Watches};
+use crate::access::{self, Access, Operand};
+use crate::emit::Host;
+use crate::layout::{Layout, low};
+use crate::table::Table;
+
+/// What is kept of the blocks that run.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Blocks {
+    /// Nothing.
+    #[default]
+    Ignored,
+    /// How many instructions ran in each, until it is taken.
+    Counted,
+    /// How often each ran, which goes into the trace in bulk.
+    Tallied,
+    /// Each run, in order.
+    Traced,
+}
+
+/// What is observed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Wanted {
+    /// See [`Blocks`].
+    pub blocks: Blocks,
+    /// The trace has the address of each access. Only with [`Blocks::Traced`].
+    pub addresses: bool,
+    /// The trace has each call, return and jump out of a function.
+    pub transfers: bool,
+}
+
+/// One translation of instructions that run together.
+#[derive(Clone, Copy)]
+pub(crate) struct Block {
+    pc: u64,
+    /// Those that have left its counter, and have not been taken.
+    runs: u64,
+    host: Host,
+    /// The number of `pc` in block vectors; 0 until it has run.
+    number: u32,
+    /// How far into its translation it has been counted.
+    counted_at: u16,
+    /// How far into it the record of its last instruction has been written, and that record's size.
+    recorded_at: u16,
+    record_words: u8,
+    length: u8,
+    bytes: u16,
+}
+
+pub(crate) struct Observer {
+    pub wanted: Wanted,
+    pub factory: InstructionInfoFactory,
+    pub watches: Watches,
+    pub functions: Functions,
+    pub trace: Trace,
+    blocks: Vec<Block>,
+    counters: Table<u64>,
+    sums: Sums,
+}
+
+/// An instruction, as it is about to run alone.
+pub(crate) struct Single {
+    pub instruction: Instruction,
+    pub code: [u8; 16],
+    pub accesses: Vec<Access>,
+    pub count: u64,
+    pub rsp: u64,
+    pub rax: u64,
+}
+
+impl Single {
+    /// Corrects a `rep` instruction's accesses, now that `rcx` shows how far it went.
+    pub fn settle_repeats(&mut self, remaining: u64) {
+        if access::is_repeated(&self.instruction) {
+            for access in &mut self.accesses {
+                access.repeats = access.repeats.wrapping_sub(remaining);
+            }
+        }
+    }
+}
+
+impl Observer {
+    /// # Safety
+    /// The low area must be mapped, and stay the engine's.
+    pub unsafe fn new(layout: Layout) -> Self {
+        // SAFETY: each table gets a part of its own, and holds plain integers.
+        unsafe {
+            Self {
+                wanted: Wanted::default(),
+                factory: InstructionInfoFactory::new(),
+                watches: Watches::new(Table::new(layout.in_low(low::WATCH_FILTERS))),
+                functions: Functions::default(),
+                trace: Trace::new(Table::new(layout.in_low(low::TRACE))),
+                blocks: Vec::new(),
+                counters: Table::new(layout.in_low(low::COUNTERS)),
+                sums: Sums::default(),
+            }
+        }
+    }
+
+    #[inline]
+    pub fn is_active(&self) -> bool {
+        self.wanted != Wanted::default() || !self.watches.points.is_empty()
+    }
+
+    #[inline]
+    pub fn is_tracing(&self) -> bool {
+        self.defines_blocks() || self.wanted.transfers
+    }
+
+    #[inline]
+    fn defines_blocks(&self) -> bool {
+        matches!(self.wanted.blocks, Blocks::Tallied | Blocks::Traced)
+    }
+
+    pub fn counts_blocks(&self) -> bool {
+        matches!(self.wanted.blocks, Blocks::Counted | Blocks::Tallied)
+    }
+
+    pub fn observes_memory(&self) -> bool {
+        self.wanted.addresses || !self.watches.points.is_empty()
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.counters.room() > 1 << 10
+    }
+
+    pub fn operands(&mut self, instruction: &Instruction) -> Vec<Operand> {
+        access::operands(&mut self.factory, instruction)
+    }
+
+    /// Numbers a new block, whose `code` starts at `pc`. Returns the number, and what translated
+    /// code must write after it in each record.
+    pub fn add_block<'a>(
+        &mut self,
+        host: Host,
+        instructions: impl ExactSizeIterator<Item = &'a Instruction>,
+        (pc, code): (u64, &[u8]),
+    ) -> (u32, Vec<Capture>) {
+        let (length, bytes) = (instructions.len() as u8, code.len() as u16);
+        let (counted_at, recorded_at, record_words) = (u16::MAX, u16::MAX, 0);
+        let (runs, number) = (0, 0);
+        let block =
+            Block { pc, runs, host, number, counted_at, recorded_at, record_words, length, bytes };
+        self.blocks.push(block);
+        let id = self.counters.push(0);
+        let (captures, uses) = match self.wanted.addresses {
+            true => captures::plan(&mut self.factory, id, instructions),
+            false => Default::default(),
+        };
+        if self.defines_blocks() {
+            self.trace.define_block(id, (pc, code), captures.len(), &uses);
+        }
+        (id, captures)
+    }
+
+    /// The newest block has been counted from `host` on.
+    pub fn counted_at(&mut self, host: Host) {
+        if let Some(block) = self.blocks.last_mut() {
+            block.counted_at = (host - block.host) as u16;
+        }
+    }
+
+    /// From `host` on, the trace says that the newest block's last instruction has completed.
+    pub fn recorded_at(&mut self, host: Host, transfer: Transfer) {
+        if let Some(block) = self.blocks.last_mut() {
+            (block.recorded_at, block.record_words) =
+                ((host - block.host) as u16, transfer.words());
+        }
+    }
+
+    /// Takes note that a block stopped short at `host` and `rip`, with `pending` as in its site.
+    pub fn cut_block(&mut self, host: Host, rip: u64, pending: i8) {
+        let Some(id) = self.blocks.partition_point(|block| block.host <= host).checked_sub(1)
+        else {
+            return;
+        };
+        let block = &mut self.blocks[id];
+        let ran =
+            if pending < 0 { block.length.wrapping_add_signed(pending) } else { pending as u8 };
+        if host - block.host >= block.recorded_at.into() {
+            self.trace.take_back(block.record_words.into());
+        }
+        if host - block.host >= block.counted_at.into() {
+            self.counters[id] -= 1;
+        }
+        match self.wanted.blocks {
+            Blocks::Ignored => {}
+            Blocks::Counted => self.sums.add_part(block.pc..rip, ran),
+            Blocks::Tallied => self.trace.add_runs(id, ran, 1),
+            Blocks::Traced => self.trace.cut(ran),
+        }
+    }
+
+    /// Takes note of an instruction that ran outside any block.
+    pub fn add_single(&mut self, single: &Single) {
+        if self.wanted.blocks == Blocks::Counted {
+            let pc = single.instruction.ip();
+            self.sums.add_part(pc..pc.saturating_add(1), 1);
+        }
+        if self.is_tracing() {
+            let accesses = if self.wanted.addresses { &single.accesses[..] } else { &[] };
+            self.trace.add_single(single, accesses);
+        }
+    }
+
+    /// Forgets the blocks, whose code is gone, and keeps their counts.
+    pub fn forget_blocks(&mut self) {
+        self.empty_counters();
+        self.blocks.drain(..).for_each(|block| self.sums.keep_runs(&block));
+        self.counters.set_length(0);
+        self.trace.forget_sites();
+        self.functions.forget(&(0..u64::MAX));
+    }
+}
