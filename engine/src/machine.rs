@@ -318,6 +318,7 @@ impl Machine {
             Ok(entry) => self.cache.entries[entry as usize].host,
             Err(stop) => return Next::Stop(stop),
         };
+        self.observer.keep_counters_low(self.count);
         let mut budget = budget.clamp(LEAST_BUDGET, MOST_BUDGET);
         if self.observer.is_tracing() {
             budget = budget.min(self.observer.trace.room().saturating_sub(MAX_OVERSHOOT));

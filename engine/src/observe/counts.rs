@@ -7,11 +7,21 @@ use core::ops::Range;
 
 use super::{Block, Blocks, Observer};
 
+/// All of a block that is needed to empty its counter.
+struct Tally {
+    /// Those that have left the counter, and have not been taken.
+    runs: u64,
+    /// The number of its address; 0 until it has run.
+    number: u32,
+    length: u32,
+}
+
 /// What [`Blocks::Counted`] has found.
 #[derive(Default)]
 pub(super) struct Sums {
     /// What runs now is not wanted.
     is_paused: bool,
+    tallies: Vec<Tally>,
     /// Block addresses are numbered from 1 as they are first counted.
     numbers: BTreeMap<u64, u32>,
     /// By that number, less 1.
@@ -28,13 +38,18 @@ impl Sums {
         })
     }
 
+    pub fn add_block(&mut self, length: u8) {
+        self.tallies.push(Tally { runs: 0, number: 0, length: length.into() });
+    }
+
     #[inline]
-    fn add_runs(&mut self, block: &mut Block, runs: u64) {
-        if block.number == 0 {
-            block.number = self.number(block.pc);
+    fn add_runs(&mut self, blocks: &[Block], id: usize, runs: u64) {
+        if self.tallies[id].number == 0 {
+            self.tallies[id].number = self.number(blocks[id].pc);
         }
-        block.runs += runs;
-        self.instructions[block.number as usize - 1] += runs * u64::from(block.length);
+        let tally = &mut self.tallies[id];
+        tally.runs += runs;
+        self.instructions[tally.number as usize - 1] += runs * u64::from(tally.length);
     }
 
     /// One run of instructions that are no whole block.
@@ -46,10 +61,9 @@ impl Sums {
         }
     }
 
-    pub fn keep_runs(&mut self, block: &Block) {
-        if block.runs > 0 {
-            *self.runs.entry((block.pc, block.pc + u64::from(block.bytes))).or_default() +=
-                block.runs;
+    pub fn forget_blocks(&mut self, blocks: &[Block]) {
+        for (tally, block) in self.tallies.drain(..).zip(blocks).filter(|(it, _)| it.runs > 0) {
+            *self.runs.entry((block.pc, block.code().end)).or_default() += tally.runs;
         }
     }
 }
@@ -57,12 +71,15 @@ impl Sums {
 /// Takes the values that are not 0, with their indexes. Most are 0, in no order that a CPU could
 /// predict, so they are found without a branch for each.
 #[inline]
-fn take_nonzero(values: &mut [u64], mut each: impl FnMut(usize, u64)) {
-    for (group, values) in values.chunks_mut(64).enumerate() {
-        let mut set = values.iter().rfold(0, |set, &value| set << 1 | u64::from(value != 0));
+fn take_nonzero<T: Copy + Default + Into<u64>>(values: &mut [T], mut each: impl FnMut(usize, u64)) {
+    for (group, values) in values.chunks_mut(32).enumerate() {
+        if values.iter().fold(0, |any, &value| any | value.into()) == 0 {
+            continue;
+        }
+        let mut set = values.iter().rfold(0, |set, &value| set << 1 | u32::from(value.into() != 0));
         while set != 0 {
             let index = set.trailing_zeros() as usize;
-            each(64 * group + index, take(&mut values[index]));
+            each(32 * group + index, take(&mut values[index]).into());
             set &= set - 1;
         }
     }
@@ -73,12 +90,21 @@ impl Observer {
         let Self { counters, blocks, sums, trace, .. } = self;
         match self.wanted.blocks {
             Blocks::Counted if sums.is_paused => counters.fill(0),
-            Blocks::Counted => take_nonzero(counters, |id, n| sums.add_runs(&mut blocks[id], n)),
+            Blocks::Counted => take_nonzero(counters, |id, n| sums.add_runs(blocks, id, n)),
             Blocks::Tallied => take_nonzero(counters, |id, runs| {
                 trace.make_room();
                 trace.add_runs(id, blocks[id].length, runs);
             }),
             Blocks::Ignored | Blocks::Traced => {}
+        }
+    }
+
+    /// Must precede each run of at most 2^31 instructions from `count`.
+    #[inline]
+    pub fn keep_counters_low(&mut self, count: u64) {
+        if count.abs_diff(self.emptied_at) > 1 << 30 {
+            self.empty_counters();
+            self.emptied_at = count;
         }
     }
 
@@ -98,10 +124,10 @@ impl Observer {
 
     pub fn take_runs(&mut self) -> impl Iterator<Item = (Range<u64>, u64)> {
         self.empty_counters();
-        let whole = self.blocks.iter_mut().filter(|block| block.runs > 0);
+        let whole = self.sums.tallies.iter_mut().zip(&self.blocks).filter(|(it, _)| it.runs > 0);
         let parts = take(&mut self.sums.runs).into_iter();
         whole
-            .map(|block| (block.pc..block.pc + u64::from(block.bytes), take(&mut block.runs)))
+            .map(|(tally, block)| (block.code(), take(&mut tally.runs)))
             .chain(parts.map(|((start, end), runs)| (start..end, runs)))
     }
 }

@@ -10,6 +10,7 @@ mod trace;
 mod watch;
 
 use alloc::vec::Vec;
+use core::ops::Range;
 
 use iced_x86::{Instruction, InstructionInfoFactory};
 
@@ -52,13 +53,9 @@ pub struct Wanted {
 
 /// One translation of instructions that run together.
 #[derive(Clone, Copy)]
-pub(crate) struct Block {
+struct Block {
     pc: u64,
-    /// Those that have left its counter, and have not been taken.
-    runs: u64,
     host: Host,
-    /// The number of `pc` in block vectors; 0 until it has run.
-    number: u32,
     /// How far into its translation it has been counted.
     counted_at: u16,
     /// How far into it the record of its last instruction has been written, and that record's size.
@@ -75,7 +72,10 @@ pub(crate) struct Observer {
     pub functions: Functions,
     pub trace: Trace,
     blocks: Vec<Block>,
-    counters: Table<u64>,
+    /// One for each block. They are small, since they compete with the guest for the CPU's cache.
+    counters: Table<u32>,
+    /// The count at which they were last kept from overflowing.
+    emptied_at: u64,
     sums: Sums,
 }
 
@@ -87,6 +87,12 @@ pub(crate) struct Single {
     pub count: u64,
     pub rsp: u64,
     pub rax: u64,
+}
+
+impl Block {
+    fn code(&self) -> Range<u64> {
+        self.pc..self.pc + u64::from(self.bytes)
+    }
 }
 
 impl Single {
@@ -114,6 +120,7 @@ impl Observer {
                 trace: Trace::new(Table::new(layout.in_low(low::TRACE))),
                 blocks: Vec::new(),
                 counters: Table::new(layout.in_low(low::COUNTERS)),
+                emptied_at: 0,
                 sums: Sums::default(),
             }
         }
@@ -160,10 +167,10 @@ impl Observer {
     ) -> (u32, Vec<Capture>) {
         let (length, bytes) = (instructions.len() as u8, code.len() as u16);
         let (counted_at, recorded_at, record_words) = (u16::MAX, u16::MAX, 0);
-        let (runs, number) = (0, 0);
-        let block =
-            Block { pc, runs, host, number, counted_at, recorded_at, record_words, length, bytes };
-        self.blocks.push(block);
+        self.blocks.push(Block { pc, host, counted_at, recorded_at, record_words, length, bytes });
+        if self.wanted.blocks == Blocks::Counted {
+            self.sums.add_block(length);
+        }
         let id = self.counters.push(0);
         let (captures, uses) = match self.wanted.addresses {
             true => captures::plan(&mut self.factory, id, instructions),
@@ -228,7 +235,8 @@ impl Observer {
     /// Forgets the blocks, whose code is gone, and keeps their counts.
     pub fn forget_blocks(&mut self) {
         self.empty_counters();
-        self.blocks.drain(..).for_each(|block| self.sums.keep_runs(&block));
+        self.sums.forget_blocks(&self.blocks);
+        self.blocks.clear();
         self.counters.set_length(0);
         self.trace.forget_sites();
         self.functions.forget(&(0..u64::MAX));

@@ -14,6 +14,11 @@ use crate::emit::{Host, MOVZX_BYTE, MOVZX_WORD, Mem, R10, RAX, Size};
 use crate::layout::low;
 use crate::observe::{Blocks, Capture, SMALL_ACCESS};
 
+/// Instructions on `dword [rip + x]`, which is the shortest form, and is encoded like a branch.
+const INCREMENT: &[u8] = &[0xff, 0x05];
+const LOAD_R10D: &[u8] = &[0x44, 0x8b, 0x15];
+const STORE_R10D: &[u8] = &[0x44, 0x89, 0x15];
+
 /// A segment that is being observed.
 pub(super) struct OpenBlock {
     id: u32,
@@ -87,17 +92,17 @@ impl Translator<'_> {
     }
 
     /// ```text
-    /// inc qword [counter]     ; where the flags are live: load r10, lea, store
+    /// inc dword [counter]     ; where the flags are live: load r10, lea, store
     /// ```
     fn count_block(&mut self, id: u32, flags_are_dead: bool) {
-        let counter = Mem::at((self.layout.low + low::COUNTERS.start) as Host + 8 * id);
+        let counter = (self.layout.low + low::COUNTERS.start) as Host + 4 * id;
         if flags_are_dead {
-            self.out().with_memory(Size::Wide, &[0xff], 0, counter);
+            self.out().branch(INCREMENT, counter);
         } else {
             self.take_scratch();
-            self.out().load(R10, counter);
-            self.out().lea(R10, Mem::based(R10, 1));
-            self.out().store(counter, R10);
+            self.out().branch(LOAD_R10D, counter);
+            self.out().with_memory(Size::Default, &[0x8d], R10, Mem::based(R10, 1));
+            self.out().branch(STORE_R10D, counter);
         }
         self.observer.counted_at(self.cache.code.here());
     }

@@ -104,8 +104,8 @@ fn number(word: &[u8; 8]) -> u64 {
 
 #[inline(always)]
 fn numbers<const N: usize>(words: Words) -> Option<([u64; N], Words)> {
-    let (first, rest) = words.split_first_chunk()?;
-    Some((first.map(u64::from_le_bytes), rest))
+    let (first, rest) = words.split_first_chunk::<N>()?;
+    Some((std::array::from_fn(|at| number(&first[at])), rest))
 }
 
 fn decoder(code: &[u8], address: u64) -> Decoder<'_> {
