@@ -114,13 +114,11 @@ impl Task {
             (!places.is_empty()).then_some(&bytes),
         );
         let (number, arguments) = writing(&bytes);
-        let write = || {
-            // SAFETY: the kernel only reads our copy.
-            let made = unsafe { mailbox.call(number as u64, &arguments) };
-            unlock();
-            made
-        };
+        // SAFETY: the kernel only reads our copy.
+        let write = || unsafe { mailbox.call(number as u64, &arguments) };
         let outcome = if self.recorder.tasks > 1 { self.without_turn(write) } else { write() };
+        // Only with the turn back: a replay sends outputs on in the order of their results.
+        unlock();
         self.recorder.log(Kind::Written(outcome.value().unwrap_or(0)));
         Ok(outcome)
     }
