@@ -47,6 +47,8 @@ fn main() {
     cargo.arg("--manifest-path").arg(root.join("Cargo.toml")).arg("--target-dir").arg(&build);
     // Flags such as `target-cpu=native` would let the image use the guest's vector registers.
     cargo.env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-cpu=x86-64");
+    // A loader finds a function by its symbol.
+    cargo.env("CARGO_PROFILE_IMAGE_STRIP", "debuginfo");
     cargo.env_remove("RUSTC_WORKSPACE_WRAPPER").env_remove("CARGO_BUILD_BUILD_DIR");
     assert!(cargo.status().expect("Cargo runs").success(), "the images did not build");
     for image in IMAGES {

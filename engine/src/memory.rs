@@ -13,7 +13,7 @@ use rangemap::RangeMap;
 
 use crate::fault::copy_or_fault;
 use crate::layout::{Layout, PAGE, USER_END, overlap, page_of, pages_of};
-use crate::sys::{self, Errno, Sysno};
+use crate::sys::{self, Errno};
 
 /// The guest may read.
 pub const READ: u8 = kernel::PROT_READ as u8;
@@ -193,7 +193,8 @@ impl Memory {
         self.release_code(range);
         for (part, area) in self.areas(range) {
             let moved = part.start - range.start + to..part.end - range.start + to;
-            move_pages(part.clone(), moved.start)?;
+            // SAFETY: both ranges are the guest's, by the check above.
+            unsafe { sys::move_pages(part.clone(), moved.start) }?;
             self.forget(&part);
             self.adopt(moved, area);
         }
@@ -355,19 +356,4 @@ impl Memory {
 #[inline]
 fn span(address: u64, length: usize) -> Result<Range<u64>, Denied> {
     Ok(address..address.checked_add(length as u64).ok_or(Denied::Unmapped(address))?)
-}
-
-/// `mremap` takes only one kernel mapping at a time, and we do not know where those end.
-fn move_pages(range: Range<u64>, to: u64) -> sys::Result<()> {
-    let length = range.end - range.start;
-    let flags = u64::from(kernel::MREMAP_MAYMOVE | kernel::MREMAP_FIXED);
-    // SAFETY: `relocate` has checked that both ranges are the guest's.
-    match unsafe { sys::call(Sysno::mremap, [range.start, length, length, flags, to]) } {
-        Err(Errno::EFAULT) if length > PAGE => {
-            let half = page_of(length / 2);
-            move_pages(range.start..range.start + half, to)?;
-            move_pages(range.start + half..range.end, to + half)
-        }
-        result => result.map(drop),
-    }
 }

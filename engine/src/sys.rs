@@ -6,6 +6,8 @@ use core::ops::Range;
 use linux_raw_sys::general as kernel;
 pub use syscalls::{Errno, Sysno};
 
+use crate::layout::{PAGE, page_of};
+
 /// The result of a system call.
 pub type Result<T = u64> = core::result::Result<T, Errno>;
 
@@ -101,6 +103,27 @@ pub unsafe fn protect(range: &Range<u64>, protection: u32) -> Result {
 pub unsafe fn advise(range: &Range<u64>, advice: u32) -> Result {
     // SAFETY: the caller's promise.
     unsafe { call(Sysno::madvise, [range.start, range.end - range.start, advice.into()]) }
+}
+
+/// Moves mapped pages over whatever is at `to`. `mremap` takes only one kernel mapping at a time,
+/// and we do not know where those end.
+///
+/// # Safety
+/// Nothing of ours may still use either range.
+pub unsafe fn move_pages(range: Range<u64>, to: u64) -> Result<()> {
+    let length = range.end - range.start;
+    let flags = u64::from(kernel::MREMAP_MAYMOVE | kernel::MREMAP_FIXED);
+    // SAFETY: the caller's promise.
+    unsafe {
+        match call(Sysno::mremap, [range.start, length, length, flags, to]) {
+            Err(Errno::EFAULT) if length > PAGE => {
+                let half = page_of(length / 2);
+                move_pages(range.start..range.start + half, to)?;
+                move_pages(range.start + half..range.end, to + half)
+            }
+            result => result.map(drop),
+        }
+    }
 }
 
 /// Closes a descriptor. An error leaves nothing to do.

@@ -2,16 +2,29 @@
 
 use std::fs::File;
 use std::io::{self, Write};
+use std::ops::Range;
 
 use nix::errno::Errno;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use object::LittleEndian as LE;
-use object::elf::{ET_EXEC, FileHeader64, ProgramHeader64};
+use object::elf::{ET_EXEC, FileHeader64, PF_X, PT_LOAD, ProgramHeader64};
+use object::read::elf::{ElfFile64, ProgramHeader};
+use object::{Object, ObjectSymbol};
 
 /// An image, as it was linked.
 pub struct Image {
     name: &'static str,
     bytes: &'static [u8],
+}
+
+/// An image as it lies in memory.
+pub struct Loaded {
+    /// From its base on, relocated.
+    pub bytes: Vec<u8>,
+    /// The addresses of its code.
+    pub code: Range<u64>,
+    /// The address of the function that was asked for.
+    pub entry: u64,
 }
 
 /// Runs a program and logs it.
@@ -30,6 +43,31 @@ pub static REPLAYER: Image = Image {
 const MFD_EXEC: MFdFlags = MFdFlags::from_bits_retain(0x10);
 
 impl Image {
+    /// Does a loader's work, for a process that is not going to execute the image.
+    ///
+    /// # Panics
+    /// If the image has no function of the name `entry`.
+    pub fn loaded_at(&self, base: u64, entry: &str) -> Loaded {
+        let file = ElfFile64::<LE>::parse(self.bytes).expect("the image is an ELF file");
+        let (mut bytes, mut code) = (Vec::new(), 0..0);
+        for segment in file.elf_program_headers().iter().filter(|it| it.p_type(LE) == PT_LOAD) {
+            let (start, end) = (segment.p_vaddr(LE), segment.p_vaddr(LE) + segment.p_memsz(LE));
+            bytes.resize(start as usize, 0);
+            bytes.extend(segment.data(LE, self.bytes).expect("the image is whole"));
+            bytes.resize(end as usize, 0);
+            if segment.p_flags(LE).contains(PF_X) {
+                code = base + start..base + end;
+            }
+        }
+        // A static PIE has only relative relocations.
+        for (at, relocation) in file.dynamic_relocations().into_iter().flatten() {
+            let address = base.wrapping_add_signed(relocation.addend());
+            bytes[at as usize..][..8].copy_from_slice(&address.to_le_bytes());
+        }
+        let entry = file.symbol_by_name(entry).expect("the image has its symbols").address();
+        Loaded { bytes, code, entry: base + entry }
+    }
+
     /// A file in memory that the kernel will load at `base`. It is closed on `execve`.
     pub fn placed_at(&self, base: u64) -> io::Result<File> {
         let created = match memfd_create(self.name, MFdFlags::MFD_CLOEXEC | MFD_EXEC) {

@@ -17,6 +17,14 @@ pub enum Error {
         /// Why.
         refusal: Refusal,
     },
+    /// A running process cannot be recorded. It is as it was.
+    #[error("cannot attach to process {pid}: {why}")]
+    Unattachable {
+        /// Its id.
+        pid: i32,
+        /// The cause and the remedy.
+        why: String,
+    },
     /// This CPU is below the level asked for.
     #[error("this CPU lacks {} of {level}; give --cpu a lower level", .missing.join(", "))]
     MissingFeatures {
@@ -47,7 +55,10 @@ impl Error {
         match self {
             Self::Refused { refusal: Refusal::Errno(libc::ENOENT), .. } => 127,
             Self::Refused { .. } => 126,
-            Self::MissingFeatures { .. } | Self::Write(_) | Self::System(_) => 125,
+            Self::Unattachable { .. }
+            | Self::MissingFeatures { .. }
+            | Self::Write(_)
+            | Self::System(_) => 125,
         }
     }
 }

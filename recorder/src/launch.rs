@@ -4,7 +4,7 @@ use std::ffi::{CString, OsStr, OsString};
 use std::io::{self, IsTerminal};
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::{env, ptr};
 
 use nix::fcntl::{FcntlArg, fcntl};
@@ -19,6 +19,7 @@ use nix::unistd::{AccessFlags, ForkResult, Pid, access, fork};
 use pinball_engine::layout::HIGH_BASE;
 use pinball_format::event::{Standard, Task};
 use pinball_format::wire;
+use pinball_link::places::hidden_descriptors;
 use pinball_link::{Descriptors, Handoff, Identity, Message, Refusal, Settings};
 
 use crate::shared::ControlPage;
@@ -53,7 +54,7 @@ fn find(program: &OsStr) -> Result<PathBuf, Refusal> {
     candidates.iter().find(is_runnable).cloned().ok_or_else(|| Refusal::Errno(errno()))
 }
 
-fn destination(stream: impl AsFd + IsTerminal) -> Option<Identity> {
+pub fn destination(stream: impl AsFd + IsTerminal) -> Option<Identity> {
     let status = fstat(&stream).ok()?;
     (status.st_mode & libc::S_IFMT != libc::S_IFCHR || stream.is_terminal())
         .then_some((status.st_dev, status.st_ino))
@@ -61,9 +62,9 @@ fn destination(stream: impl AsFd + IsTerminal) -> Option<Identity> {
 
 /// A copy at a number that the program is unlikely to want.
 fn duplicate_high(fd: impl AsFd) -> Result<OwnedFd, Error> {
-    let least = getrlimit(Resource::RLIMIT_NOFILE)?.0.min(1024).saturating_sub(8).max(3);
-    let copy = fcntl(&fd, FcntlArg::F_DUPFD_CLOEXEC(least as i32))
-        .or_else(|_| fcntl(&fd, FcntlArg::F_DUPFD_CLOEXEC(3)))?;
+    let [high, any] = hidden_descriptors(getrlimit(Resource::RLIMIT_NOFILE)?.0);
+    let copy = |least: u64| fcntl(&fd, FcntlArg::F_DUPFD_CLOEXEC(least as i32));
+    let copy = copy(high).or_else(|_| copy(any))?;
     // SAFETY: the descriptor is new.
     Ok(unsafe { OwnedFd::from_raw_fd(copy) })
 }
@@ -76,25 +77,31 @@ fn c_strings(
     Ok((strings, pointers))
 }
 
-fn handoff(
-    path: &Path,
-    [socket, control, image]: [i32; 3],
+/// The supervisor's socket, and that of the recorded processes.
+pub fn connect() -> nix::Result<(OwnedFd, OwnedFd)> {
+    let pair = socketpair(AddressFamily::Unix, SockType::SeqPacket, None, SockFlag::SOCK_CLOEXEC)?;
+    setsockopt(&pair.0, sockopt::PassCred, &true).map(|()| pair)
+}
+
+/// For a first process, with our own limits and no path.
+pub fn handoff(
+    descriptors: Descriptors,
+    destinations: [Option<Identity>; 2],
     options: &Options,
-) -> Result<Handoff, Error> {
+) -> nix::Result<Handoff> {
     let mut limits = [[0; 2]; 4];
     for (limit, resource) in limits.iter_mut().zip(LIMITS) {
         *limit = getrlimit(resource)?.into();
     }
-    let destinations = [destination(io::stdout()), destination(io::stderr())];
     Ok(Handoff {
-        descriptors: Descriptors { socket, control, image, program: -1 },
+        descriptors,
         settings: Settings {
             level: options.level as u8,
             chaos: options.chaos,
             whole_files: options.whole_files,
             destinations,
         },
-        path: path.as_os_str().as_bytes().into(),
+        path: Vec::new(),
         task: Task::default(),
         count: 0,
         resumed: None,
@@ -113,15 +120,24 @@ impl Launch {
         let program = name.to_string_lossy().into_owned();
         let path =
             find(&name).map_err(|refusal| Error::Refused { program: program.clone(), refusal })?;
-        let (socket, theirs) =
-            socketpair(AddressFamily::Unix, SockType::SeqPacket, None, SockFlag::SOCK_CLOEXEC)?;
-        setsockopt(&socket, sockopt::PassCred, &true)?;
+        let (socket, theirs) = connect()?;
         let ((control, control_file), image) =
             (ControlPage::create()?, pinball_images::RECORDER.placed_at(HIGH_BASE)?);
         let hidden =
             [duplicate_high(theirs)?, duplicate_high(control_file)?, duplicate_high(image)?];
         let hidden_numbers = hidden.each_ref().map(AsRawFd::as_raw_fd);
-        let handoff = handoff(&path, hidden_numbers, options)?;
+        let [socket_fd, control_fd, image_fd] = hidden_numbers;
+        let descriptors = Descriptors {
+            socket: socket_fd,
+            control: control_fd,
+            image: image_fd,
+            ..Descriptors::NONE
+        };
+        let destinations = [destination(io::stdout()), destination(io::stderr())];
+        let handoff = Handoff {
+            path: path.into_os_string().into_vec(),
+            ..handoff(descriptors, destinations, options)?
+        };
         let variables =
             env::vars_os().map(|(name, value)| [name.into_vec(), value.into_vec()].join(&b'='));
         let (_arguments, arguments) = c_strings(command.iter().map(|word| word.as_bytes().into()))?;
@@ -139,7 +155,7 @@ impl Launch {
                 let _ = signals.inherited.thread_set_mask();
                 libc::syscall(
                     libc::SYS_execveat,
-                    hidden_numbers[2],
+                    image_fd,
                     c"".as_ptr(),
                     arguments.as_ptr(),
                     environment.as_ptr(),

@@ -4,6 +4,7 @@
 //! process's ring, and a second thread compresses and writes.
 #![deny(missing_docs)]
 
+mod attach;
 mod elf;
 mod error;
 mod launch;
@@ -16,11 +17,14 @@ use std::ffi::OsString;
 use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
 use std::thread;
+use std::time::Duration;
 
+use nix::unistd::Pid;
 use pinball_engine::cpu;
 pub use pinball_engine::cpu::Level;
-use pinball_format::{Cpu, Exit, Header, Manifest, WriteError, WriteOptions};
+use pinball_format::{Cpu, Exit, Header, Manifest, Region, WriteError, WriteOptions, Writer};
 
+use self::attach::Visit;
 pub use self::error::Error;
 use self::launch::Launch;
 use self::signals::Signals;
@@ -47,6 +51,12 @@ pub struct Options {
 pub enum Notice<'a> {
     /// The program has started.
     Started,
+    /// The running process is stopped, and will be recorded when it is continued.
+    Stopped,
+    /// Its state has been logged, and it runs again.
+    Attached,
+    /// It has been stopped since, so the recorder can leave it only when it is continued.
+    LeftStopped,
     /// The disk will be full in about this many seconds.
     SpaceRunningOut(u64),
     /// Nothing more can be written. The program runs on.
@@ -84,30 +94,63 @@ pub fn record(
     if !missing.is_empty() {
         return Err(Error::MissingFeatures { level: level_name(options.level), missing });
     }
-    let features = cpu::shown_features(options.level).into_iter().map(String::from).collect();
-    let header = Header {
-        command: command.iter().map(|word| word.to_string_lossy().into_owned()).collect(),
-        cpu: Cpu { vendor: cpu::vendor(), level: level_name(options.level), features },
-        region: None,
-        chaos_seed: options.chaos,
-        origin: "record".into(),
-    };
+    let words = command.iter().map(|word| word.to_string_lossy().into_owned()).collect();
     let signals = Signals::catch(options.stands_in)?;
     let launch = Launch::start(command, options, &signals)?;
     let path = with_process_id(dir, launch.pid.as_raw());
     let writer =
-        launch.begin(|| Ok(pinball_format::Writer::create(&path, header, options.write)?))?;
+        launch.begin(|| Ok(Writer::create(&path, header(words, options), options.write)?))?;
     notify(Notice::Started);
+    let (writer, exit, was_interrupted) = supervise(&launch, None, signals, writer, notify)?;
+    let exit = exit.expect("the supervisor waits for its child");
+    Ok(Recorded { path, exit, manifest: writer.finish(Some(exit)), was_interrupted })
+}
+
+/// Records a running process for a time, or until we are asked to end or it ends, and lets it go on.
+/// Returns the pinball, and its manifest or why it could not be written to its end. The caller must
+/// have no other thread.
+pub fn attach(
+    pid: i32,
+    duration: Option<Duration>,
+    dir: &Path,
+    options: &Options,
+    notify: &(dyn Fn(Notice) + Sync),
+) -> Result<(PathBuf, Result<Manifest, WriteError>), Error> {
+    let (mut signals, path) = (Signals::catch(options.stands_in)?, with_process_id(dir, pid));
+    let (launch, mut visit) = Visit::start(Pid::from_raw(pid), duration, options)?;
+    let region = Region { start: 0, warmup: 0, length: 0, weight: None };
+    let header = Header { region: Some(region), ..header(visit.command(), options) };
+    let create = || Ok(Writer::create(&path, header, options.write)?);
+    let writer = visit.begin(&launch, &mut signals, notify, create)?;
+    let (mut writer, ..) = supervise(&launch, Some(&mut visit), signals, writer, notify)?;
+    // `finish` reports a failure.
+    let _ = writer.flush();
+    writer.set_region(Region { length: writer.reached(), ..region });
+    Ok((path, writer.finish(None)))
+}
+
+fn header(command: Vec<String>, options: &Options) -> Header {
+    let features = cpu::shown_features(options.level).into_iter().map(String::from).collect();
+    let cpu = Cpu { vendor: cpu::vendor(), level: level_name(options.level), features };
+    Header { command, cpu, region: None, chaos_seed: options.chaos, origin: "record".into() }
+}
+
+/// Writes all that is logged. Returns the writer, and what [`Supervisor::run`] does.
+fn supervise(
+    launch: &Launch,
+    visit: Option<&mut Visit>,
+    signals: Signals,
+    writer: Writer,
+    notify: &(dyn Fn(Notice) + Sync),
+) -> Result<(Writer, Option<Exit>, bool), Error> {
     let (jobs, queue) = crossbeam::channel::bounded(writing::QUEUE_LENGTH);
     thread::scope(|scope| {
         let control = &launch.control;
         let writing = scope.spawn(move || writing::run(writer, &queue, control, notify));
-        let supervised = Supervisor::new(&launch, signals, jobs, notify).run();
+        let supervised = Supervisor::new(launch, signals, jobs, notify).run(visit);
         let writer = writing.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
         match supervised {
-            Ok((exit, was_interrupted)) => {
-                Ok(Recorded { path, exit, manifest: writer.finish(Some(exit)), was_interrupted })
-            }
+            Ok((exit, was_interrupted)) => Ok((writer, exit, was_interrupted)),
             Err(error @ Error::Refused { .. }) => {
                 writer.abandon();
                 Err(error)

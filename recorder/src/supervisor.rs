@@ -14,11 +14,12 @@ use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::signal::{Signal, kill, raise};
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, UnixCredentials, recvmsg};
 use nix::unistd::Pid;
-use pinball_format::event::ObjectId;
+use pinball_format::event::{Ending, Event, Kind, ObjectId};
 use pinball_format::{Exit, wire};
 use pinball_link::ring::{BLOB, EVENT, take_record};
 use pinball_link::{Message, Refusal};
 
+use crate::attach::Visit;
 use crate::launch::Launch;
 use crate::shared::RingView;
 use crate::signals::Signals;
@@ -45,6 +46,8 @@ pub struct Supervisor<'a> {
     streams: BTreeMap<u32, Stream>,
     exit: Option<Exit>,
     refusal: Option<Refusal>,
+    /// A running process has just logged its first state.
+    has_started: bool,
 }
 
 impl<'a> Supervisor<'a> {
@@ -54,23 +57,82 @@ impl<'a> Supervisor<'a> {
         jobs: Sender<Job>,
         notify: &'a dyn Fn(Notice),
     ) -> Self {
-        Self { launch, signals, jobs, notify, streams: BTreeMap::new(), exit: None, refusal: None }
+        Self {
+            launch,
+            signals,
+            jobs,
+            notify,
+            streams: BTreeMap::new(),
+            exit: None,
+            refusal: None,
+            has_started: false,
+        }
     }
 
-    /// Returns how the first process ended, and whether we were asked to end.
-    pub fn run(mut self) -> Result<(Exit, bool), Error> {
+    /// Returns how the first process ended, if it is our child, and whether we were asked to end.
+    pub fn run(mut self, visit: Option<&mut Visit>) -> Result<(Option<Exit>, bool), Error> {
+        match visit {
+            Some(visit) => self.follow_visit(visit)?,
+            None => self.follow_children()?,
+        }
+        let open: Vec<_> = self.streams.keys().copied().collect();
+        open.into_iter().for_each(|process| self.close(process));
+        match self.refusal {
+            None => Ok((self.exit, self.signals.wants_end)),
+            Some(refusal) => Err(Error::Refused { program: self.launch.program.clone(), refusal }),
+        }
+    }
+
+    /// Waits for a signal or, if asked, a message.
+    fn wait(&self, for_message: bool, milliseconds: u16) -> Result<(), Errno> {
+        let mut watched = [self.signals.as_fd(), self.launch.socket.as_fd()]
+            .map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+        match poll(&mut watched[..1 + usize::from(for_message)], milliseconds) {
+            Ok(_) | Err(Errno::EINTR) => Ok(()),
+            Err(errno) => Err(errno),
+        }
+    }
+
+    fn follow_visit(&mut self, visit: &mut Visit) -> Result<(), Error> {
+        let mut flushed = Instant::now();
+        while self.receive_all()? {
+            if std::mem::take(&mut self.has_started) {
+                visit.start_clock();
+                (self.notify)(Notice::Attached);
+            }
+            self.signals.pass_on(&self.launch.control, &[]);
+            visit.end_if_due(self.signals.wants_end || self.launch.control.abandoned.load(Relaxed));
+            if flushed.elapsed() >= FLUSH_INTERVAL {
+                flushed = Instant::now();
+                self.sweep();
+                if visit.is_held_up() && self.receive_all()? {
+                    self.end_in_absence();
+                    return Ok(());
+                }
+            }
+            self.wait(true, visit.patience(FLUSH_INTERVAL))?;
+        }
+        visit.await_departure();
+        Ok(())
+    }
+
+    /// Ends the stream of a stopped process at its last event.
+    fn end_in_absence(&mut self) {
+        self.launch.control.abandoned.store(true, Relaxed);
+        self.drain(0);
+        if self.streams.contains_key(&0) {
+            let (kind, mut bytes) = (Kind::End(Ending::Unrecorded), Vec::new());
+            wire::encode(&Event { ran: 0, at_call: false, digest: None, kind }, &mut bytes);
+            self.send(Job::Events(0, bytes));
+        }
+        (self.notify)(Notice::LeftStopped);
+    }
+
+    fn follow_children(&mut self) -> Result<(), Error> {
         let (mut flushed, mut has_told, mut is_open) = (Instant::now(), false, true);
         while is_open || self.exit.is_none() {
-            let mut watched = [self.signals.as_fd(), self.launch.socket.as_fd()]
-                .map(|fd| PollFd::new(fd, PollFlags::POLLIN));
             // With the socket closed only the first process's end is left, which may send us no signal.
-            let (watched, timeout) = if is_open {
-                (&mut watched[..], FLUSH_INTERVAL.as_millis() as u16)
-            } else {
-                (&mut watched[..1], 1)
-            };
-            poll(watched, timeout)
-                .or_else(|errno| if errno == Errno::EINTR { Ok(0) } else { Err(errno) })?;
+            self.wait(is_open, if is_open { FLUSH_INTERVAL.as_millis() as u16 } else { 1 })?;
             is_open = is_open && self.receive_all()?;
             self.watch_first_process()?;
             let live: Vec<_> = self.streams.values().map(|stream| stream.pid).collect();
@@ -90,19 +152,7 @@ impl<'a> Supervisor<'a> {
                 }
             }
         }
-        self.streams
-            .keys()
-            .copied()
-            .collect::<Vec<_>>()
-            .into_iter()
-            .for_each(|process| self.close(process));
-        match (self.refusal, self.exit) {
-            (None, Some(exit)) => Ok((exit, self.signals.wants_end)),
-            (refusal, _) => Err(Error::Refused {
-                program: self.launch.program.clone(),
-                refusal: refusal.unwrap_or(Refusal::Errno(libc::ECHILD)),
-            }),
-        }
+        Ok(())
     }
 
     fn send(&self, job: Job) {
@@ -217,7 +267,8 @@ impl<'a> Supervisor<'a> {
                     self.streams.range(..=process).map(|(&older, _)| older).collect();
                 older.into_iter().for_each(|process| self.drain(process));
             }
-            (Message::Recordable, _) => {}
+            (Message::Recordable, _) => self.has_started = true,
+            (Message::Stopped, _) => {}
             (Message::Done(process), _) => self.close(process),
             (Message::Refused(refusal), _) if pid == self.launch.pid => {
                 self.refusal = Some(refusal)

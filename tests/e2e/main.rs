@@ -1,5 +1,6 @@
 //! End-to-end tests, told through the real binary.
 
+mod attaching;
 mod debug;
 mod divergence;
 mod endings;

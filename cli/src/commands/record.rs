@@ -5,11 +5,12 @@ use std::io::{self, IsTerminal, Write};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::time::Duration;
 
 use pinball_format::event::Topic;
 use pinball_format::text::escape;
 use pinball_format::units::{parse_size, show_count};
-use pinball_format::{Compression, Exit, WriteError, WriteOptions};
+use pinball_format::{Compression, Exit, Manifest, WriteError, WriteOptions};
 use pinball_recorder::{Error, Level, Notice, Options, Recorded};
 use pinball_replayer::slice::{self, scratch_beside};
 use pinball_replayer::{Point, Recording};
@@ -17,16 +18,16 @@ use pinball_replayer::{Point, Recording};
 use super::slice::{positive_count, warn_if_short};
 use crate::failure::{Failure, RECORDING_FAILED};
 
-/// Run a program, and log all that it does into a pinball
+/// Run a program, or attach to a running one, and log all that it does into a pinball
 #[derive(clap::Args)]
 #[command(
     after_help = "Exit status: the program's own (128 + N for signal N); 125 the recording failed;\n\
 126 the program cannot be run; 127 it is not found.
 
-Example:\n  pinball record -o run -- python3 script.py"
+Examples:\n  pinball record -o run -- python3 script.py\n  pinball record -o busy --attach 4242 --duration 2"
 )]
 pub struct Args {
-    /// Where the pinball goes; %p stands for the program's process id [default: PROGRAM.pinball]
+    /// Where the pinball goes; %p stands for the program's process id [default: PROGRAM.pinball, or PID.pinball]
     #[arg(short, long, value_name = "DIR")]
     output: Option<PathBuf>,
     /// Replace a pinball that is already there
@@ -56,13 +57,15 @@ pub struct Args {
     /// Store large programs and libraries whole, not only what is used of them and their symbols
     #[arg(long)]
     whole_files: bool,
-    /// Not supported yet: record a process that is already running
-    #[arg(long, value_name = "PID", hide = true)]
-    attach: Option<u32>,
-    #[arg(long, value_name = "SECONDS", hide = true, requires = "attach")]
-    duration: Option<f64>,
+    /// Record a process that is already running until Ctrl-C, and then let it go on
+    #[arg(long, value_name = "PID", value_parser = clap::value_parser!(i32).range(1..),
+        conflicts_with_all = ["command", "cpu", "until_failure", "start", "length"])]
+    attach: Option<i32>,
+    /// With --attach: let it go after this time
+    #[arg(long, value_name = "SECONDS", value_parser = parse_seconds, requires = "attach", conflicts_with = "command")]
+    duration: Option<Duration>,
     /// The program and its arguments
-    #[arg(value_name = "PROGRAM", trailing_var_arg = true, required_unless_present = "attach")]
+    #[arg(value_name = "PROGRAM", trailing_var_arg = true, required_unless_present_any = ["attach", "duration"])]
     command: Vec<OsString>,
 }
 
@@ -72,17 +75,19 @@ pub fn parse_level(text: &str) -> Result<Level, &'static str> {
     levels.into_iter().find(is_named).ok_or("give native, x86-64-v2, x86-64-v3 or x86-64-v4")
 }
 
+fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.strip_suffix('s').unwrap_or(text).parse().ok();
+    let duration = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    duration.filter(|it| !it.is_zero()).ok_or("give a number of seconds above 0, such as 10 or 0.5")
+}
+
 fn say(line: impl AsRef<str>) {
     // With stderr gone there is nobody to tell, and the recording must go on.
     let _ = writeln!(io::stderr(), "pinball: {}", escape(line.as_ref()));
 }
 
 pub fn run(args: Args) -> Result<ExitCode, Failure> {
-    let Some(program) = args.command.first().filter(|_| args.attach.is_none()) else {
-        let why =
-            "--attach is not supported yet; start the program with `pinball record -- PROGRAM`";
-        return Err(Failure::new(RECORDING_FAILED, why));
-    };
+    let program = args.command.first().map_or("%p".as_ref(), OsString::as_os_str);
     let named_after_program = || {
         Path::new(Path::new(program).file_name().unwrap_or(program)).with_added_extension("pinball")
     };
@@ -96,7 +101,15 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
         whole_files: args.whole_files,
         stands_in: true,
     };
-    if args.start.is_some() || args.length.is_some() {
+    if let Some(pid) = args.attach {
+        let (path, manifest) =
+            pinball_recorder::attach(pid, args.duration, &dir, &options, &|notice| {
+                hear(&notice, false)
+            })?;
+        let exit = manifest.as_ref().ok().and_then(|manifest| manifest.exit);
+        conclude(&path, exit, &manifest)?;
+        return Ok(exit.map_or(0, Exit::status).into());
+    } else if args.start.is_some() || args.length.is_some() {
         return record_range(&args, &dir, &options);
     }
     let recorded = match args.until_failure {
@@ -108,7 +121,7 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
             None => return Ok(ExitCode::SUCCESS),
         },
     };
-    conclude(&recorded)?;
+    conclude(&recorded.path, Some(recorded.exit), &recorded.manifest)?;
     Ok(recorded.exit.status().into())
 }
 
@@ -190,7 +203,14 @@ fn hunt(
 fn hear(notice: &Notice, is_only_run: bool) {
     match notice {
         Notice::Started if is_only_run => pinball_recorder::release_standard_streams(),
-        Notice::Started => {}
+        Notice::Attached if io::stderr().is_terminal() => {
+            say("recording; Ctrl-C ends that, and the process goes on")
+        }
+        Notice::Started | Notice::Attached => {}
+        Notice::Stopped => say("the process is stopped; the recording starts when it is continued"),
+        Notice::LeftStopped => {
+            say("the process is stopped; the recorder leaves it when it is continued")
+        }
         Notice::SpaceRunningOut(seconds) => say(format!(
             "warning: at this rate the disk is full in {seconds} s; free some space, or record elsewhere"
         )),
@@ -202,7 +222,13 @@ fn hear(notice: &Notice, is_only_run: bool) {
     }
 }
 
-fn conclude(Recorded { path, exit, manifest, .. }: &Recorded) -> Result<(), Failure> {
+/// `exit` is `None` for a process that goes on.
+fn conclude(
+    path: &Path,
+    exit: Option<Exit>,
+    manifest: &Result<Manifest, WriteError>,
+) -> Result<(), Failure> {
+    let exit = exit.map_or("goes on unrecorded".into(), |exit| exit.to_string());
     let incomplete = |why: &dyn std::fmt::Display| {
         Failure::new(
             RECORDING_FAILED,

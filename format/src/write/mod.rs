@@ -211,6 +211,11 @@ impl Writer {
         self.sink.written
     }
 
+    /// The first process's count at its last event on disk.
+    pub fn reached(&self) -> u64 {
+        self.streams.reached()
+    }
+
     /// The bytes that are free on the pinball's disk, if it will say.
     pub fn free_space(&self) -> Option<u64> {
         self.sink.disk.free_space().ok()

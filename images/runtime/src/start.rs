@@ -95,13 +95,19 @@ pub fn no_address_space() -> ! {
 }
 
 /// # Safety
+/// `base` must be the start of the image, with the high area free beyond it. Call it once.
+pub unsafe fn create_heap(base: u64) {
+    // SAFETY: the caller's promise.
+    unsafe { crate::heap::create(Layout { low: 0, high: base }.in_high(high::HEAP)) }
+        .unwrap_or_else(|_| no_address_space());
+}
+
+/// # Safety
 /// `stack` must be the kernel's, and `base` the start of the image.
 unsafe extern "C" fn begin(stack: *const u64, base: u64) -> ! {
     // SAFETY: the high area is free beyond the image, and the stack is laid out as the ABI says.
     unsafe {
-        if crate::heap::create(Layout { low: 0, high: base }.in_high(high::HEAP)).is_err() {
-            no_address_space();
-        }
+        create_heap(base);
         let mut words = (1..).map(|index| *stack.add(index));
         let mut strings = || {
             let pointers = words.by_ref().take_while(|&word| word != 0);

@@ -14,9 +14,6 @@ use crate::limits::Lifted;
 use crate::log::SOCKET;
 use crate::task::Task;
 
-/// Ours lie just under this: high enough to be out of the way, low enough to keep `fork` cheap.
-const HIDDEN_BELOW: u64 = 1024;
-
 /// What a descriptor leads to.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum Target {
@@ -44,9 +41,9 @@ pub struct Descriptors {
 /// A copy of a descriptor that survives `execve`, at a number that the guest is unlikely to want.
 pub fn duplicate_high(fd: i32) -> sys::Result<Fd> {
     let _lifted = Lifted::new();
-    let top = kernel::limit(k::RLIMIT_NOFILE)[0].min(HIDDEN_BELOW);
+    let [high, any] = link::places::hidden_descriptors(kernel::limit(k::RLIMIT_NOFILE)[0]);
     let copy = |least: u64| kernel::plain(Sysno::fcntl, [fd as u64, k::F_DUPFD.into(), least]);
-    copy(top.saturating_sub(8).max(3)).or_else(|_| copy(3)).map(|copy| Fd(copy as i32))
+    copy(high).or_else(|_| copy(any)).map(|copy| Fd(copy as i32))
 }
 
 impl Descriptors {
@@ -56,9 +53,9 @@ impl Descriptors {
         descriptors
     }
 
-    pub fn all_hidden(&self) -> [i32; 4] {
-        let link::Descriptors { socket, control, image, program } = self.hidden;
-        [socket, control, image, program]
+    pub fn all_hidden(&self) -> [i32; 5] {
+        let link::Descriptors { socket, control, image, program, lifeline } = self.hidden;
+        [socket, control, image, program, lifeline]
     }
 
     #[inline]
@@ -99,8 +96,9 @@ impl Descriptors {
 
     /// Frees a number that the guest wants, if it is one of ours.
     fn make_way(&mut self, fd: i32) -> sys::Result<()> {
-        let link::Descriptors { socket, control, image, program } = &mut self.hidden;
-        let found = [socket, control, image, program].into_iter().find(|ours| **ours == fd);
+        let link::Descriptors { socket, control, image, program, lifeline } = &mut self.hidden;
+        let found =
+            [socket, control, image, program, lifeline].into_iter().find(|ours| **ours == fd);
         if let Some(ours) = found {
             *ours = duplicate_high(fd)?.keep();
             SOCKET.store(self.hidden.socket, Relaxed);

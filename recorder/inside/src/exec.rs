@@ -6,7 +6,7 @@ use alloc::string::String;
 use alloc::vec::Vec;
 
 use linux_raw_sys::general as k;
-use pinball_engine::fault::Action;
+use pinball_engine::fault::{Action, SYNCHRONOUS};
 use pinball_engine::sys::{self, Errno, Sysno};
 use pinball_format::event::{self, Ending, Kind, Topic};
 use pinball_link::{Descriptors, Handoff, Refusal, Resumed};
@@ -16,6 +16,7 @@ use crate::kernel;
 use crate::mailbox::bit;
 use crate::program::{self, Elf, Named};
 use crate::signals::{self, IGNORE};
+use crate::spawn::NATIVE_CHILD;
 use crate::task::Task;
 
 /// The kernel's limits on one string, and on all with the largest stack.
@@ -90,16 +91,22 @@ impl Task {
             [Strings::new(&[path.into()]), Strings::new(arguments), Strings::new(environment)];
     }
 
-    /// Returns only if it fails. A `vfork` child gives up its turn first, or it would take it along.
-    fn execute(&mut self, directory: i32, flags: u32) -> Errno {
+    /// Those of `execveat`, for the prepared strings.
+    fn arguments(&self, directory: i32, flags: u32) -> [u64; 6] {
         let [path, arguments, environment] = &self.launching;
-        let call = [
+        [
             directory as u64,
             sys::input(&*path.bytes),
             sys::input(&*arguments.pointers),
             sys::input(&*environment.pointers),
             flags.into(),
-        ];
+            0,
+        ]
+    }
+
+    /// Returns only if it fails. A `vfork` child gives up its turn first, or it would take it along.
+    fn execute(&mut self, directory: i32, flags: u32) -> Errno {
+        let call = self.arguments(directory, flags);
         let run = || kernel::plain(Sysno::execveat, call).err().unwrap_or(Errno::EINVAL);
         if self.process.borrows_memory { self.without_turn(run) } else { run() }
     }
@@ -131,13 +138,37 @@ impl Task {
                 Action { handler: is_ignored.into(), ..Action::default() }.install(signal)
             };
         }
-        let _ = kernel::plain(
-            Sysno::rt_sigprocmask,
-            [k::SIG_SETMASK.into(), sys::input(&self.mask), 0, 8],
-        );
+        signals::set_real_mask(self.mask);
         self.prepare_strings(named.path, arguments, environment);
         self.execute(named.directory, named.flags);
         sys::exit(126)
+    }
+
+    /// A visit does not follow a `vfork` child, which must still be able to fail and go on.
+    fn execute_unrecorded(&mut self, named: &Named, strings: [&[Vec<u8>]; 2]) -> Reply {
+        self.recorder.note(Topic::Native, NATIVE_CHILD.into());
+        self.recorder.log(Kind::Progress);
+        self.prepare_strings(named.path, strings[0], strings[1]);
+        self.process.limits.make_real();
+        for fd in self.process.descriptors.all_hidden() {
+            let _ =
+                kernel::plain(Sysno::fcntl, [fd as u64, k::F_SETFD.into(), k::FD_CLOEXEC.into()]);
+        }
+        let actions = self.process.actions;
+        let ignored =
+            || SYNCHRONOUS.into_iter().filter(|&it| actions[it as usize].handler == IGNORE);
+        // SAFETY: ignoring runs no code, and we copy nothing until the action is ours again.
+        ignored().for_each(|signal| _ = unsafe { actions[signal as usize].install(signal) });
+        let (call, mailbox, mask) =
+            (self.arguments(named.directory, named.flags), self.mailbox, self.mask);
+        let outcome = self.without_turn(|| match mailbox.set_exact_mask(mask) {
+            // SAFETY: the kernel only reads.
+            true => unsafe { mailbox.call(Sysno::execveat as u64, &call) },
+            false => Outcome::NotStarted,
+        });
+        ignored().for_each(|signal| signals::install(signal, &actions[signal as usize]));
+        mailbox.set_mask(mask);
+        Ok(outcome)
     }
 }
 
@@ -160,6 +191,14 @@ pub fn execve(task: &mut Task, call: &Call) -> Reply {
     let resolved = resolved.and_then(|program| program.interpreter().map(|_| program));
     let why = match &resolved {
         Err(Refusal::Errno(errno) | Refusal::Interpreter(errno)) => return Err(Errno::new(*errno)),
+        _ if task.recorder.is_visiting() => {
+            drop(resolved);
+            return match task.decline(&format!("the execve of {}", String::from_utf8_lossy(&path)))
+            {
+                true => Ok(Outcome::NotStarted),
+                false => task.execute_unrecorded(&named, [&given, &environment]),
+            };
+        }
         Err(Refusal::Foreign | Refusal::NoRoom) => return Err(Errno::ENOEXEC),
         Err(Refusal::Narrow) => "a 32-bit program",
         Err(Refusal::Privileged) => "set-uid or set-gid",

@@ -12,10 +12,11 @@ use pinball_runtime::convert::name_vectors;
 
 use crate::calls::{Call, Outcome, Reply};
 use crate::kernel::bytes_of;
+use crate::recorder::Recorder;
 use crate::signals::UNBLOCKABLE;
 use crate::task::Task;
 
-const RED_ZONE: u64 = 128;
+pub const RED_ZONE: u64 = 128;
 /// The return address, the context and the signal's information.
 const FRAME_SIZE: u64 = (8 + size_of::<UserContext>() + size_of::<SignalInfo>()) as u64;
 /// Extended state follows, and the stack segment is saved and will be restored.
@@ -53,17 +54,40 @@ impl Task {
         Ok(())
     }
 
-    fn saved_vectors(&mut self) -> Vec<u8> {
-        let components = self.recorder.machine.components;
-        let size = standard_size(components);
-        let mut bytes = alloc::vec![0; size];
-        self.recorder.machine.vectors().save(Image::Standard, components, &mut bytes);
+    pub fn saved_vectors(&mut self) -> Vec<u8> {
+        let Recorder { machine, visit, .. } = &mut *self.recorder;
+        let (components, mut bytes) = match visit {
+            Some(visit) => (visit.image.components, visit.image.save(machine)),
+            None => {
+                let mut bytes = alloc::vec![0; standard_size(machine.components)];
+                machine.vectors().save(Image::Standard, machine.components, &mut bytes);
+                (machine.components, bytes)
+            }
+        };
+        let size = bytes.len();
         // A handler that edits these registers need not mark them as in use.
         bytes[LEGACY_SIZE] |= 3;
         let description = [FIRST_MAGIC, size as u32 + 4, components as u32, 0, size as u32];
         bytes[DESCRIPTION..][..20].copy_from_slice(bytes_of(&description));
         bytes.extend(SECOND_MAGIC.to_le_bytes());
         bytes
+    }
+
+    /// The present state, for a frame whose vector registers lie at `vectors`.
+    pub fn context(&mut self, vectors: u64) -> UserContext {
+        let registers = *self.registers();
+        UserContext {
+            flags: CONTEXT_FLAGS,
+            stack: self.describe_alternate_stack(registers.general[RSP]),
+            general: UserContext::GENERAL_ORDER.map(|number| registers.general[number]),
+            rip: registers.rip,
+            rflags: registers.rflags,
+            segments: SEGMENTS,
+            old_mask: self.mask,
+            vectors,
+            mask: self.mask,
+            ..UserContext::default()
+        }
     }
 
     /// Writes a frame, and sets the registers for the handler.
@@ -87,19 +111,10 @@ impl Task {
             return Err(Errno::EFAULT);
         }
         let context = UserContext {
-            flags: CONTEXT_FLAGS,
-            stack: self.describe_alternate_stack(rsp),
-            general: UserContext::GENERAL_ORDER.map(|number| registers.general[number]),
-            rip: registers.rip,
-            rflags: registers.rflags,
-            segments: SEGMENTS,
             error: fault.error,
             trap: fault.trap,
-            old_mask: self.mask,
             fault_address: if fault.trap == Fault::PAGE_FAULT { fault.address } else { 0 },
-            vectors: vectors_at,
-            mask: self.mask,
-            ..UserContext::default()
+            ..self.context(vectors_at)
         };
         self.recorder.write(vectors_at, &vectors)?;
         self.recorder.write(
@@ -136,12 +151,16 @@ impl Task {
     fn read_vectors(&mut self, address: u64) -> sys::Result<VectorState> {
         let (mut state, components) = (VectorState::INITIAL, self.recorder.machine.components);
         if address != 0 {
-            let mut bytes = alloc::vec![0; standard_size(components)];
+            let host = self.recorder.visit.as_ref().map(|visit| visit.image);
+            let mut bytes = alloc::vec![0; host.map_or(standard_size(components), |it| it.size)];
             self.recorder.read(address, &mut bytes[..LEGACY_SIZE])?;
             if bytes[DESCRIPTION..].starts_with(&FIRST_MAGIC.to_le_bytes()) {
                 self.recorder.read(address, &mut bytes)?;
             } else {
                 bytes[LEGACY_SIZE] = 3;
+            }
+            if let Some(host) = host {
+                return host.restore(&mut self.recorder.machine, &bytes).ok_or(Errno::EFAULT);
             }
             state.restore(components, &bytes).ok_or(Errno::EFAULT)?;
         }
@@ -151,6 +170,10 @@ impl Task {
 
 pub fn sigreturn(task: &mut Task, call: &Call) -> Reply {
     let rsp = task.registers().general[RSP];
+    // Reading the vector registers can load them, and then there is no way back.
+    if task.recorder.is_visiting() && !task.mailbox.set_mask(!0) {
+        return Ok(Outcome::NotStarted);
+    }
     let frame = task
         .recorder
         .get::<UserContext>(rsp)
@@ -160,7 +183,7 @@ pub fn sigreturn(task: &mut Task, call: &Call) -> Reply {
         task.deliver_fault(Fault::GENERAL, false);
         return Ok(Outcome::Logged);
     };
-    if !task.mailbox.set_mask(context.mask) {
+    if !task.mailbox.set_mask(context.mask) && !task.recorder.is_visiting() {
         return Ok(Outcome::NotStarted);
     }
     task.mask = context.mask & !UNBLOCKABLE;
@@ -174,6 +197,7 @@ pub fn sigreturn(task: &mut Task, call: &Call) -> Reply {
     let _ = task.set_alternate_stack(context.stack, rsp);
     task.replace_state(&vectors);
     task.log_call(call, event::Outcome::Replaced);
+    task.check_return_from_handler();
     Ok(Outcome::Logged)
 }
 

@@ -117,11 +117,14 @@ pub fn set_limit(resource: u32, limit: [u64; 2]) -> Result {
 
 /// Nanoseconds since 1970.
 pub fn now() -> i128 {
+    time(k::CLOCK_REALTIME)
+}
+
+/// What a clock says, in nanoseconds.
+pub fn time(clock: u32) -> i128 {
     let mut time = [0i64; 2];
     // SAFETY: the kernel writes two words.
-    let _ = unsafe {
-        sys::call(Sysno::clock_gettime, [k::CLOCK_REALTIME.into(), sys::output(&mut time)])
-    };
+    let _ = unsafe { sys::call(Sysno::clock_gettime, [clock.into(), sys::output(&mut time)]) };
     i128::from(time[0]) * 1_000_000_000 + i128::from(time[1])
 }
 

@@ -93,7 +93,9 @@ pub fn limit(task: &mut Task, call: &Call) -> Reply {
     let Some(at) = EMULATED_LIMITS.iter().position(|&each| is_own && each == resource as u32)
     else {
         let outcome = task.perform(call)?;
-        if outcome == Outcome::ZERO && is_own && new != 0 && resource as u32 == RLIMIT_STACK {
+        let is_set = outcome == Outcome::ZERO && is_own && new != 0;
+        // A running process's stack is the kernel's own, which grows by itself.
+        if is_set && resource as u32 == RLIMIT_STACK && !task.recorder.is_visiting() {
             task.recorder.fit_stack();
         }
         return Ok(outcome);

@@ -12,13 +12,13 @@ use pinball_engine::fault::{self, SYNCHRONOUS, SignalInfo, UserContext};
 use pinball_engine::layout::PAGE;
 use pinball_engine::sys::{self, Errno, Sysno};
 use pinball_link::Control;
+use pinball_link::places::{BLOCK, SIGNAL_STACK};
 
 use crate::calls::Outcome;
+use crate::visit::recall;
 
-/// Each host thread has a block of this size and alignment: a stack for our code, above it one for
-/// the handler, and the mailbox on top. The handler finds the mailbox by its own stack pointer.
-const BLOCK: u64 = 256 << 10;
-const SIGNAL_STACK: u64 = 60 << 10;
+/// A bit of [`Mailbox::full`] that has no slot: the visit is to end.
+const RECALLED: u32 = 1 << 31;
 
 pub const fn bit(signal: u32) -> u64 {
     1 << (signal - 1)
@@ -33,6 +33,7 @@ pub const ALWAYS_OPEN: u64 = {
 /// In the first process, the page in which arriving signals are stamped for the supervisor.
 pub static STAMPS: AtomicPtr<Control> = AtomicPtr::new(core::ptr::null_mut());
 
+/// It tops a block, so the handler finds it by its own stack pointer.
 #[repr(C)]
 pub struct Mailbox {
     /// A bit for each slot that is full.
@@ -46,6 +47,8 @@ pub struct Mailbox {
     pub next: AtomicPtr<Mailbox>,
     /// The kernel clears it when the thread has left the block.
     pub occupied: AtomicU32,
+    /// The id of a thread that must be told when a visit ends, or 0.
+    pub tid: AtomicU32,
     /// The robust list that the kernel knows: its first node, the offset, and a pending node.
     pub robust: [AtomicU64; 3],
 }
@@ -84,13 +87,46 @@ unsafe extern "C" {
 }
 
 impl Mailbox {
+    /// # Safety
+    /// That block of those from `first` on must be mapped, and stay so.
+    pub unsafe fn of_block(first: u64, index: usize) -> &'static Self {
+        // SAFETY: the caller's promise, and zeros are an empty mailbox.
+        unsafe { &*((first + (index as u64 + 1) * BLOCK - PAGE) as *const Self) }
+    }
+
+    pub fn has_guest_signal(&self) -> bool {
+        self.full.load(Relaxed) & !RECALLED != 0
+    }
+
+    pub fn is_recalled(&self) -> bool {
+        self.full.load(Relaxed) & RECALLED != 0
+    }
+
+    /// From now on the thread starts no call, and runs no guest code after its next tick.
+    pub fn recall(&self) {
+        self.full.fetch_or(RECALLED, Release);
+    }
+
+    /// Puts a recall off, and returns whether there was one.
+    pub fn take_recall(&self) -> bool {
+        self.full.fetch_and(!RECALLED, Release) & RECALLED != 0
+    }
+
+    /// Recalls another thread, which may be blocked.
+    pub fn summon(&self) {
+        if let tid @ 1.. = self.tid.load(Relaxed) {
+            self.recall();
+            recall::send(tid);
+        }
+    }
+
     #[inline]
     pub fn has_signal(&self) -> bool {
         self.full.load(Relaxed) != 0
     }
 
     pub fn take_signal(&self) -> Option<SignalInfo> {
-        let slot = self.full.load(Acquire).checked_ilog2()?;
+        let slot = (self.full.load(Acquire) & !RECALLED).checked_ilog2()?;
         // SAFETY: the handler leaves a full slot alone.
         let info = unsafe { *self.slots[slot as usize].get() };
         self.full.fetch_and(!(1 << slot), Release);
@@ -114,7 +150,16 @@ impl Mailbox {
 
     /// Sets the real mask, unless a signal is waiting; then all others are blocked and stay so.
     pub fn set_mask(&self, mask: u64) -> bool {
-        let mask = mask & !ALWAYS_OPEN;
+        self.set_exact_mask(mask & !ALWAYS_OPEN)
+    }
+
+    /// For a thread that is about to end, and so must not be the one that hears of a recall.
+    pub fn shut(&self) -> bool {
+        self.set_exact_mask(!ALWAYS_OPEN | bit(recall::SIGNAL))
+    }
+
+    /// As [`Self::set_mask`], with no signal left open for us.
+    pub fn set_exact_mask(&self, mask: u64) -> bool {
         let arguments = [linux_raw_sys::general::SIG_SETMASK.into(), sys::input(&mask), 0, 8, 0, 0];
         // SAFETY: the kernel only reads.
         unsafe { self.call(Sysno::rt_sigprocmask as u64, &arguments) != Outcome::NotStarted }
@@ -145,7 +190,10 @@ pub extern "C" fn on_signal(signal: u32, info: &SignalInfo, interrupted: &mut Us
     // SAFETY: we run on the signal stack of a block, which has a mailbox on top. An empty slot is
     // the handler's to write.
     let mailbox = unsafe { &*(((sys::input(info) | (BLOCK - 1)) + 1 - PAGE) as *const Mailbox) };
-    if mailbox.full.load(Acquire) & 1 << slot == 0 {
+    let is_recall = recall::is_recall(info);
+    if is_recall {
+        mailbox.recall();
+    } else if mailbox.full.load(Acquire) & 1 << slot == 0 {
         // SAFETY: as above.
         unsafe { *mailbox.slots[slot].get() = *info };
         mailbox.full.fetch_or(1 << slot, Release);
@@ -161,6 +209,11 @@ pub extern "C" fn on_signal(signal: u32, info: &SignalInfo, interrupted: &mut Us
         interrupted.general[UserContext::RAX] =
             if has_run { RESTARTED } else { NOT_STARTED } as u64;
         interrupted.rip = done;
+    }
+    if is_recall {
+        interrupted.mask |= bit(signal);
+        // SAFETY: this is the kernel's frame, and the mask has just been made so.
+        unsafe { recall::return_plainly(interrupted) }
     }
 }
 
@@ -178,6 +231,7 @@ pub fn stamp(signal: u32) {
 
 /// Hands out the blocks.
 pub struct Stacks {
+    first: u64,
     unused: Range<u64>,
     /// Those of threads that have gone.
     retired: Vec<&'static Mailbox>,
@@ -185,9 +239,24 @@ pub struct Stacks {
 
 impl Stacks {
     /// # Safety
-    /// `room` must be free and stay ours, and start at a multiple of the size of a block.
-    pub unsafe fn new(room: Range<u64>) -> Self {
-        Self { unused: room, retired: Vec::new() }
+    /// `room` must stay ours, and start at a multiple of the size of a block. Its first `count`
+    /// blocks must be mapped, for threads that exist, and the rest be free.
+    pub unsafe fn with_blocks(room: Range<u64>, count: usize) -> Self {
+        let unused = room.start + count as u64 * BLOCK..room.end;
+        let stacks = Self { first: room.start, unused, retired: Vec::new() };
+        stacks.all().for_each(|mailbox| mailbox.occupied.store(1, Relaxed));
+        stacks
+    }
+
+    fn all(&self) -> impl Iterator<Item = &'static Mailbox> + use<> {
+        let (first, count) = (self.first, (self.unused.start - self.first) / BLOCK);
+        // SAFETY: a block that has been handed out is never unmapped.
+        (0..count as usize).map(move |index| unsafe { Mailbox::of_block(first, index) })
+    }
+
+    /// The mailboxes of the threads that have not left their blocks.
+    pub fn occupied(&self) -> impl Iterator<Item = &'static Mailbox> + use<> {
+        self.all().filter(|mailbox| mailbox.occupied.load(Acquire) != 0)
     }
 
     pub fn allocate(&mut self) -> sys::Result<&'static Mailbox> {

@@ -27,6 +27,7 @@ mod startup;
 mod table;
 mod task;
 mod turn;
+mod visit;
 
 use alloc::format;
 use core::sync::atomic::Ordering::Relaxed;

@@ -75,6 +75,7 @@ impl Recorder {
     fn contents_of(&mut self, entry: &[u8]) -> Option<Vec<u8>> {
         let range = match entry {
             b"maps" => return Some(self.maps()),
+            _ if self.is_visiting() => return None,
             b"auxv" => return Some(self.appearance.auxiliary.clone()),
             b"cmdline" => self.appearance.arguments.clone(),
             b"environ" => self.appearance.environment.clone(),

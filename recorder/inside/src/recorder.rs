@@ -23,6 +23,7 @@ use crate::procfs::Appearance;
 use crate::schedule::Schedule;
 use crate::sharing::Sharing;
 use crate::space::Space;
+use crate::visit::Visit;
 
 /// A value that several threads point to, and that only the one whose turn it is may touch.
 pub struct Shared<T>(NonNull<T>);
@@ -100,6 +101,8 @@ pub struct Recorder {
     /// How many tasks there are, of all processes.
     pub tasks: u32,
     pub noted: BTreeSet<String>,
+    /// `None` if we started the program.
+    pub visit: Option<Visit>,
 }
 
 impl Recorder {

@@ -8,22 +8,22 @@ use core::sync::atomic::Ordering::Release;
 use linux_raw_sys::general::{FUTEX_OWNER_DIED, FUTEX_TID_MASK, FUTEX_WAITERS, ROBUST_LIST_LIMIT};
 use pinball_engine::layout::{PAGE, pages_of};
 use pinball_engine::sys::{self, Errno, Sysno};
+use pinball_link::places::ALIASES;
 
 use crate::calls::{Call, Outcome, Reply};
 use crate::kernel;
-use crate::startup::ALIASES_SIZE;
 use crate::task::Task;
 
-const HEAD_SIZE: u64 = 24;
+pub const HEAD_SIZE: u64 = 24;
+const ALIASES_SIZE: u64 = ALIASES.end - ALIASES.start;
 /// The lowest bit of a link marks a mutex with priority inheritance.
 const INHERITS: u64 = 1;
 
 impl Task {
     /// Reads a word without the guest's seeing it, so without logging.
-    fn glance(&mut self, address: u64) -> Option<u64> {
+    pub fn glance(&mut self, address: u64) -> Option<u64> {
         let word = address..address.checked_add(8)?;
-        let live = self.recorder.space.mappings.get(&address).filter(|it| it.is_live());
-        let real = live.and_then(|it| it.alias_of(&word)).map_or(address, |alias| alias.start);
+        let real = self.recorder.space.live_alias(&word).map_or(address, |alias| alias.start);
         // SAFETY: the buffer is ours to write.
         kernel::filled(|bytes| unsafe {
             pinball_engine::fault::copy_or_fault(sys::output(bytes), real, 8)
@@ -61,10 +61,8 @@ impl Task {
         let mut next = sys::input(head);
         for link in self.robust_words() {
             let word = link & !INHERITS;
-            let live = self.recorder.space.mappings.get(&word).filter(|it| it.is_live());
-            if let Some(node) = live
-                .and_then(|it| it.alias_of(&(word..word)))
-                .map(|alias| alias.start + ALIASES_SIZE)
+            let alias = self.recorder.space.live_alias(&(word..word));
+            if let Some(node) = alias.map(|alias| alias.start + ALIASES_SIZE)
                 && self.make_node(node).is_ok()
             {
                 // SAFETY: the node is in a page that `make_node` has mapped for the purpose.

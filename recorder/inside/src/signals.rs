@@ -11,6 +11,7 @@ use crate::calls::{Call, Outcome, Reply};
 use crate::kernel;
 use crate::mailbox::{ALWAYS_OPEN, bit, on_signal};
 use crate::task::Task;
+use crate::visit::recall;
 
 pub const DEFAULT: u64 = 0;
 pub const IGNORE: u64 = 1;
@@ -37,11 +38,37 @@ pub fn is_caught(signal: u32, guest: &Action) -> bool {
 pub fn install(signal: u32, guest: &Action) {
     let real = match is_caught(signal, guest) {
         true => Action::ours(on_signal),
-        false => Action { handler: guest.handler, ..Action::default() },
+        false => *guest,
     };
+    // It tells us whether the call that it interrupts is one that could be restarted.
+    let is_recall = signal == recall::SIGNAL && recall::is_expected();
+    let flags =
+        real.flags | guest.flags & PASSED_ON | if is_recall { k::SA_RESTART.into() } else { 0 };
     // SAFETY: our handler can run anywhere, on the signal stack that every thread of ours has.
+    let _ = unsafe { Action { flags, ..real }.install(signal) };
+}
+
+pub fn real_action(signal: u32) -> Action {
+    let mut real = Action::default();
+    // SAFETY: the kernel writes one action.
     let _ =
-        unsafe { Action { flags: real.flags | guest.flags & PASSED_ON, ..real }.install(signal) };
+        unsafe { sys::call(Sysno::rt_sigaction, [signal.into(), 0, sys::output(&mut real), 8]) };
+    real
+}
+
+pub fn set_real_mask(mask: u64) {
+    let _ = kernel::plain(Sysno::rt_sigprocmask, [k::SIG_SETMASK.into(), sys::input(&mask), 0, 8]);
+}
+
+/// Leaves open only the signals that our copies can raise, whatever the mailbox holds.
+pub fn block_all() {
+    set_real_mask(!(bit(k::SIGSEGV) | bit(k::SIGBUS)));
+}
+
+/// Has the kernel keep a signal for a thread of this process.
+pub fn queue(tid: u32, info: &SignalInfo) {
+    let arguments = [kernel::process_id().into(), tid.into(), info.signal.into(), sys::input(info)];
+    let _ = kernel::plain(Sysno::rt_tgsigqueueinfo, arguments);
 }
 
 impl Task {
@@ -74,13 +101,7 @@ impl Task {
     /// The mask or the action has changed since the signal was caught.
     fn put_back(&mut self, info: SignalInfo) {
         if bit(info.signal) & ALWAYS_OPEN == 0 {
-            let arguments = [
-                kernel::process_id().into(),
-                self.tid.into(),
-                info.signal.into(),
-                sys::input(&info),
-            ];
-            let _ = kernel::plain(Sysno::rt_tgsigqueueinfo, arguments);
+            queue(self.tid, &info);
         } else if self.held.iter().all(|held| held.signal != info.signal) {
             self.held.push(info);
         }
@@ -108,6 +129,8 @@ impl Task {
 
     fn deliver(&mut self, info: &SignalInfo, fault: Option<Fault>) {
         let (signal, action) = (info.signal, self.process.actions[info.signal as usize]);
+        self.suspended = None;
+        self.abort_sequence();
         self.recorder.log(Kind::Signal {
             number: signal as u8,
             code: info.code,
@@ -136,10 +159,7 @@ impl Task {
         self.leave_memory();
         // SAFETY: the default action runs no code of ours.
         let _ = unsafe { Action::default().install(signal) };
-        let _ = kernel::plain(
-            Sysno::rt_sigprocmask,
-            [k::SIG_SETMASK.into(), sys::input(&!bit(signal)), 0, 8],
-        );
+        set_real_mask(!bit(signal));
         let _ = kernel::plain(Sysno::tkill, [kernel::thread_id().into(), signal.into()]);
         // The first process of a namespace is immune.
         sys::exit(128 + signal as u8)
@@ -210,7 +230,9 @@ pub fn sigtimedwait(task: &mut Task, call: &Call) -> Reply {
             .put_unless_null(info, &held)
             .map(|_| Outcome::Returned(held.signal.into()));
     }
-    task.perform(call).inspect(|outcome| {
+    let (spared, mut arguments) = (task.without_recall(Some(wanted)), call.arguments);
+    arguments[0] = spared.as_ref().map_or(set, sys::input);
+    task.perform_with(call.row, arguments).inspect(|outcome| {
         if let Outcome::Returned(signal) = *outcome {
             crate::mailbox::stamp(signal as u32);
         }

@@ -14,6 +14,7 @@ use pinball_format::event::{self, Ending, Kind, Topic};
 use crate::calls::{Call, Outcome, Reply};
 use crate::kernel;
 use crate::limits::Lifted;
+use crate::log::Log;
 use crate::mailbox::STAMPS;
 use crate::recorder::{Process, Shared};
 use crate::schedule::Schedule;
@@ -26,6 +27,9 @@ use crate::turn::TURN;
 const EMULATED: u64 =
     (k::CLONE_SETTLS | k::CLONE_PARENT_SETTID | k::CLONE_CHILD_SETTID | k::CLONE_CHILD_CLEARTID)
         as u64;
+
+pub const NATIVE_CHILD: &str =
+    "a child of the process ran natively, and its output is not replayed";
 
 /// The arguments of any of the four calls.
 #[derive(Default)]
@@ -147,6 +151,11 @@ extern "C" fn child_main(birth: *mut Birth) -> ! {
 impl Task {
     /// The first things that a new task does.
     fn welcome(&mut self, request: &Request) {
+        self.settle_in(request);
+        self.mailbox.set_mask(self.mask);
+    }
+
+    fn settle_in(&mut self, request: &Request) {
         self.clear_tid = if request.has(k::CLONE_CHILD_CLEARTID) { request.child_tid } else { 0 };
         if request.has(k::CLONE_CHILD_SETTID) {
             let _ = self.recorder.put(request.child_tid, &self.tid);
@@ -158,7 +167,6 @@ impl Task {
                 }
             }
         }
-        self.mailbox.set_mask(self.mask);
     }
 
     fn new_process_number(&self) -> u32 {
@@ -224,6 +232,7 @@ impl Task {
             )
         };
         let tid = sys::split(made).inspect_err(|_| child.mailbox.occupied.store(0, Release))?;
+        child.mailbox.tid.store(tid as u32, Relaxed);
         self.process.next_thread += 1;
         self.process.live_threads += 1;
         self.log_birth(child, tid as u32);
@@ -280,6 +289,9 @@ impl Task {
 
     /// In the child, returns 0 with everything logged.
     fn fork(&mut self, request: &Request, pidfd: &mut u32) -> sys::Result {
+        if self.recorder.is_visiting() {
+            return self.fork_natively(request, pidfd);
+        }
         let process = self.new_process_number();
         self.recorder.log(Kind::Fork { process });
         // SAFETY: the child has a copy of all our memory, and it is our turn.
@@ -291,6 +303,25 @@ impl Task {
             Err(_) => self.recorder.log(Kind::Unborn { process }),
         }
         made
+    }
+
+    /// A visit does not follow children, so this one leaves at once.
+    fn fork_natively(&mut self, request: &Request, pidfd: &mut u32) -> sys::Result {
+        self.recorder.note(Topic::Native, NATIVE_CHILD.into());
+        // SAFETY: as in `fork`.
+        let made =
+            unsafe { sys::call(Sysno::clone, [request.real_flags(), 0, sys::output(pidfd)]) };
+        if made != Ok(0) {
+            return made;
+        }
+        (self.tid, self.robust_list, self.suspended) = (kernel::thread_id(), 0, None);
+        self.held.clear();
+        let recorder = &mut *self.recorder;
+        recorder.log = Log::new(recorder.log.control, 0);
+        recorder.machine.registers = request.child_registers(recorder.machine.registers);
+        recorder.settle_after_fork();
+        self.settle_in(request);
+        self.depart_alone()
     }
 
     fn become_child(&mut self, request: &Request, number: u32) {
@@ -355,7 +386,11 @@ pub fn clone(task: &mut Task, call: &Call) -> Reply {
         );
     } else if is_thread && (!shares_memory || task.process.borrows_memory) {
         return Err(Errno::EINVAL);
-    } else if !task.mailbox.set_mask(!0) {
+    } else if !is_thread
+        && request.has(k::CLONE_FILES)
+        && task.decline("a child with the same descriptors")
+        || !task.mailbox.set_mask(!0)
+    {
         return Ok(Outcome::NotStarted);
     }
     task.bury();
@@ -380,7 +415,7 @@ pub fn clone(task: &mut Task, call: &Call) -> Reply {
 /// `exit` and `exit_group`.
 pub fn exit(task: &mut Task, call: &Call) -> Reply {
     let status = call.arguments[0] as u8;
-    if !task.mailbox.set_mask(!0) {
+    if !task.mailbox.shut() {
         return Ok(Outcome::NotStarted);
     } else if call.row.number == Sysno::exit_group || task.process.live_threads == 1 {
         task.log_call(call, event::Outcome::Exited);
@@ -396,6 +431,7 @@ pub fn exit(task: &mut Task, call: &Call) -> Reply {
     task.recorder.log(Kind::Death(task.id));
     task.recorder.tasks -= 1;
     task.process.live_threads -= 1;
+    task.mailbox.tid.store(0, Relaxed);
     task.end_turn();
     loop {
         let _ = kernel::plain(Sysno::exit, [status.into()]);

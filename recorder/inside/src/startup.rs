@@ -10,11 +10,12 @@ use linux_raw_sys::general as k;
 use pinball_engine::Machine;
 use pinball_engine::cpu::Level;
 use pinball_engine::fault::Action;
-use pinball_engine::layout::{Layout, USER_END, high, page_of};
+use pinball_engine::layout::{Layout, USER_END, page_of};
 use pinball_engine::sys::{self, Sysno};
 use pinball_engine::vector::VectorState;
 use pinball_format::digest::Chain;
 use pinball_format::event::{self, Kind, MAX_EVENT_DATA, Outcome, Syscall};
+use pinball_link::places::{ALIASES, CONTROL, RING, STACKS};
 use pinball_link::{Control, Handoff, Message, Refusal};
 use pinball_runtime::socket;
 use pinball_runtime::start::{Start, no_address_space};
@@ -25,7 +26,7 @@ use crate::kernel::{self, Fd};
 use crate::limits::{Lifted, Limits};
 use crate::loader::{Launch, terminated};
 use crate::log::{self, Log, SOCKET};
-use crate::mailbox::{STAMPS, Stacks, bit};
+use crate::mailbox::{Mailbox, STAMPS, Stacks, bit};
 use crate::procfs::Appearance;
 use crate::program::{self, Elf, Named};
 use crate::recorder::{Process, Recorder, Shared};
@@ -36,12 +37,6 @@ use crate::space::Space;
 use crate::task::Task;
 use crate::turn::TURN;
 
-const GIB: u64 = 1 << 30;
-/// Our uses of the high area. The robust lists' nodes follow the aliases, and take as much room.
-const CONTROL: u64 = high::SPARE.start;
-const RING: u64 = CONTROL + GIB;
-const STACKS: Range<u64> = RING + GIB..RING + 15 * GIB;
-pub const ALIASES_SIZE: u64 = (high::SPARE.end - STACKS.end) / 2;
 /// Around the kernel's stack and the vDSO, which stay where they are.
 const KERNELS_MARGIN: u64 = 1 << 20;
 
@@ -73,7 +68,7 @@ pub fn begin(host: Start) -> ! {
     let interpreter = program.interpreter().unwrap_or_else(|refusal| refuse(refusal));
     handoff.descriptors.program = program.fd.0;
 
-    let mut task = create_task(&host, &handoff, &program);
+    let mut task = create_first_task(&host, &handoff, &program);
     if handoff.resumed.is_none() {
         await_pinball(handoff.descriptors.socket);
     }
@@ -103,22 +98,56 @@ fn await_pinball(socket: i32) {
     }
 }
 
-fn create_task(host: &Start, handoff: &Handoff, program: &Elf) -> Task {
+fn create_first_task(host: &Start, handoff: &Handoff, program: &Elf) -> Task {
     let mut fixed: Vec<_> = program.ranges().filter(|_| program.is_fixed()).collect();
     fixed.sort_unstable_by_key(|range| range.start);
     let layout = Layout::avoiding(&fixed)
         .filter(|it| it.high == host.base)
         .unwrap_or_else(|| refuse(Refusal::NoRoom));
-    let page = layout.in_high(CONTROL..CONTROL + Control::SIZE as u64);
     let vdso = host.value(AT_SYSINFO_EHDR);
     let kernels = [
         page_of(host.kernel_stack) - KERNELS_MARGIN..USER_END,
         vdso.saturating_sub(KERNELS_MARGIN)..vdso + KERNELS_MARGIN,
     ];
-    let aliases = layout.in_high(STACKS.end..STACKS.end + ALIASES_SIZE);
+    let kernels = &kernels[..1 + usize::from(vdso != 0)];
+    let host = Host { layout, capabilities: host.value(AT_HWCAP2), vdso, kernels };
     // SAFETY: the high area is free beyond the image's own parts, and so is the low one, since no
-    // guest is loaded yet. `Space` keeps the guest away from the kernel's mappings. The shared values
-    // are used only during turns.
+    // guest is loaded yet.
+    let mut task = unsafe {
+        let mut stacks = Stacks::with_blocks(layout.in_high(STACKS), 0);
+        let mailbox = stacks.allocate().unwrap_or_else(|_| no_address_space());
+        mailbox.adopt();
+        create_task(&host, handoff, stacks, mailbox)
+    };
+    task.recorder.machine.set_vectors(&VectorState::INITIAL);
+    task
+}
+
+/// The process that we are in.
+pub struct Host<'a> {
+    pub layout: Layout,
+    /// `AT_HWCAP2`.
+    pub capabilities: u64,
+    /// Its address, or 0.
+    pub vdso: u64,
+    /// The kernel's mappings that are not the guest's.
+    pub kernels: &'a [Range<u64>],
+}
+
+/// Makes the recorder, and the calling thread's task, whose turn it then is.
+///
+/// # Safety
+/// The layout's areas must be free but for the image, its heap and `stacks`. Call it once.
+pub unsafe fn create_task(
+    host: &Host,
+    handoff: &Handoff,
+    stacks: Stacks,
+    mailbox: &'static Mailbox,
+) -> Task {
+    let Host { layout, capabilities, vdso, kernels } = *host;
+    let page = layout.in_high(CONTROL..CONTROL + Control::SIZE as u64);
+    // SAFETY: the caller's promise. `Space` keeps the guest away from the kernel's mappings. The
+    // shared values are used only during turns.
     unsafe {
         sys::map_over(
             &page,
@@ -127,15 +156,10 @@ fn create_task(host: &Start, handoff: &Handoff, program: &Elf) -> Task {
             Some((handoff.descriptors.control, 0)),
         )
         .unwrap_or_else(|_| no_address_space());
-        let mut stacks = Stacks::new(layout.in_high(STACKS));
-        let mailbox = stacks.allocate().unwrap_or_else(|_| no_address_space());
-        mailbox.adopt();
         TURN.reset(mailbox);
-        let mut machine =
-            Machine::new(layout, host.value(AT_HWCAP2)).unwrap_or_else(|_| no_address_space());
+        let mut machine = Machine::new(layout, capabilities).unwrap_or_else(|_| no_address_space());
         (machine.count, machine.components) =
             (handoff.count, Level::from_number(handoff.settings.level).components());
-        machine.set_vectors(&VectorState::INITIAL);
         let process = Shared::new(Process {
             count: 0,
             next_thread: handoff.resumed.map_or(1, |it| it.next_thread),
@@ -149,11 +173,7 @@ fn create_task(host: &Start, handoff: &Handoff, program: &Elf) -> Task {
             machine,
             layout,
             log: Log::new(&*(page.start as *const Control), layout.high + RING),
-            space: Space::new(
-                layout,
-                aliases,
-                kernels.into_iter().take(1 + usize::from(vdso != 0)),
-            ),
+            space: Space::new(layout, layout.in_high(ALIASES), kernels.iter().cloned()),
             settings: handoff.settings,
             schedule: Schedule::new(handoff.settings.chaos, handoff.task.process),
             stacks,
@@ -164,6 +184,7 @@ fn create_task(host: &Start, handoff: &Handoff, program: &Elf) -> Task {
             current: (handoff.task, process.clone()),
             tasks: 1,
             noted: BTreeSet::new(),
+            visit: None,
         });
         if handoff.task.process == 0 {
             STAMPS.store(page.start as *mut Control, Relaxed);
@@ -186,14 +207,7 @@ fn take_over_signals(task: &mut Task, handoff: &Handoff) {
     task.mask = handoff.resumed.map_or(task.mask, |it| it.mask);
     for signal in signals::catchable() {
         let is_ignored = handoff.resumed.map_or_else(
-            || {
-                let mut real = Action::default();
-                // SAFETY: the kernel writes one action.
-                let _ = unsafe {
-                    sys::call(Sysno::rt_sigaction, [signal.into(), 0, sys::output(&mut real), 8])
-                };
-                real.handler == IGNORE
-            },
+            || signals::real_action(signal).handler == IGNORE,
             |resumed| resumed.ignored & bit(signal) != 0,
         );
         let action = Action { handler: is_ignored.into(), ..Action::default() };

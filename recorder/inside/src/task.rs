@@ -7,12 +7,14 @@ use pinball_engine::Stop;
 use pinball_engine::fault::SignalInfo;
 use pinball_engine::registers::Registers;
 use pinball_format::event::{self, Kind};
+use pinball_link::Rseq;
 
 use crate::exec::Strings;
 use crate::log::SOCKET;
 use crate::mailbox::Mailbox;
 use crate::recorder::{Process, Recorder, Shared};
 use crate::turn::TURN;
+use crate::visit::waits::Suspended;
 
 /// Ticks of the time stamp counter between two marks of progress: a third of a second or so.
 const PROGRESS_INTERVAL: u64 = 1 << 30;
@@ -37,6 +39,9 @@ pub struct Task {
     pub robust_list: u64,
     /// The path, arguments and environment of an `execve` in progress.
     pub launching: [Strings; 3],
+    /// During a visit: the registration that the kernel is to get, and an interrupted call.
+    pub rseq: Option<Rseq>,
+    pub suspended: Option<Suspended>,
     last_progress: u64,
 }
 
@@ -61,6 +66,8 @@ impl Task {
             clear_tid: 0,
             robust_list: 0,
             launching: Default::default(),
+            rseq: None,
+            suspended: None,
             last_progress: 0,
         }
     }
@@ -70,12 +77,18 @@ impl Task {
         loop {
             if self.mailbox.has_signal() || !self.held.is_empty() {
                 self.deliver_signals();
+                if self.mailbox.is_recalled() {
+                    self.depart();
+                }
             }
             let recorder = &mut *self.recorder;
             let limit = recorder.schedule.limit(recorder.tasks == 1);
             let mut stop = recorder.machine.run(limit);
             if let Stop::Hidden(address) = stop {
                 stop = self.pass_hidden(address);
+            }
+            if self.recorder.is_visiting() {
+                stop = self.screen(stop);
             }
             if !self.recorder.machine.remarks.is_empty() {
                 self.recorder.note_remarks();
@@ -117,6 +130,7 @@ impl Task {
             let recorder = &mut *self.recorder;
             return recorder.schedule.start_slice(recorder.machine.count);
         }
+        self.abort_sequence();
         self.end_turn();
         TURN.request(self.mailbox);
         TURN.wait(self.mailbox);

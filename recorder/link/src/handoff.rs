@@ -26,6 +26,13 @@ pub struct Descriptors {
     pub image: i32,
     /// The guest's program; -1 until it has been opened.
     pub program: i32,
+    /// A pipe whose end of file ends the recording of a running process; -1 in any other.
+    pub lifeline: i32,
+}
+
+impl Descriptors {
+    /// None is open.
+    pub const NONE: Self = Self { socket: -1, control: -1, image: -1, program: -1, lifeline: -1 };
 }
 
 /// What holds for a whole recording.

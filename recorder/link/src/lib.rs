@@ -7,7 +7,9 @@
 
 extern crate alloc;
 
+mod attachment;
 mod handoff;
+pub mod places;
 pub mod ring;
 
 use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
@@ -15,15 +17,23 @@ use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use pinball_format::event::ObjectId;
 use serde::{Deserialize, Serialize};
 
+pub use self::attachment::{Attachment, Contents, Region, Restart, Rseq, Stubs, Thread};
 pub use self::handoff::{Descriptors, EMULATED_LIMITS, Handoff, Identity, Resumed, Settings};
 
 /// Programs and libraries are stored, and noted as used, in pieces of this size.
 pub const PIECE: u64 = 128 << 10;
 
+/// The state components that a running process may have in use: ours, and the rights of its
+/// protection keys.
+pub const VISITED_COMPONENTS: u64 = 0x2e7;
+/// A file that changed within this many seconds may well change again.
+pub const RECENT_SECONDS: i64 = 10;
+
 /// From a recorded process to the supervisor.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Message<'a> {
-    /// The first program can be loaded. It waits for one byte in answer.
+    /// The first program can be loaded. It waits for one byte in answer. A running process says it
+    /// a second time, and does not wait, when its state has been logged.
     Recordable,
     /// The attached ring carries this process's events from now on.
     Hello(u32),
@@ -46,6 +56,8 @@ pub enum Message<'a> {
     Refused(Refusal),
     /// The engine has failed.
     Failed(&'a str),
+    /// The running process is stopped, and will be recorded when it is continued.
+    Stopped,
 }
 
 /// Why a program cannot be recorded.

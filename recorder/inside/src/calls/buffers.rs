@@ -158,6 +158,10 @@ impl Task {
             }
         }
         let mask = row.mask.and_then(|at| self.recorder.get::<u64>(given[usize::from(at)]).ok());
+        let spared = self.without_recall(mask);
+        if let (Some(at), Some(spared)) = (row.mask, &spared) {
+            arguments[usize::from(at)] = sys::input(spared);
+        }
 
         // SAFETY: the row lists all that the call writes, and each of those has been lent.
         let mut outcome = unsafe { self.make(row.number, &arguments, shares) };

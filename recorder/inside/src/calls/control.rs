@@ -180,7 +180,10 @@ pub fn pselect(task: &mut Task, call: &Call) -> Reply {
         .get::<u64>(call.arguments[5])
         .and_then(|at| task.recorder.get::<u64>(at))
         .ok();
-    let outcome = task.perform(call)?;
+    let (spared, mut arguments) = (task.without_recall(mask), call.arguments);
+    let pair = spared.as_ref().map(|mask| [sys::input(mask), 8]);
+    arguments[5] = pair.as_ref().map_or(arguments[5], sys::input);
+    let outcome = task.perform_with(call.row, arguments)?;
     if outcome.is(Errno::EINTR) && task.mailbox.has_signal() {
         task.temporary_mask = mask;
     }

@@ -14,9 +14,7 @@ const ANY: u64 = k::FUTEX_BITSET_MATCH_ANY as u64;
 
 pub fn futex(task: &mut Task, call: &Call) -> Reply {
     let [word, operation, value, timeout, other, _] = call.arguments;
-    let is_live = |task: &Task, address| {
-        task.recorder.space.mappings.get(&address).is_some_and(|it| it.is_live())
-    };
+    let is_live = |task: &Task, at| task.recorder.space.live_alias(&(at..at)).is_some();
     let clock = operation & u64::from(k::FUTEX_CLOCK_REALTIME);
     // Few operations use all six arguments, and the rest may look like pointers.
     let with = |arity| table::row(Sysno::futex, arity);

@@ -60,7 +60,10 @@ impl Task {
     fn choose_place(&mut self, hint: u64, length: u64, flags: u32, is_code: bool) -> sys::Result {
         if flags & (k::MAP_FIXED | k::MAP_FIXED_NOREPLACE) != 0 {
             let range = range_at(hint, length)?;
-            if flags & k::MAP_FIXED_NOREPLACE != 0 && !self.recorder.space.vacant.has(&range) {
+            let space = &self.recorder.space;
+            // Without us, a running process would have found the range free.
+            let is_ours = self.recorder.is_visiting() && space.is_reserved(&range);
+            if flags & k::MAP_FIXED_NOREPLACE != 0 && !space.vacant.has(&range) && !is_ours {
                 return Err(Errno::EEXIST);
             }
             return self.claim(&range).map(|()| hint);
@@ -124,6 +127,9 @@ pub fn mprotect(task: &mut Task, call: &Call) -> Reply {
 }
 
 pub fn brk(task: &mut Task, call: &Call) -> Reply {
+    if task.recorder.is_visiting() {
+        return address(task.recorder.move_real_break(call.arguments[0]));
+    }
     let (wanted, Range { start, end }) = (call.arguments[0], task.recorder.space.heap.clone());
     let moved = whole_pages(wanted).and_then(|new| {
         let old = end.next_multiple_of(PAGE);
@@ -239,6 +245,8 @@ pub fn madvise(task: &mut Task, call: &Call) -> Reply {
             k::MADV_WIPEONFORK | k::MADV_KEEPONFORK => {
                 mapping.on_fork.wipes = advice == k::MADV_WIPEONFORK
             }
+            // A C library tries it for each new thread, and does as well without.
+            k::MADV_GUARD_INSTALL if task.recorder.is_visiting() => return Err(Errno::EINVAL),
             k::MADV_POPULATE_READ | k::MADV_POPULATE_WRITE => return Ok(()),
             k::MADV_NORMAL..=k::MADV_WILLNEED
             | k::MADV_REMOVE
@@ -253,6 +261,9 @@ pub fn madvise(task: &mut Task, call: &Call) -> Reply {
                     "its effects are not known",
                 );
             }
+        }
+        if task.recorder.is_visiting() {
+            pass_on(call, part.clone(), &mapping)?;
         }
         task.recorder.change_on_fork(part, mapping);
         Ok(())

@@ -81,8 +81,27 @@ impl Task {
             recorder.string(arguments[usize::from(at)], PATH_MAX as usize, Errno::ENAMETOOLONG).ok()
         });
         let call = Call { number, row, arguments, path: path.unwrap_or_default() };
-        let reply = match row.denial {
-            _ if found.is_none() => self.deny(
+        let make = |task: &mut Self| {
+            let reply = task.dispatch(&call, found.is_some());
+            reply.unwrap_or_else(|errno| Outcome::Returned(sys::join(Err(errno))))
+        };
+        let outcome =
+            if self.recorder.is_visiting() { self.attend(&call, make) } else { make(self) };
+        self.finish(&call, outcome);
+        // A guest that polls a file between sleeps has few ticks.
+        if matches!(
+            row.number,
+            Sysno::nanosleep | Sysno::clock_nanosleep | Sysno::poll | Sysno::pselect6
+        ) {
+            self.recorder.look_for_changed_files();
+        }
+    }
+
+    #[inline]
+    fn dispatch(&mut self, call: &Call, is_known: bool) -> Reply {
+        let Call { number, row, arguments, .. } = *call;
+        match row.denial {
+            _ if !is_known => self.deny(
                 &format!("system call {}", number as i64),
                 Errno::ENOSYS,
                 "it is not known",
@@ -95,20 +114,15 @@ impl Task {
             }
             None => {
                 row.changes.inspect(|&at| self.prepare_to_write(arguments[usize::from(at)] as i32));
-                (row.handler)(self, &call)
+                (row.handler)(self, call)
             }
-        };
-        self.finish(&call, reply.unwrap_or_else(|errno| Outcome::Returned(sys::join(Err(errno)))));
-        // A guest that polls a file between sleeps has few ticks.
-        if matches!(
-            row.number,
-            Sysno::nanosleep | Sysno::clock_nanosleep | Sysno::poll | Sysno::pselect6
-        ) {
-            self.recorder.look_for_changed_files();
         }
     }
 
     pub fn deny<T>(&mut self, what: &str, errno: Errno, why: &str) -> sys::Result<T> {
+        if self.decline(what) {
+            return Err(errno);
+        }
         self.recorder
             .note(Topic::Denied, format!("{what} ({}): {why}", errno.name().unwrap_or("an error")));
         Err(errno)

@@ -275,14 +275,22 @@ pub fn transfer(task: &mut Task, call: &Call) -> Reply {
         // What has left a pipe cannot go back, so signals wait until it is written.
         task.mailbox.set_mask(!0);
         let waiting: Vec<_> = core::iter::from_fn(|| task.mailbox.take_signal()).collect();
-        let mut last = read;
-        while done < got && (last.value().is_some() || last.is(Errno::EAGAIN)) {
+        let (mut last, mut recalls) = (read, 0);
+        while done < got {
+            if task.mailbox.take_recall() {
+                recalls += 1;
+            } else if last.value().is_none() && !last.is(Errno::EAGAIN) {
+                break;
+            }
             last = task.output(
                 stream,
                 |_| Ok((Vec::new(), bytes[done as usize..got as usize].to_vec())),
                 &writing,
             )?;
             done += last.value().unwrap_or(0);
+        }
+        if recalls != 0 {
+            task.mailbox.recall();
         }
         task.held.extend(waiting);
         task.mailbox.set_mask(task.mask);

@@ -61,8 +61,8 @@ impl Recorder {
     pub fn write(&mut self, address: u64, bytes: &[u8]) -> sys::Result<()> {
         if self.machine.memory.write(address, bytes).is_err() {
             let range = self.whole(address, bytes.len(), WRITE)?;
-            for (part, mapping) in self.space.parts(&range) {
-                if let Some(alias) = mapping.alias_of(&part).filter(|_| mapping.is_live()) {
+            for (part, _) in self.space.parts(&range) {
+                if let Some(alias) = self.space.live_alias(&part) {
                     let bytes =
                         &bytes[(part.start - address) as usize..(part.end - address) as usize];
                     // SAFETY: the alias is the guest's memory.
@@ -141,7 +141,6 @@ impl Recorder {
             return range.start;
         }
         self.extent(&range, READ);
-        let live = self.space.mappings.get(&range.start).filter(|mapping| mapping.is_live());
-        live.and_then(|mapping| mapping.alias_of(&range)).map_or(range.start, |alias| alias.start)
+        self.space.live_alias(&range).map_or(range.start, |alias| alias.start)
     }
 }

@@ -27,18 +27,47 @@ impl Recorder {
         let flags = flags | k::MAP_PRIVATE | if fd.is_none() { k::MAP_ANONYMOUS } else { 0 };
         self.machine.memory.map(range.clone(), area, flags, fd.map(|fd| (fd, offset)))?;
         self.release_aliases(&range);
-        let source = if let Backing::Object(object) = mapping.backing {
-            Some(Source { object, offset })
-        } else {
-            None
+        self.note_mapping(range, area.protection, mapping);
+        Ok(())
+    }
+
+    /// Logs and lists a mapping that has been made.
+    pub fn note_mapping(&mut self, range: Range<u64>, protection: u8, mapping: Mapping) {
+        let source = match mapping.backing {
+            Backing::Object(object) => {
+                Some(Source { object, offset: mapping.offset_of(range.start) })
+            }
+            _ => None,
         };
         self.log(Kind::Map {
             range: range.clone().into(),
-            protection: area.protection,
+            protection,
             source,
             name: &mapping.name,
         });
         self.space.insert(range, mapping);
+    }
+
+    /// Makes a mapping that a running process has the alias of a new shadow.
+    pub fn move_to_alias(
+        &mut self,
+        range: Range<u64>,
+        protection: u8,
+        mapping: Mapping,
+        is_live: bool,
+    ) -> sys::Result<()> {
+        // SAFETY: the range is the guest's, and `make_alias` passes a vacant one.
+        let alias = self.make_alias(range.clone(), |at| unsafe {
+            sys::move_pages(range.clone(), at.start)?;
+            Ok(sys::protect(at, (protection & WRITE | READ).into()).unwrap_or(0))
+        })?;
+        let backing = if is_live { Backing::Live { alias } } else { Backing::Copied { alias } };
+        let (area, is_presumed_still) =
+            (Area { protection, hidden: true }, mapping.is_shared && !is_live);
+        self.install(range.clone(), area, k::MAP_NORESERVE, Mapping { backing, ..mapping }, None)?;
+        if is_presumed_still {
+            self.space.presumed_still.insert(range);
+        }
         Ok(())
     }
 
@@ -164,9 +193,12 @@ impl Recorder {
 
     /// Drops the guest's changes to a part of one mapping.
     pub fn discard(&mut self, part: &Range<u64>, mapping: &Mapping) -> sys::Result<()> {
-        if let Some(alias) = mapping.alias_of(part).filter(|_| mapping.is_live()) {
+        if let Some(alias) = mapping.alias_of(part) {
             // SAFETY: the alias is the guest's memory.
-            return unsafe { sys::advise(&alias, k::MADV_DONTNEED) }.map(drop);
+            let advised = unsafe { sys::advise(&alias, k::MADV_DONTNEED) };
+            if mapping.is_live() {
+                return advised.map(drop);
+            }
         }
         self.machine.memory.discard(part)?;
         self.log(Kind::Discard(part.clone().into()));

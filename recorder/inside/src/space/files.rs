@@ -9,9 +9,9 @@ use pinball_engine::layout::{PAGE, USER_END, overlap, page_of, pages_of};
 use pinball_engine::memory::{Area, Denied, EXECUTE, READ, WRITE};
 use pinball_engine::sys::{self, Sysno};
 use pinball_format::event::{Kind, ObjectId, Source};
-use pinball_link::{Identity, PIECE};
+use pinball_link::{Identity, PIECE, RECENT_SECONDS};
 
-use super::{Backing, KnownFile, Mapping, OnFork};
+use super::{Backing, KnownFile, Mapping};
 use crate::kernel::{self, bytes_of};
 use crate::recorder::Recorder;
 
@@ -19,8 +19,7 @@ use crate::recorder::Recorder;
 const WHOLE_FILE: u64 = 8 << 20;
 const WHOLE_FILES: u64 = 12 << 20;
 const SECOND: i128 = 1_000_000_000;
-/// A file that changed this recently may well change again.
-const RECENT: i128 = 10 * SECOND;
+const RECENT: i128 = RECENT_SECONDS as i128 * SECOND;
 /// Within this time it can change without its time stamp doing so.
 const STAMP_RESOLUTION: i128 = SECOND / 50;
 /// The most that is copied of a data file at once.
@@ -72,14 +71,12 @@ impl Recorder {
         let name = request
             .status
             .map_or_else(|| b"/dev/zero (deleted)".into(), |_| kernel::path_of(request.fd));
-        let mapping = Mapping {
-            backing: Backing::Zeros,
-            name: name.into(),
-            file: request.status.as_ref().map_or((0, 0), kernel::identity),
-            shift: request.offset.wrapping_sub(range.start),
-            is_shared: request.flags & k::MAP_TYPE != k::MAP_PRIVATE,
-            on_fork: OnFork::default(),
-        };
+        let mapping = Mapping::of_file(
+            &name,
+            request.status.as_ref().map_or((0, 0), kernel::identity),
+            request.offset.wrapping_sub(range.start),
+            request.flags & k::MAP_TYPE != k::MAP_PRIVATE,
+        );
         match request.status.filter(|_| request.is_program) {
             Some(status) => self.map_program(range, request, &status, mapping),
             None => self.map_data(range, request, mapping),
@@ -110,7 +107,7 @@ impl Recorder {
     }
 
     /// Makes sure that the supervisor has a program or library.
-    fn announce(&mut self, fd: i32, status: &k::stat, path: &[u8]) -> KnownFile {
+    pub fn announce(&mut self, fd: i32, status: &k::stat, path: &[u8]) -> KnownFile {
         let version = version_of(status);
         if let Some(known) = self.space.files.get(&version) {
             return *known;
@@ -265,7 +262,7 @@ impl Recorder {
                 let source = Source { object: self.log.blob(bytes), offset: 0 };
                 self.log_early(Kind::Load { range: copied.clone().into(), source });
             }
-            // SAFETY: a copied alias is never written, so this only lets the file's pages go.
+            // SAFETY: the guest has its copy, and what it changes goes back in `keep_changes`.
             let _ = unsafe {
                 sys::advise(
                     &(start.wrapping_add(alias)..copied.end.wrapping_add(alias)),
@@ -285,35 +282,37 @@ impl Recorder {
             let (Backing::Copied { alias }, true) = (mapping.backing, mapping.file == file) else {
                 continue;
             };
-            let used = self
-                .machine
-                .memory
-                .areas(&range)
-                .into_iter()
-                .filter(|(_, area)| !area.hidden && !mapping.is_shared);
-            // The pages that the guest has changed are its own from now on.
-            for (part, area) in used {
-                let aliased = part.start.wrapping_add(alias)..part.end.wrapping_add(alias);
-                // SAFETY: the alias is private, and stands for the guest's memory from here on.
-                unsafe {
-                    let _ = sys::protect(&aliased, sys::READ_WRITE);
-                    for (page, bytes) in part
-                        .step_by(PAGE as usize)
-                        .filter_map(|page| Some((page, self.changed_copy(page, alias)?)))
-                    {
-                        let _ = copy_or_fault(
-                            page.wrapping_add(alias),
-                            sys::input(&bytes),
-                            bytes.len(),
-                        );
-                    }
-                    let _ = sys::protect(&aliased, (area.protection & WRITE | READ).into());
-                }
+            if !mapping.is_shared {
+                self.keep_changes(&range, alias);
             }
             let _ = self.machine.memory.set_hidden(&range, true);
             self.machine.flush();
             self.space.presumed_still.remove(range.clone());
             self.space.insert(range, Mapping { backing: Backing::Live { alias }, ..mapping });
+        }
+    }
+
+    /// Writes the pages that the guest has changed in a private, copied mapping to its alias.
+    pub fn keep_changes(&self, range: &Range<u64>, alias: u64) {
+        for (part, area) in
+            self.machine.memory.areas(range).into_iter().filter(|(_, area)| !area.hidden)
+        {
+            let aliased = part.start.wrapping_add(alias)..part.end.wrapping_add(alias);
+            let pages = part.step_by(PAGE as usize);
+            let mut changed =
+                pages.filter_map(|page| Some((page, self.changed_copy(page, alias)?))).peekable();
+            if changed.peek().is_none() {
+                continue;
+            }
+            // SAFETY: the alias is private, and stands for the guest's memory from here on.
+            unsafe {
+                let _ = sys::protect(&aliased, sys::READ_WRITE);
+                for (page, bytes) in changed {
+                    let _ =
+                        copy_or_fault(page.wrapping_add(alias), sys::input(&bytes), bytes.len());
+                }
+                let _ = sys::protect(&aliased, (area.protection & WRITE | READ).into());
+            }
         }
     }
 

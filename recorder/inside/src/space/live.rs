@@ -136,6 +136,9 @@ impl Task {
         used_live: &mut bool,
     ) -> Result<(), Stop> {
         let recorder = &mut *self.recorder;
+        if recorder.detour().is_some() {
+            return Err(Stop::Breakpoint);
+        }
         let rip = recorder.machine.registers.rip;
         let code = rip..rip.saturating_add(LONGEST_INSTRUCTION);
         if !recorder.live_parts(&code).is_empty() {

@@ -74,6 +74,15 @@ impl Mapping {
         }
     }
 
+    /// `shift` is the offset in the file minus the address.
+    pub fn of_file(name: &[u8], file: Identity, shift: u64, is_shared: bool) -> Self {
+        Self { file, shift, is_shared, ..Self::zeros(name) }
+    }
+
+    pub fn with_on_fork(self, on_fork: OnFork) -> Self {
+        Self { on_fork, ..self }
+    }
+
     pub fn offset_of(&self, address: u64) -> u64 {
         address.wrapping_add(self.shift)
     }
@@ -121,9 +130,9 @@ impl Vacancies {
 
 /// What is known of a file that has been mapped.
 #[derive(Clone, Copy)]
-struct KnownFile {
-    id: ObjectId,
-    is_whole: bool,
+pub struct KnownFile {
+    pub id: ObjectId,
+    pub is_whole: bool,
 }
 
 pub struct Space {
@@ -191,6 +200,11 @@ impl Space {
             .overlapping(range)
             .map(|(each, mapping)| (overlap(each, range), mapping.clone()))
             .collect()
+    }
+
+    /// Our own mapping of `part`, if it starts in live memory.
+    pub fn live_alias(&self, part: &Range<u64>) -> Option<Range<u64>> {
+        self.mappings.get(&part.start).filter(|mapping| mapping.is_live())?.alias_of(part)
     }
 
     pub fn place_code(&mut self, length: u64, alignment: u64) -> Option<u64> {

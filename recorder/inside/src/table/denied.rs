@@ -13,23 +13,22 @@ const fn forbidden(number: Sysno, why: &'static str) -> Row {
     row(number, 0).deny(Errno::EPERM, why)
 }
 
-const ASYNCHRONOUS: &str = "the kernel would write the program's memory at any moment";
+pub const ASYNCHRONOUS: &str = "the kernel would write the program's memory at any moment";
 const UNKNOWN_EFFECTS: &str = "what it writes depends on more than its arguments";
 const MACHINE: &str = "it would change the CPU or the kernel under the engine";
 const KEYS: &str = "the program is shown a CPU without protection keys or shadow stacks";
 const GONE: &str = "the kernel does not implement it";
-const KERNELS: &str = "only the kernel has a use for it";
+pub const KERNELS: &str = "only the kernel has a use for it";
 const MAPPINGS: &str = "it would change mappings behind the engine's back";
 
 #[rustfmt::skip]
 pub const ROWS: &[Row] = &[
-    absent(rseq, ASYNCHRONOUS), absent(userfaultfd, ASYNCHRONOUS), absent(perf_event_open, ASYNCHRONOUS),
+    absent(userfaultfd, ASYNCHRONOUS), absent(perf_event_open, ASYNCHRONOUS),
     absent(io_uring_setup, ASYNCHRONOUS), absent(io_uring_enter, ASYNCHRONOUS), absent(io_uring_register, ASYNCHRONOUS),
     absent(io_setup, ASYNCHRONOUS), absent(io_destroy, ASYNCHRONOUS), absent(io_submit, ASYNCHRONOUS),
     absent(io_cancel, ASYNCHRONOUS), absent(io_getevents, ASYNCHRONOUS), absent(io_pgetevents, ASYNCHRONOUS),
     absent(seccomp, "a filter would bind the engine's own calls too"),
     forbidden(ptrace, "a tracer would see the engine, and could change the program unlogged"),
-    absent(restart_syscall, KERNELS),
     absent(pkey_alloc, KEYS), absent(pkey_free, KEYS), absent(map_shadow_stack, KEYS),
     absent(remap_file_pages, MAPPINGS), absent(process_madvise, MAPPINGS), absent(mseal, MAPPINGS),
     absent(memfd_secret, "its memory is meant to stay out of any log"),

@@ -1,7 +1,7 @@
 //! Every system call is a row: what the kernel writes, and whether the call may block. Sizes are
 //! those of the kernel's types. A call with no row is denied.
 
-mod denied;
+pub mod denied;
 mod files;
 pub mod ioctl;
 mod network;

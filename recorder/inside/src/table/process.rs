@@ -6,7 +6,7 @@ use pinball_engine::sys::Sysno::*;
 
 use super::{INT, Len, Row, TIME, WORD, returned, row, size};
 use crate::calls::{clock, control, futex as waiting};
-use crate::{exec, frame, limits, robust, signals, spawn};
+use crate::{exec, frame, limits, robust, signals, spawn, visit};
 
 const INTERVAL: Len = Len::Fixed(32);
 const USAGE: Len = size::<k::rusage>();
@@ -28,6 +28,8 @@ pub const ROWS: &[Row] = &[
     row(futex, 6).by(waiting::futex),
     row(futex_wake, 4), row(futex_wait, 6).may_block(), row(futex_requeue, 4),
     row(futex_waitv, 5).may_block().by(waiting::wait_for_any),
+    // Denied, except during a visit.
+    row(rseq, 0).by(visit::rseq::rseq), row(restart_syscall, 0).by(visit::waits::restart_syscall),
     row(sched_yield, 0).by(waiting::sched_yield),
     row(arch_prctl, 2).by(control::arch_prctl),
     row(prctl, 5).by(control::prctl),

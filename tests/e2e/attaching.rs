@@ -1,0 +1,345 @@
+//! `record --attach`: the pinball replays, and the process goes on as it was.
+
+use std::fs::{self, File};
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::process::{Child, Stdio};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use crate::support::{PINBALL, Ran, Scratch, tests_dir};
+
+#[track_caller]
+fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !holds() {
+        assert!(start.elapsed() < Duration::from_secs(60), "never: {what}");
+        thread::sleep(Duration::from_millis(5));
+    }
+}
+
+/// A process that prints "ready", and ends with its stdin.
+struct Running<'a> {
+    scratch: &'a Scratch,
+    child: Child,
+    pid: String,
+}
+
+impl<'a> Running<'a> {
+    fn start(scratch: &'a Scratch, command: &[&str]) -> Self {
+        let out = File::create(scratch.path("out")).unwrap();
+        let mut process = scratch.command(command[0]);
+        let child = process.args(&command[1..]).stdin(Stdio::piped()).stdout(out).spawn().unwrap();
+        let running = Self { scratch, pid: child.id().to_string(), child };
+        eventually("it is ready", || running.printed().contains("ready"));
+        running
+    }
+
+    /// Runs C statements, and then waits.
+    fn after(scratch: &'a Scratch, statements: &str) -> Self {
+        let source = format!(
+            "#define _GNU_SOURCE\n#include <linux/seccomp.h>\n#include <linux/filter.h>\n\
+             #include <sys/mman.h>\n#include <sys/prctl.h>\n#include <sys/ptrace.h>\n\
+             #include <sys/resource.h>\n#include <sys/syscall.h>\n#include <unistd.h>\n\
+             int main(void) {{ {statements}; write(1, \"ready\", 5); return read(0, &(char){{0}}, 1); }}"
+        );
+        Self::start(scratch, &[&scratch.compile("waits", "-w", &source)])
+    }
+
+    fn visited(scratch: &'a Scratch, arguments: &[&str]) -> Self {
+        let program =
+            scratch.compile("visited", "-O1 -g -pthread", include_str!("programs/visited.c"));
+        Self::start(scratch, &[&[&*program], arguments].concat())
+    }
+
+    fn printed(&self) -> String {
+        fs::read_to_string(self.scratch.path("out")).unwrap()
+    }
+
+    fn shell(&self, script: &str) -> String {
+        self.scratch.shell(&format!("cd /proc/{} && {script}", self.pid)).assert_exit(0).stdout()
+    }
+
+    /// What a visit must leave as it was.
+    fn state(&self) -> String {
+        self.shell("cat maps; ls task fd; grep -e SigIgn -e SigCgt -e SigBlk status")
+    }
+
+    fn is_visited(&self) -> bool {
+        self.shell("cat maps").contains("pinball-ring")
+    }
+
+    fn signal(&self, name: &str) {
+        self.shell(&format!("kill -{name} {}", self.pid));
+    }
+
+    fn attach(&self, seconds: &str) -> Ran {
+        self.scratch.pinball(&[
+            "record",
+            "--force",
+            "-o",
+            "run",
+            "--attach",
+            &self.pid,
+            "--duration",
+            seconds,
+        ])
+    }
+
+    /// Starts a `record` with no duration.
+    fn spawn_recorder(&self) -> Child {
+        let arguments = ["record", "--force", "-o", "run", "--attach", &self.pid];
+        self.scratch.command(PINBALL).args(arguments).stderr(Stdio::piped()).spawn().unwrap()
+    }
+
+    fn recorder(&self) -> Child {
+        let recorder = self.spawn_recorder();
+        eventually("it is recorded", || self.is_visited());
+        recorder
+    }
+
+    /// Returns what the replay printed, which is a part of what the process did.
+    #[track_caller]
+    fn replay(&self) -> String {
+        self.scratch.pinball(&["verify", "run"]).assert_exit(0);
+        let replayed = self.scratch.pinball(&["replay", "run"]).assert_exit(0).stdout();
+        assert!(self.printed().contains(&replayed), "it never printed {replayed}");
+        replayed
+    }
+
+    #[track_caller]
+    fn assert_ends_with(mut self, code: i32) {
+        drop(self.child.stdin.take());
+        eventually("it ends", || self.child.try_wait().unwrap().is_some());
+        assert_eq!(self.child.wait().unwrap().code(), Some(code));
+    }
+}
+
+impl Drop for Running<'_> {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+fn ended(recorder: Child) -> Ran {
+    Ran(recorder.wait_with_output().unwrap())
+}
+
+#[test]
+fn a_server_under_load_loses_no_request_over_twenty_attachments() {
+    let (scratch, is_over) = (Scratch::new(), AtomicBool::new(false));
+    let script = tests_dir().join("e2e/programs/server.py");
+    let server = Running::start(&scratch, &["python3", "-u", script.to_str().unwrap()]);
+    let port: u16 = server.printed().split_whitespace().nth(1).unwrap().parse().unwrap();
+    let client = || {
+        for number in (0u64..).take_while(|_| !is_over.load(Relaxed)) {
+            let (mut stream, mut answer) =
+                (TcpStream::connect(("127.0.0.1", port)).unwrap(), String::new());
+            stream.write_all(format!("GET /{number} HTTP/1.0\r\n\r\n").as_bytes()).unwrap();
+            stream.read_to_string(&mut answer).unwrap();
+            assert!(answer.ends_with(&format!("\r\n\r\n{}", 2 * number)), "{number}: {answer}");
+            thread::sleep(Duration::from_millis(1));
+        }
+    };
+    let served = thread::scope(|scope| {
+        scope.spawn(client);
+        scope.spawn(client);
+        let attachments = scope.spawn(|| {
+            let once = |_| {
+                server.attach("0.15").assert_exit(0);
+                server.replay().lines().count()
+            };
+            (0..20).map(once).sum::<usize>()
+        });
+        let served = attachments.join();
+        is_over.store(true, Relaxed);
+        served.unwrap()
+    });
+    assert!(served > 0, "no request was recorded");
+    server.assert_ends_with(0);
+}
+
+#[test]
+fn blocked_and_busy_threads_are_left_as_they_were() {
+    let scratch = Scratch::new();
+    let process = Running::visited(&scratch, &["steady"]);
+    let before = process.state();
+    for _ in 0..5 {
+        process.attach("0.1").assert_exit(0);
+        assert_eq!(process.state(), before);
+        process.replay();
+    }
+    process.assert_ends_with(0);
+}
+
+#[test]
+fn threads_and_children_that_are_born_meanwhile_go_on_natively() {
+    let scratch = Scratch::new();
+    let process = Running::visited(&scratch, &[]);
+    for _ in 0..5 {
+        process.attach("0.2").assert_exit(0);
+        process.replay();
+    }
+    process.assert_ends_with(0);
+}
+
+#[test]
+fn the_pinball_is_an_ordinary_region() {
+    let scratch = Scratch::new();
+    let process = Running::visited(&scratch, &["steady"]);
+    let recorder = process.recorder();
+    let lines = process.printed().len();
+    eventually("it prints more", || process.printed().len() > lines + 500);
+    scratch.shell(&format!("kill -INT {}", recorder.id())).assert_exit(0);
+    ended(recorder).assert_exit(0);
+    assert!(process.replay().contains("line "));
+    let info = scratch.pinball(&["info", "run", "--json"]).assert_exit(0).json();
+    assert_eq!((&info["kind"], &info["processes"][0]["threads"]), (&"region".into(), &12.into()));
+    assert_eq!(info["region"]["length"], info["instructions"]);
+    let profile = scratch.pinball(&["profile", "run", "--view", "hotspots"]).assert_exit(0);
+    assert!(profile.stdout().contains("reads_the_clock"), "{}", profile.stdout());
+    let script = "$PINBALL trace run --format instructions --length 1000 -o trace \
+        && $PINBALL slice run --start 500 --length 5000 -o part && $PINBALL replay part \
+        && $PINBALL debug run -- -batch -ex 'break now' -ex continue -ex backtrace";
+    assert!(scratch.shell(script).assert_exit(0).stdout().contains("in work ("));
+    process.assert_ends_with(0);
+}
+
+#[test]
+fn the_process_goes_on_natively_when_record_is_killed() {
+    let scratch = Scratch::new();
+    let process = Running::visited(&scratch, &["steady"]);
+    let before = process.state();
+    for delay in [None, Some(2), Some(5), Some(10), Some(20), Some(40)] {
+        let mut recorder =
+            if delay.is_some() { process.spawn_recorder() } else { process.recorder() };
+        thread::sleep(Duration::from_millis(delay.unwrap_or(0)));
+        recorder.kill().unwrap();
+        // Its stderr ends when all that it started has.
+        ended(recorder);
+        eventually("it is as it was", || process.state() == before);
+    }
+    process.assert_ends_with(0);
+}
+
+#[test]
+fn a_stopped_process_is_recorded_from_where_it_is_continued() {
+    let scratch = Scratch::new();
+    let counts = "import itertools, select\nprint('ready')\nfor n in itertools.count():\n \
+        if select.select([0], [], [], 0.002)[0]: break\n print(n)";
+    let process = Running::start(&scratch, &["python3", "-uc", counts]);
+    let is_stopped = || process.shell("cat status").contains("\tT (");
+    process.signal("STOP");
+    eventually("it stops", is_stopped);
+    process.attach("0.05").assert_exit(125).assert_says("kill -CONT");
+    eventually("it is still stopped", is_stopped);
+
+    let (mut recorder, printed) = (process.spawn_recorder(), process.printed().len());
+    recorder.stderr.as_mut().unwrap().read_exact(&mut [0; 20]).unwrap();
+    process.signal("CONT");
+    eventually("it prints more", || process.printed().len() > printed + 100);
+    process.signal("STOP");
+    scratch.shell(&format!("kill {}", recorder.id())).assert_exit(0);
+    ended(recorder).assert_exit(0).assert_says("leaves it when it is continued");
+    process.signal("CONT");
+    eventually("the recorder leaves", || !process.is_visited());
+    assert!(process.printed()[printed..].starts_with(&process.replay()));
+    process.assert_ends_with(0);
+}
+
+#[test]
+fn the_end_of_the_process_ends_the_recording_with_its_status() {
+    let scratch = Scratch::new();
+    let process =
+        Running::start(&scratch, &["sh", "-c", "echo ready; read line; echo bye; exit 3"]);
+    let recorder = process.recorder();
+    process.assert_ends_with(3);
+    ended(recorder).assert_exit(3);
+    scratch.pinball(&["verify", "run", "--expect-exit", "3"]).assert_exit(0);
+    assert_eq!(scratch.pinball(&["replay", "run"]).assert_exit(0).stdout(), "bye\n");
+}
+
+#[test]
+fn what_cannot_be_recorded_ends_the_recording_and_is_done_natively() {
+    let scratch = Scratch::new();
+    let probes = "import ctypes, sys; sys.exit(ctypes.CDLL(None).syscall(317, 9999, 0, 0) + 5)";
+    let exec = "exec sh -c 'grep -q pinball- /proc/$$/maps || exit 4'";
+    for (command, named) in [
+        (["sh", "-c", &format!("echo ready; read line; {exec}")], "before the execve of"),
+        (
+            ["python3", "-uc", &format!("print('ready'); open(0).read(); {probes}")],
+            "before seccomp",
+        ),
+    ] {
+        let process = Running::start(&scratch, &command);
+        let recorder = process.recorder();
+        process.assert_ends_with(4);
+        ended(recorder).assert_exit(0);
+        scratch.pinball(&["verify", "run", "--replay"]).assert_exit(0);
+        assert!(scratch.pinball(&["info", "run"]).stdout().contains(named));
+    }
+}
+
+#[test]
+fn a_sleep_keeps_its_deadline_and_a_signal_still_ends_it() {
+    let scratch = Scratch::new();
+    let source = "#include <poll.h>\n#include <signal.h>\n#include <unistd.h>\nvoid rings(int s) {}\n\
+        int main(void) { signal(SIGALRM, rings); write(1, \"ready\", 5); alarm(4); \
+        if (poll(0, 0, 3000) != 0) return 1; return poll(0, 0, 600000) == -1 ? 0 : 2; }";
+    let mut process = Running::start(&scratch, &[&scratch.compile("sleeps", "", source)]);
+    // Were the timeout to start again with each visit, the alarm would come first.
+    while process.child.try_wait().unwrap().is_none() {
+        process.attach("0.1");
+    }
+    process.assert_ends_with(0);
+}
+
+#[test]
+fn what_cannot_be_attached_to_is_refused_by_name_and_left_alone() {
+    let scratch = Scratch::new();
+    for (statements, named) in [
+        (
+            "prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0); prctl(PR_SET_SECCOMP, 2, &(struct sock_fprog)\
+             {1, &(struct sock_filter)BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW)})",
+            "seccomp filter",
+        ),
+        (
+            "mmap((void *)(1 << 20), 2047ul << 20, 0, MAP_PRIVATE | MAP_ANON | MAP_FIXED, -1, 0)",
+            "254 MB",
+        ),
+        ("setrlimit(RLIMIT_AS, &(struct rlimit){1 << 30, 1 << 30})", "address space"),
+        ("setrlimit(RLIMIT_NOFILE, &(struct rlimit){6, 6})", "--nofile"),
+        ("ptrace(PTRACE_TRACEME, 0, 0, 0)", "is tracing it"),
+    ] {
+        let process = Running::after(&scratch, statements);
+        let before = process.state();
+        process.attach("1").assert_exit(125).assert_says(named);
+        assert_eq!(process.state(), before);
+        assert!(!scratch.path("run").exists());
+        process.assert_ends_with(0);
+    }
+    scratch
+        .pinball(&["record", "--attach", "2147483647"])
+        .assert_exit(125)
+        .assert_says("no such process");
+}
+
+#[test]
+fn a_pinball_in_the_way_and_a_second_recorder_leave_the_process_alone() {
+    let scratch = Scratch::new();
+    let process = Running::visited(&scratch, &["steady"]);
+    let before = process.state();
+    scratch
+        .pinball(&["record", "-o", "out", "--attach", &process.pid])
+        .assert_exit(125)
+        .assert_says("exists");
+    assert_eq!(process.state(), before);
+    let recorder = process.recorder();
+    process.attach("1").assert_exit(125).assert_says("recording it already");
+    process.assert_ends_with(0);
+    ended(recorder).assert_exit(0);
+    scratch.pinball(&["verify", "run", "--replay"]).assert_exit(0);
+}
