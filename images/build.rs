@@ -12,7 +12,7 @@ const SOURCES: [&str; 10] = [
     "engine",
     "format/src/digest.rs",
     "format/src/event.rs",
-    "format/src/wire.rs",
+    "format/src/wire",
     "images/runtime",
     "recorder/inside",
     "recorder/link",

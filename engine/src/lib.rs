@@ -12,6 +12,7 @@ mod classify;
 pub mod cpu;
 mod emit;
 pub mod fault;
+mod hurry;
 pub mod layout;
 mod listing;
 mod machine;
@@ -26,6 +27,7 @@ mod table;
 mod translate;
 pub mod vector;
 
+pub use self::hurry::hurry;
 pub use classify::Remark;
 pub use iced_x86::{Instruction, Mnemonic};
 pub use listing::Listing;

@@ -24,8 +24,10 @@ use crate::translate::{Barriers, Detour, MAX_OVERSHOOT, Plan, State, Target, Tra
 const LEAST_BUDGET: u64 = 256;
 /// The budget probe reads the counter's upper half.
 const MOST_BUDGET: u64 = 1 << 31;
-/// Spinning this long costs about as much as a switch of threads.
-const SPINS: u32 = 64;
+/// No other thread runs meanwhile, so a longer spin is waste. A shorter one may be a mere delay.
+const SPINS: u32 = 8;
+/// Code that keeps coming back to the engine is slow, and its caller must not wait for the limit.
+const MOST_TRIPS: u32 = 1 << 12;
 const ARCH_SET_GS: u64 = 0x1001;
 const ARCH_SET_FS: u64 = 0x1002;
 
@@ -41,7 +43,7 @@ pub enum Limit {
 /// Why a run ended. The registers and the count are exact in every case.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Stop {
-    /// The limit is reached.
+    /// The limit is reached, or the run has taken long: the count says which.
     Limit,
     /// The guest stands at a `syscall`. Do its work, and call [`Machine::retire`].
     Syscall,
@@ -90,6 +92,8 @@ pub struct Machine {
     pub components: u64,
     /// What was noticed about the code, for the caller to take.
     pub remarks: Vec<Remark>,
+    /// Whether `pause` leads to [`Stop::Spinning`], or costs nothing. Set it before the first run.
+    pub reports_spinning: bool,
     pub(crate) cache: Cache,
     pub(crate) observer: Observer,
     pub(crate) target: Target,
@@ -97,6 +101,8 @@ pub struct Machine {
     /// `pause` instructions since the last [`Stop::Spinning`].
     pub(crate) pauses: u32,
     pub(crate) plan: Plan,
+    /// A signal handler has asked for the run to end.
+    is_hurried: bool,
     has_base_instructions: bool,
     /// What the CPU's FS base is known to hold.
     real_fs_base: Option<u64>,
@@ -120,6 +126,7 @@ impl Machine {
             memory,
             components: 3,
             remarks: Vec::new(),
+            reports_spinning: true,
             cache,
             observer,
             target: Target {
@@ -130,6 +137,7 @@ impl Machine {
             breakpoints: BTreeSet::new(),
             pauses: 0,
             plan: Plan::new(),
+            is_hurried: false,
             has_base_instructions: hardware_capabilities & 2 != 0,
             real_fs_base: None,
         };
@@ -253,9 +261,10 @@ impl Machine {
     }
 
     /// Runs the guest.
+    #[inline(always)]
     pub fn run(&mut self, limit: Limit) -> Stop {
         let (Limit::Exactly(until) | Limit::About(until)) = limit;
-        let mut next = Next::Continue;
+        let (mut next, mut trips) = (Next::Continue, 0);
         loop {
             let link = match next {
                 Next::Stop(Stop::Syscall) if self.count >= until => return Stop::Limit,
@@ -272,7 +281,8 @@ impl Machine {
                 Next::Continue => None,
             };
             let mut remaining = until.saturating_sub(self.count);
-            if remaining == 0 {
+            trips += 1;
+            if remaining == 0 || core::mem::take(&mut self.is_hurried) || trips > MOST_TRIPS {
                 return Stop::Limit;
             } else if self.pauses >= SPINS {
                 self.pauses = 0;
@@ -299,7 +309,7 @@ impl Machine {
         self.observer.trace.is_full()
     }
 
-    #[inline]
+    #[inline(always)]
     fn run_linked(&mut self, link: Option<(Option<u32>, Way)>, budget: u64) -> Next {
         let mut way = Way::USUAL;
         if let Some((exit, wanted)) = link {
@@ -360,6 +370,7 @@ impl Machine {
         self.cache.find(self.registers.rip, way).map_or_else(|| self.translate(way), Ok)
     }
 
+    #[inline(never)]
     fn translate(&mut self, way: Way) -> Result<u32, Stop> {
         if !self.cache.has_room() || !self.observer.has_room() {
             self.flush();
@@ -373,6 +384,7 @@ impl Machine {
         };
         let barriers = Barriers {
             breakpoints: &self.breakpoints,
+            counts_pauses: self.reports_spinning,
             observes_memory: self.observer.observes_memory(),
             end,
         };
@@ -398,7 +410,7 @@ impl Machine {
     }
 
     /// Runs translated code from `host`, and turns what comes back into the guest's state.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn enter(&mut self, host: Host, state: State, budget: u64) -> Next {
         if self.real_fs_base != Some(self.registers.fs_base) {
             self.load_fs_base();
@@ -408,7 +420,9 @@ impl Machine {
             self.observer.trace.enter(rip, self.count, budget);
         }
         let trace_end = self.observer.trace.cursor();
+        let lengths = (self.cache.sites.len(), self.cache.fragments.len());
         let context = self.context();
+        (context.sites, context.fragments) = lengths;
         let counter = usize::from(state.counter());
         context.raw = general;
         context.raw[counter] = budget.wrapping_neg();
@@ -417,16 +431,16 @@ impl Machine {
         context.flags = rflags & flags::LIVE | flags::ALWAYS;
         context.entry = host.into();
         context.cursor = trace_end;
-        // SAFETY: `enter` follows the C convention. The code behind `host` writes only to the
-        // context, the observer's tables, the mirror and the guest's memory.
-        unsafe {
-            core::mem::transmute::<usize, extern "C" fn()>(self.cache.routines.enter as usize)()
-        };
+        // SAFETY: the context is filled in. The code behind `host` writes only to the context, the
+        // observer's tables, the mirror and the guest's memory.
+        unsafe { self.cache.routines.run() };
 
         let Context { flags: live, cursor, exit, .. } = *self.context();
         self.registers.rflags = rflags & !flags::LIVE | live & flags::LIVE;
         self.observer.trace.set_cursor(cursor);
-        self.count += budget;
+        let forfeited = core::mem::take(&mut self.context().forfeited);
+        self.is_hurried |= forfeited != 0;
+        self.count += budget - forfeited;
         match exit {
             FAULTED => self.after_fault(),
             BRANCHED | JUMP_MISSED | CALL_MISSED | RETURN_MISSED => self.after_indirect(exit),
@@ -435,7 +449,7 @@ impl Machine {
     }
 
     /// Takes the guest's registers and the count out of the context.
-    #[inline]
+    #[inline(always)]
     fn recover(&mut self, rip: u64, state: State, pending: i8) {
         let (context, counter) = (self.context(), usize::from(state.counter()));
         let mut general = context.raw;
@@ -447,7 +461,7 @@ impl Machine {
         self.count = self.count.wrapping_add(counted).wrapping_add_signed(pending.into());
     }
 
-    #[inline]
+    #[inline(always)]
     fn after_exit(&mut self, index: u32) -> Next {
         let exit = self.cache.exits[index as usize];
         if exit.reason == Reason::CALL {

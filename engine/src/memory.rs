@@ -6,6 +6,7 @@
 
 use alloc::collections::BTreeSet;
 use alloc::vec::Vec;
+use core::cell::Cell;
 use core::ops::Range;
 
 use linux_raw_sys::general as kernel;
@@ -62,6 +63,9 @@ pub enum Denied {
 pub struct Memory {
     layout: Layout,
     areas: RangeMap<u64, Area>,
+    /// The start and end of the areas last found open to reading and writing. A search of `areas`
+    /// costs a tenth of a system call.
+    open: Cell<[(u64, u64); 2]>,
     watched: BTreeSet<u64>,
     /// Ranges that still hold exactly what their tag stands for.
     origins: RangeMap<u64, u64>,
@@ -75,7 +79,8 @@ impl Memory {
     /// lies in the layout's areas, which are refused.
     pub(crate) unsafe fn new(layout: Layout) -> Self {
         let (areas, origins) = (RangeMap::new(), RangeMap::new());
-        Self { layout, areas, watched: BTreeSet::new(), origins, changed: Vec::new() }
+        let open = Cell::default();
+        Self { layout, areas, open, watched: BTreeSet::new(), origins, changed: Vec::new() }
     }
 
     /// Whether `range` is whole pages that a guest could have.
@@ -146,6 +151,7 @@ impl Memory {
         self.note_change(range);
         self.watched.extract_if(range.clone(), |_| true).for_each(drop);
         self.areas.remove(range.clone());
+        self.open.take();
     }
 
     fn note_change(&mut self, range: &Range<u64>) {
@@ -181,6 +187,7 @@ impl Memory {
         // SAFETY: the range is mapped for the guest, and our own accesses to it expect faults.
         unsafe { sys::protect(&range, area.host_protection()) }?;
         self.areas.insert(range, area);
+        self.open.take();
         Ok(())
     }
 
@@ -256,6 +263,14 @@ impl Memory {
     /// Whether the guest could access all of `range` with `right` now.
     #[inline]
     pub fn check(&self, range: &Range<u64>, right: u8) -> Result<(), Denied> {
+        let is_inside = |&(start, end): &(u64, u64)| start <= range.start && range.end <= end;
+        if right != EXECUTE && self.open.get().iter().any(is_inside) {
+            return Ok(());
+        }
+        self.search_and_check(range, right)
+    }
+
+    fn search_and_check(&self, range: &Range<u64>, right: u8) -> Result<(), Denied> {
         let mut next = range.start;
         while next < range.end {
             let (found, area) = self.area(next).ok_or(Denied::Unmapped(next))?;
@@ -263,6 +278,8 @@ impl Memory {
                 return Err(Denied::Forbidden(next));
             } else if area.hidden {
                 return Err(Denied::Hidden(next));
+            } else if right != EXECUTE && area.allows(WRITE) {
+                self.open.set([(found.start, found.end), self.open.get()[0]]);
             }
             next = found.end;
         }

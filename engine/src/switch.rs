@@ -25,6 +25,10 @@ pub(crate) struct Context {
     pub fs_base: u64,
     /// The end of the trace.
     pub cursor: u64,
+    /// The lengths of the cache's tables, and the budget that was taken away: see [`crate::hurry()`].
+    pub sites: usize,
+    pub fragments: usize,
+    pub forfeited: u64,
     pub fault: Fault,
     pub fault_host: u64,
     /// The index of the exit that was taken, or one of the constants below.
@@ -46,15 +50,13 @@ pub(crate) const BRANCHED: u32 = u32::MAX - 4;
 pub(crate) struct Routines {
     context: Host,
     pub leave: Host,
-    /// An `extern "C" fn()` that runs translated code from `entry`.
+    /// Runs translated code from `entry`. See [`Routines::run`].
     pub enter: Host,
     pub jump_missed: Host,
     pub call_missed: Host,
     pub return_missed: Host,
     pub branched: Host,
 }
-
-const CALLEE_SAVED: [u8; 6] = [3, 5, 12, 13, 14, 15];
 
 impl Routines {
     /// Emits them all. `leave` comes first, where the fault handler expects it.
@@ -68,6 +70,32 @@ impl Routines {
         routines.return_missed = routines.emit_exit(out, RETURN_MISSED);
         routines.branched = routines.emit_exit(out, BRANCHED);
         routines
+    }
+
+    /// Runs translated code until it leaves. The way there and back is by jumps: a call would put
+    /// our addresses among the guest's in the CPU's return predictor, and spoil both. For the same
+    /// reason, all between here and the caller's loop is inlined.
+    ///
+    /// # Safety
+    /// The context must be filled in, with an `entry` in the cache.
+    #[inline(always)]
+    pub unsafe fn run(&self) {
+        // SAFETY: `leave` restores `rsp`, clears the direction flag and jumps to the label. All
+        // other registers are saved here or declared lost.
+        unsafe {
+            core::arch::asm!(
+                "push rbx",
+                "push rbp",
+                "lea rcx, [rip + 2f]",
+                "push rcx",
+                "jmp rax",
+                "2: pop rbp",
+                "pop rbx",
+                in("rax") u64::from(self.enter),
+                out("r12") _, out("r13") _, out("r14") _, out("r15") _,
+                clobber_abi("C"),
+            );
+        }
     }
 
     fn field(&self, offset: usize) -> Mem {
@@ -121,7 +149,7 @@ impl Routines {
         start
     }
 
-    /// Saves the guest's state without touching its stack, and returns from `enter`.
+    /// Saves the guest's state without touching its stack, and goes to the address atop the host's.
     fn emit_leave(&self, out: &mut Emitter) {
         (0..16).for_each(|register| out.store(self.raw(register), register));
         out.load(RSP, self.field(offset_of!(Context, host_stack)));
@@ -130,12 +158,11 @@ impl Routines {
         out.store(self.field(offset_of!(Context, flags)), RCX);
         out.push(0xfc); // cld
         self.move_xmm(out, &[0x0f, 0x29]);
-        CALLEE_SAVED.iter().rev().for_each(|&register| out.pop_register(register));
-        out.push(0xc3); // ret
+        out.pop_register(RCX);
+        out.with_register(Size::Default, &[0xff], 4, RCX); // jmp
     }
 
     fn emit_enter(&self, out: &mut Emitter) {
-        CALLEE_SAVED.iter().for_each(|&register| out.push_register(register));
         out.store(self.field(offset_of!(Context, host_stack)), RSP);
         self.move_xmm(out, &[0x0f, 0x28]);
         out.with_memory(Size::Default, &[0xff], 6, self.field(offset_of!(Context, flags))); // push

@@ -210,8 +210,11 @@ impl<'a> Translator<'a> {
     fn emit_copy(&mut self, item: &Item) {
         let bytes = self.bytes_of(&item.instruction);
         if item.displacement_at == 0 {
-            // Padding means nothing at another address.
-            if !matches!(item.instruction.mnemonic(), Mnemonic::Nop | Mnemonic::Endbr64) {
+            // Padding means nothing at another address, and there is no other thread to wait for.
+            if !matches!(
+                item.instruction.mnemonic(),
+                Mnemonic::Nop | Mnemonic::Endbr64 | Mnemonic::Pause
+            ) {
                 self.out().extend(bytes);
             }
             return;

@@ -8,7 +8,7 @@ use alloc::collections::BTreeSet;
 use alloc::vec::Vec;
 use core::ops::Range;
 
-use iced_x86::{Decoder, DecoderError, DecoderOptions, Instruction};
+use iced_x86::{Decoder, DecoderError, DecoderOptions, Instruction, Mnemonic};
 
 use super::State;
 use crate::access::has_fixed_operands;
@@ -59,6 +59,7 @@ pub(crate) struct Segment {
 /// What keeps an instruction out of a fragment.
 pub(crate) struct Barriers<'a> {
     pub breakpoints: &'a BTreeSet<u64>,
+    pub counts_pauses: bool,
     /// Accesses are observed, which translated code can do only for fixed operands.
     pub observes_memory: bool,
     /// The fragment ends here at the latest.
@@ -132,7 +133,8 @@ impl Plan {
         loop {
             let instruction = decoder.decode();
             self.ran_out = decoder.last_error() == DecoderError::NoMoreBytes;
-            let class = classify(&instruction);
+            let is_idle = instruction.mnemonic() == Mnemonic::Pause && !barriers.counts_pauses;
+            let class = if is_idle { Class::Plain } else { classify(&instruction) };
             let is_barred = barriers.breakpoints.contains(&self.end)
                 || uses_gs(&instruction)
                 || barriers.observes_memory && !has_fixed_operands(&instruction);

@@ -3,7 +3,7 @@
 use super::framed::{FIRST_FRAME, FramedFile};
 use crate::event::Event;
 use crate::problem::{Code, Problem};
-use crate::wire;
+use crate::wire::Malformed;
 
 /// Reads a stream from its start, a frame or an event at a time.
 pub struct EventReader {
@@ -57,11 +57,28 @@ impl EventReader {
         if !self.fill()? {
             return Ok(None);
         }
-        let (event, length) = wire::decode(&self.raw[self.used..]).map_err(|error| {
-            let what = format!("holds a garbled event ({error})");
-            self.file.problem(Code::Malformed, self.current, what)
-        })?;
-        self.used += length;
+        let mut event = Event::BLANK;
+        self.used += event.decode(&self.raw[self.used..]).map_err(|error| self.garbled(&error))?;
         Ok(Some(event))
+    }
+
+    /// Shows all the events that are left, faster than one by one.
+    #[inline]
+    pub fn try_for_each(
+        &mut self,
+        mut visit: impl FnMut(&Event) -> Result<(), Problem>,
+    ) -> Result<(), Problem> {
+        while self.fill()? {
+            let mut event = Event::BLANK;
+            while let Some(rest @ [_, ..]) = self.raw.get(self.used..) {
+                self.used += event.decode(rest).map_err(|error| self.garbled(&error))?;
+                visit(&event)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn garbled(&self, error: &Malformed) -> Problem {
+        self.file.problem(Code::Malformed, self.current, format!("holds a garbled event ({error})"))
     }
 }

@@ -53,22 +53,22 @@ impl Scanner<'_> {
         let mut reader = self.pinball.events(summary.owner)?;
         let mut pages = self.pages;
         let mut ordinal = 0u64;
-        while let Some(event) = reader.next_event()? {
-            summary.follow(&event).map_err(|disorder| {
+        reader.try_for_each(|event| {
+            summary.follow(event).map_err(|disorder| {
                 let what = format!("has an event (number {ordinal}) that {disorder}");
                 Problem::new(Code::BadEvents, name, what)
             })?;
             if let Kind::Note { topic, text } = event.kind {
                 self.notes.add(topic, text);
             }
-            if let Some(address) = pages.and_then(|pages| unstored(&event, pages)) {
+            if let Some(address) = pages.and_then(|pages| unstored(event, pages)) {
                 let what = format!("lacks what event {ordinal} of {name} puts at {address:#x}");
                 self.dangling.push(Problem::new(Code::PagesMismatch, FileName::Pages, what));
                 pages = None;
             }
             ordinal += 1;
-        }
-        Ok(())
+            Ok(())
+        })
     }
 }
 

@@ -62,7 +62,7 @@ impl StreamSummary {
     }
 
     /// Takes in the next event, unless it cannot be the next.
-    #[inline]
+    #[inline(always)]
     pub fn follow(&mut self, event: &Event) -> Result<(), Disorder> {
         let runs = event.ran != 0 || event.kind.completes_instruction();
         require(self.current_can_run || !runs, "runs a thread that is not alive")?;
@@ -73,16 +73,18 @@ impl StreamSummary {
         let may_trail = matches!(event.kind, Kind::Note { .. } | Kind::Death(_));
         require(may_trail || !self.ended, "comes after the end")?;
         check_fields(&event.kind)?;
-        self.apply(&event.kind)?;
+        match event.kind {
+            Kind::Syscall(_) => self.current().syscalls += 1,
+            Kind::Write { .. } => {}
+            ref rarer => self.apply(rarer)?,
+        }
         self.tracker.follow(event);
         Ok(())
     }
 
-    #[inline]
     fn apply(&mut self, kind: &Kind) -> Result<(), Disorder> {
         let current = self.tracker.task();
         match *kind {
-            Kind::Syscall(_) => self.current().syscalls += 1,
             Kind::Start(start) => self.open(start)?,
             Kind::Exec { command, .. } => {
                 let kept = &command[..command.len().min(MAX_COMMAND_BYTES + 1)];
@@ -219,7 +221,7 @@ fn check_assignment(assignment: &Assignment) -> Result<(), Disorder> {
 }
 
 /// What must hold of an event wherever it stands.
-#[inline]
+#[inline(always)]
 fn check_fields(kind: &Kind) -> Result<(), Disorder> {
     match *kind {
         Kind::Syscall(call) => require(call.arity <= 6, "has more than six arguments"),

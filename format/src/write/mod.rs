@@ -22,7 +22,6 @@ use crate::event::{Event, ObjectId, Source, Topic};
 use crate::frame::Preamble;
 use crate::manifest::{FORMAT_VERSION, Header, Manifest, Stop};
 use crate::name::FileName;
-use crate::wire;
 
 /// What a manifest needs, beyond the first one, to say why the writer stopped.
 const ROOM_FOR_STOP: usize = 1024;
@@ -167,7 +166,7 @@ impl Writer {
     /// Appends one event to a stream.
     pub fn append(&mut self, stream: u32, event: &Event) -> Result<(), WriteError> {
         self.encoded.clear();
-        wire::encode(event, &mut self.encoded);
+        event.encode(&mut self.encoded);
         self.attempt(|this| this.streams.append(&mut this.sink, stream, &this.encoded))
     }
 

@@ -8,7 +8,6 @@ use crate::limits::{MAX_EVENT_BYTES, MAX_FRAME_BYTES, MAX_PROCESSES};
 use crate::manifest::{Cause, Stop};
 use crate::name::FileName;
 use crate::summary::{Notes, StreamSummary, Summary};
-use crate::wire;
 
 /// A frame is cut once it has this much, which leaves room for the event that crosses the line.
 const FRAME_BYTES: usize = MAX_FRAME_BYTES - MAX_EVENT_BYTES;
@@ -97,7 +96,7 @@ impl StreamsWriter {
         let Some(open) = self.open.get(&stream) else { return Ok(()) };
         let mut epitaph = Vec::new();
         for kind in open.summary.epitaph() {
-            wire::encode(&Event { ran: 0, at_call: false, digest: None, kind }, &mut epitaph);
+            Event { kind, ..Event::BLANK }.encode(&mut epitaph);
         }
         self.append(sink, stream, &epitaph)?;
         self.write_frame(sink, stream)?;
@@ -127,9 +126,10 @@ impl OpenStream {
     fn take_events(&mut self, encoded: &[u8], notes: &mut Notes) -> Result<usize, Stop> {
         let name = FileName::Events(self.summary.owner);
         let refuse = |detail: String| Stop::new(Cause::WriteFailed, name, detail);
-        let mut taken = 0;
+        let (mut event, mut taken) = (Event::BLANK, 0);
         while taken < encoded.len() && self.pending.len() + taken < FRAME_BYTES {
-            let (event, length) = wire::decode::<Event>(&encoded[taken..])
+            let length = event
+                .decode(&encoded[taken..])
                 .map_err(|error| refuse(format!("an event is garbled ({error})")))?;
             if length > MAX_EVENT_BYTES {
                 return Err(refuse(format!("an event has {length} bytes")));

@@ -116,7 +116,7 @@ impl Log {
     }
 
     /// Logs an event at `count`. `output` is the bytes of an output from memory.
-    #[inline]
+    #[inline(always)]
     pub fn event(&mut self, count: u64, registers: &Registers, kind: Kind, output: Option<&[u8]>) {
         let is_checked = kind.is_checked();
         if is_checked {
@@ -139,24 +139,21 @@ impl Log {
             kind,
         };
         self.count = count + u64::from(kind.completes_instruction());
-        self.put(ring::EVENT, |record| wire::encode(&event, record));
+        self.open_record();
+        event.encode(&mut self.record);
+        self.send_record(ring::EVENT);
     }
 
     /// Stores bytes in the page store, and returns their name there.
     pub fn blob(&mut self, bytes: &[u8]) -> ObjectId {
         let id = ObjectId::of(bytes);
-        self.put(ring::BLOB, |record| {
-            record.extend(id.0.to_le_bytes());
-            record.extend_from_slice(bytes);
-        });
+        self.put(ring::BLOB, id, bytes);
         id
     }
 
     /// Has a piece of a file stored.
     pub fn need(&mut self, id: ObjectId, offset: u64) {
-        self.put(ring::NEED, |record| {
-            record.extend(id.0.to_le_bytes().into_iter().chain(offset.to_le_bytes()))
-        });
+        self.put(ring::NEED, id, &offset.to_le_bytes());
     }
 
     /// Hands over a file. If it is `changeable`, returns only when it has been read.
@@ -176,11 +173,20 @@ impl Log {
         }
     }
 
+    fn put(&mut self, kind: u32, id: ObjectId, rest: &[u8]) {
+        self.open_record();
+        self.record.extend(id.0.to_le_bytes());
+        self.record.extend_from_slice(rest);
+        self.send_record(kind);
+    }
+
     #[inline]
-    fn put(&mut self, kind: u32, fill: impl FnOnce(&mut Vec<u8>)) {
+    fn open_record(&mut self) {
         self.record.clear();
-        self.record.extend([0; 4]);
-        fill(&mut self.record);
+        self.record.extend_from_slice(&[0; 4]);
+    }
+
+    fn send_record(&mut self, kind: u32) {
         let word = (self.record.len() as u32 - 4) << 2 | kind;
         self.record[..4].copy_from_slice(&word.to_le_bytes());
         let mut done = 0;

@@ -182,6 +182,7 @@ pub extern "C" fn on_signal(signal: u32, info: &SignalInfo, interrupted: &mut Us
     if fault::intercept(info, interrupted) {
         return;
     }
+    pinball_engine::hurry(interrupted);
     let slot = SYNCHRONOUS.iter().position(|&each| each == signal);
     if slot.is_some() && info.code > 0 && interrupted.rip != pinball_call_done as *const () as u64 {
         panic!("signal {signal} at {:#x}, for the address {:#x}", interrupted.rip, info.fields[0]);

@@ -106,7 +106,7 @@ pub struct Recorder {
 }
 
 impl Recorder {
-    #[inline]
+    #[inline(never)]
     pub fn log(&mut self, kind: Kind) {
         self.log.event(self.machine.count, &self.machine.registers, kind, None);
     }
@@ -118,9 +118,9 @@ impl Recorder {
     }
 
     /// Logs an event that completes the instruction at `rip`, and counts it.
-    #[inline]
+    #[inline(always)]
     pub fn complete(&mut self, kind: Kind) {
-        self.log(kind);
+        self.log.event(self.machine.count, &self.machine.registers, kind, None);
         self.machine.retire();
         self.log.at_call = false;
     }
@@ -128,7 +128,8 @@ impl Recorder {
     #[inline]
     pub fn log_write(&mut self, address: u64, bytes: &[u8]) {
         for (index, data) in bytes.chunks(MAX_EVENT_DATA).enumerate() {
-            self.log(Kind::Write { address: address + (index * MAX_EVENT_DATA) as u64, data });
+            let kind = Kind::Write { address: address + (index * MAX_EVENT_DATA) as u64, data };
+            self.log.event(self.machine.count, &self.machine.registers, kind, None);
         }
     }
 

@@ -1,15 +1,21 @@
 //! How long a thread runs, and which runs next.
 
+use core::ops::Range;
+
 use pinball_engine::Limit;
 use rand_chacha::ChaCha8Rng;
 use rand_chacha::rand_core::{Rng, SeedableRng};
 
-/// Instructions between two looks for signals and waiting threads: a fraction of a millisecond.
-const TICK: u64 = 1 << 20;
-/// The same, while signals are frequent.
-const SHORT_TICK: u64 = 1 << 15;
-/// Ticks stay short for this many instructions after a signal.
-const ALERT: u64 = 1 << 23;
+/// Instructions between two looks at the clock and the waiting threads. Each look splits a fragment,
+/// and one in every million instructions would cost a compiler 4%.
+const SHORTEST_TICK: u64 = 1 << 12;
+const LONGEST_TICK: u64 = 1 << 23;
+/// Ticks grow or shrink until they take this long, by the time stamp counter: 1 to 10 ms.
+const TICK_DURATION: Range<u64> = 1 << 22..1 << 25;
+/// Now and then a signal cannot end the run. Soon after one, the next must not wait this long.
+const TICK_AFTER_SIGNAL: u64 = 1 << 15;
+/// The longest while another thread may come back from a call, and wait for its turn.
+const LONGEST_SHARED_TICK: u64 = 1 << 21;
 /// A system call takes about as long as this many instructions.
 const CALL_COST: u64 = 2000;
 /// A chaotic slice that lets a thread finish what it is doing.
@@ -22,9 +28,13 @@ pub struct Schedule {
     slice_end: u64,
     /// It ends just there, not at the next convenient place.
     ends_exactly: bool,
-    alert_until: u64,
-    /// The count of the next tick.
-    tick_at: u64,
+    /// The length that suits the guest's speed, and the time of the last tick.
+    pace: u64,
+    ticked_at: u64,
+    last_signal: Option<u64>,
+    /// The count at which this tick began, and its length less the cost of the calls since then.
+    last_tick: u64,
+    tick_length: u64,
 }
 
 impl Schedule {
@@ -36,13 +46,16 @@ impl Schedule {
             is_chaotic: chaos.is_some(),
             slice_end: 0,
             ends_exactly: false,
-            alert_until: 0,
-            tick_at: 0,
+            pace: 1 << 18,
+            ticked_at: 0,
+            last_signal: None,
+            last_tick: 0,
+            tick_length: 0,
         }
     }
 
     /// A number whose logarithm is spread evenly over a range.
-    fn draw(&mut self, bits: core::ops::Range<u32>) -> u64 {
+    fn draw(&mut self, bits: Range<u32>) -> u64 {
         let least = 1 << (bits.start + self.dice.next_u32() % (bits.end - bits.start));
         least + self.dice.next_u64() % least
     }
@@ -84,23 +97,37 @@ impl Schedule {
     }
 
     pub fn note_signal(&mut self, count: u64) {
-        self.alert_until = count + ALERT;
-        self.tick_at = self.tick_at.min(count + SHORT_TICK);
+        self.last_signal = Some(count);
+        self.last_tick = self.last_tick.min(count);
+        self.tick_length = self.tick_length.min(count - self.last_tick + TICK_AFTER_SIGNAL);
     }
 
     #[inline]
     pub fn note_call(&mut self) {
-        self.tick_at = self.tick_at.saturating_sub(CALL_COST);
+        self.tick_length = self.tick_length.saturating_sub(CALL_COST);
     }
 
-    pub fn start_tick(&mut self, count: u64) {
-        self.tick_at = count + if count < self.alert_until { SHORT_TICK } else { TICK };
+    /// Ends a tick at the time `now`, and starts the next.
+    pub fn tick(&mut self, count: u64, now: u64) {
+        let pace = match now.wrapping_sub(core::mem::replace(&mut self.ticked_at, now)) {
+            took if took < TICK_DURATION.start => self.pace * 2,
+            took => self.pace / (took / TICK_DURATION.end + 1).min(16),
+        };
+        self.pace = pace.clamp(SHORTEST_TICK, LONGEST_TICK);
+        self.start_tick(count);
+    }
+
+    fn start_tick(&mut self, count: u64) {
+        let calm = self.last_signal.map_or(u64::MAX, |last| count.saturating_sub(last) / 32);
+        (self.last_tick, self.tick_length) = (count, self.pace.min(calm.max(TICK_AFTER_SIGNAL)));
     }
 
     #[inline]
     pub fn limit(&self, is_alone: bool) -> Limit {
-        match (is_alone || self.slice_end > self.tick_at, self.ends_exactly) {
-            (true, _) => Limit::About(self.tick_at),
+        let longest = if is_alone { LONGEST_TICK } else { LONGEST_SHARED_TICK };
+        let tick_at = self.last_tick + self.tick_length.min(longest);
+        match (is_alone || self.slice_end > tick_at, self.ends_exactly) {
+            (true, _) => Limit::About(tick_at),
             (false, true) => Limit::Exactly(self.slice_end),
             (false, false) => Limit::About(self.slice_end),
         }

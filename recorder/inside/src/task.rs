@@ -118,7 +118,7 @@ impl Task {
         }
         let recorder = &mut *self.recorder;
         recorder.look_for_changed_files();
-        recorder.schedule.start_tick(recorder.machine.count);
+        recorder.schedule.tick(recorder.machine.count, now);
         if recorder.schedule.is_over(recorder.machine.count, TURN.is_wanted_urgently()) {
             self.give_way();
         }

@@ -11,7 +11,6 @@ use pinball_engine::vector::VectorState;
 use pinball_engine::{Limit, Machine, Stop};
 use pinball_format::digest::Chain;
 use pinball_format::event::{self, Event, Kind, Outcome, Standard, Syscall, Task};
-use pinball_format::wire;
 use pinball_protocol::{Difference, Goal, Moment, Observation, Reason, Reply};
 
 use crate::channel::Channel;
@@ -69,7 +68,8 @@ pub fn diverged(subject: &str, expected: impl ToString, actual: impl ToString) -
 }
 
 impl Replay {
-    pub fn new(machine: Machine, channel: Channel) -> Self {
+    pub fn new(mut machine: Machine, channel: Channel) -> Self {
+        machine.reports_spinning = false;
         Self {
             machine,
             channel,
@@ -110,7 +110,7 @@ impl Replay {
     }
 
     /// Runs some of the next event's instructions, or applies it.
-    #[inline]
+    #[inline(always)]
     fn advance(&mut self, frame: &mut Vec<u8>, goal: &Goal) -> Step {
         let stop_at = goal.count.filter(|&(process, _)| process == self.task.process);
         let mut stop_at = stop_at.map_or(u64::MAX, |(_, count)| count);
@@ -128,7 +128,9 @@ impl Replay {
                 return Err(Reason::OutOfEvents);
             }
         }
-        let (event, length) = wire::decode::<Event>(&frame[self.offset..])
+        let mut event = Event::BLANK;
+        let length = event
+            .decode(&frame[self.offset..])
             .map_err(|error| diverged("the next event", "a well-formed one", error))?;
         let (task, count) = (self.task, self.machine.count);
         if self.ran < event.ran {
@@ -205,6 +207,7 @@ impl Replay {
     }
 
     /// Runs towards `event`, but not past the count `stop_at`.
+    #[inline(always)]
     fn execute(&mut self, event: &Event, stop_at: u64) -> Step {
         let start = self.machine.count;
         let due = start.saturating_add(event.ran - self.ran);

@@ -7,7 +7,6 @@ use pinball_engine::fault::copy_or_fault;
 use pinball_engine::layout::{PAGE, page_of};
 use pinball_engine::memory::{Denied, READ, WRITE};
 use pinball_engine::sys::{self, Errno};
-use pinball_format::event::{Kind, MAX_EVENT_DATA};
 
 use crate::calls::{Outcome, Reply};
 use crate::kernel::{self, Plain};
@@ -123,15 +122,13 @@ impl Recorder {
     /// Logs memory that the kernel has written in place.
     #[inline]
     pub fn log_memory(&mut self, range: Range<u64>) {
-        if self.machine.memory.check(&range, READ).is_err() {
+        if range.is_empty() || self.machine.memory.check(&range, READ).is_err() {
             return;
         }
-        for address in range.clone().step_by(MAX_EVENT_DATA) {
-            let length = MAX_EVENT_DATA.min((range.end - address) as usize);
-            // SAFETY: the range is readable, the kernel has just had it, and no guest code is running.
-            let data = unsafe { core::slice::from_raw_parts(address as *const u8, length) };
-            self.log(Kind::Write { address, data });
-        }
+        let length = (range.end - range.start) as usize;
+        // SAFETY: the range is readable, the kernel has just had it, and no guest code is running.
+        let bytes = unsafe { core::slice::from_raw_parts(range.start as *const u8, length) };
+        self.log_write(range.start, bytes);
     }
 
     /// Where the kernel finds what the guest has at the start of `range`, which it is about to read.

@@ -1,6 +1,8 @@
 //! The encoding of events and of messages between our processes: bincode with variable-length,
 //! little-endian integers.
 
+mod frequent;
+
 use alloc::vec::Vec;
 
 use bincode::config::{self, Config};
