@@ -1,7 +1,7 @@
 //! The caller's end of the channel to a sandbox.
 
 use std::io::{self, BufReader, IoSlice, Read};
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -52,6 +52,12 @@ impl Sender {
             }
         }
         Ok(())
+    }
+}
+
+impl AsFd for Receiver {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.stream.get_ref().as_fd()
     }
 }
 

@@ -7,6 +7,7 @@ mod channel;
 mod clock;
 mod error;
 mod filter;
+mod gate;
 pub mod gdb;
 mod output;
 mod point;

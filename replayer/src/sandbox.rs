@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::signal::{Signal, kill, killpg};
@@ -16,16 +16,20 @@ use nix::unistd::{Pid, getpgid};
 use pinball_protocol::{Reply, Request};
 
 use crate::channel::{self, Receiver, Sender};
+use crate::gate::{self, Gate};
 use crate::{Error, Recording, filter};
 
 /// A started sandbox and all its copies, even those that we were not told of.
-struct Group(Pid);
+struct Group {
+    leader: Pid,
+    gate: Mutex<Option<Gate>>,
+}
 
 impl Drop for Group {
     fn drop(&mut self) {
         // The leader has not been waited for, so the number is still this group's.
-        let _ = killpg(self.0, Signal::SIGKILL);
-        while waitpid(Pid::from_raw(-self.0.as_raw()), None).is_ok() {}
+        let _ = killpg(self.leader, Signal::SIGKILL);
+        while waitpid(Pid::from_raw(-self.leader.as_raw()), None).is_ok() {}
     }
 }
 
@@ -61,6 +65,7 @@ impl Sandbox {
             .process_group(0);
         let enter = move || {
             setrlimit(Resource::RLIMIT_CORE, 0, 0)?;
+            gate::install(libc::STDIN_FILENO);
             let arguments = [c"pinball-replayer".as_ptr(), std::ptr::null()];
             // SAFETY: the strings and both lists are terminated. Marking descriptors closes none yet.
             unsafe {
@@ -88,7 +93,7 @@ impl Sandbox {
         };
         // SAFETY: `enter` makes only system calls.
         let pid = Pid::from_raw(unsafe { command.pre_exec(enter) }.spawn()?.id() as i32);
-        let group = Arc::new(Group(pid));
+        let group = Arc::new(Group { leader: pid, gate: Mutex::new(Gate::receive(&ours)) });
         let (sender, receiver) = channel::open(ours)?;
         Ok(Self { sender, receiver, pid, group })
     }
@@ -96,8 +101,10 @@ impl Sandbox {
     /// A copy of the sandbox as it is now.
     pub fn fork(&mut self) -> Result<Self, Error> {
         let (ours, theirs) = UnixStream::pair().map_err(Error::sandbox)?;
+        let gate = self.group.gate.lock().unwrap_or_else(PoisonError::into_inner);
         self.sender.send(&Request::Fork, Some(theirs.as_fd()))?;
-        drop(theirs);
+        gate.iter().for_each(|gate| gate.permit_one(self.receiver.as_fd()));
+        drop((gate, theirs));
         self.receiver.receive()?;
         let (sender, mut receiver) = channel::open(ours).map_err(Error::sandbox)?;
         let Reply::Forked(pid) = receiver.receive()? else {
@@ -107,7 +114,7 @@ impl Sandbox {
         let peek = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
         if pid.as_raw() <= 0
             || waitid(Id::Pid(pid), peek).is_err()
-            || getpgid(Some(pid)) != Ok(self.group.0)
+            || getpgid(Some(pid)) != Ok(self.group.leader)
         {
             return Err(Error::sandbox("its copy gave another process's id"));
         }
@@ -123,7 +130,7 @@ impl Drop for Sandbox {
     fn drop(&mut self) {
         // It is our child and has not been waited for, so the id is still its own.
         let _ = kill(self.pid, Signal::SIGKILL);
-        if self.pid != self.group.0 {
+        if self.pid != self.group.leader {
             let _ = waitpid(self.pid, None);
         }
     }
