@@ -4,6 +4,9 @@ use std::io::{BufRead, BufReader};
 use std::process::{Child, Stdio};
 use std::time::Duration;
 
+use nix::sys::signal::{SIGKILL, kill};
+use nix::unistd::Pid;
+
 use crate::support::{PINBALL, Scratch};
 
 const NOISY: &str = r#"#include "guest.h"
@@ -69,11 +72,7 @@ fn a_guest_killed_at_any_moment_leaves_a_complete_pinball() {
     for round in 0..12u64 {
         let (mut supervisor, pid, output) = start_endless(&scratch);
         std::thread::sleep(Duration::from_micros(round * 7919 % 5000));
-        nix::sys::signal::kill(
-            nix::unistd::Pid::from_raw(pid.parse().unwrap()),
-            nix::sys::signal::SIGKILL,
-        )
-        .unwrap();
+        kill(Pid::from_raw(pid.parse().unwrap()), SIGKILL).unwrap();
         let recorded = format!("{pid}\n{}", std::io::read_to_string(output).unwrap());
         assert_eq!(supervisor.wait().unwrap().code(), Some(137));
         assert_eq!(
@@ -113,4 +112,83 @@ fn a_guest_outlives_its_supervisor_and_the_log_so_far_replays() {
     assert!(scratch.path("ended").exists());
     scratch.pinball(&["verify", "run"]).assert_exit(1);
     assert_partial_is_a_prefix_of(&scratch, &recorded);
+}
+
+/// Says its id, and then keeps making threads, children, files' mappings and output.
+const RESTLESS: &str = r#"#include "guest.h"
+    THREAD(draw) { return (void *)random64(); }
+    int main(void) {
+        SAY("%d", getpid());
+        for (int turn = 0; turn < 50 || access("stop", F_OK); turn++) {
+            pthread_t thread;
+            void *drawn;
+            CHECK(pthread_create(&thread, NULL, draw, NULL) == 0 && pthread_join(thread, &drawn) == 0);
+            if (checked_fork() == 0) return turn % 2 ? execlp("true", "true", NULL) : 0;
+            int status;
+            CHECK(wait(&status) > 0 && status == 0);
+            SAY("%p", drawn);
+        }
+        create_file("ended", 0);
+    }"#;
+
+/// The processes of a session that have not ended.
+fn members_of(session: u32) -> Vec<String> {
+    let entries = std::fs::read_dir("/proc").unwrap();
+    let stats = entries.filter_map(|it| std::fs::read_to_string(it.ok()?.path().join("stat")).ok());
+    let is_member = |stat: &String| {
+        let fields: Vec<_> = stat.rsplit(')').next().unwrap().split_whitespace().collect();
+        fields[0] != "Z" && fields[3] == session.to_string()
+    };
+    stats.filter(is_member).collect()
+}
+
+#[test]
+fn after_a_kill_at_any_moment_nothing_is_left_but_a_usable_log() {
+    let scratch = Scratch::new();
+    let guest = scratch.compile("restless", "-O1", RESTLESS);
+    let mut seed = 20_261_225u64;
+    for round in 0..12 {
+        seed = seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        let (delay, kills_both) = ((seed >> 40) % (1000 << (round % 10)), round % 2 == 0);
+        let events = scratch.path("run/0.events");
+        scratch.shell("rm -f stop ended").assert_exit(0);
+        let mut supervisor = scratch
+            .command("setsid")
+            .args([PINBALL, "record", "--force", "-o", "run", "--", &guest])
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let mut output = BufReader::new(supervisor.stdout.take().unwrap());
+        let mut recorded = String::new();
+        output.read_line(&mut recorded).unwrap();
+        let reader = std::thread::spawn(|| std::io::read_to_string(output).unwrap());
+        // The first rounds strike before anything is on the disk.
+        while round > 3 && events.metadata().map_or(0, |it| it.len()) < 1000 {
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        std::thread::sleep(Duration::from_micros(delay));
+        supervisor.kill().unwrap();
+        if kills_both {
+            kill(Pid::from_raw(recorded.trim().parse().unwrap()), SIGKILL).unwrap();
+        }
+        supervisor.wait().unwrap();
+        std::fs::write(scratch.path("stop"), "").unwrap();
+        recorded += &reader.join().unwrap();
+        assert_eq!(scratch.path("ended").exists(), !kills_both, "round {round}");
+
+        // Rings and images are anonymous files, which go with the last process.
+        let is_empty = |_| {
+            std::thread::sleep(Duration::from_millis(10));
+            members_of(supervisor.id()).is_empty()
+        };
+        assert!((0..6000).any(is_empty), "{:?}", members_of(supervisor.id()));
+        scratch.pinball(&["verify", "run"]).assert_exit(1);
+        if round > 3 {
+            let replayed = scratch.pinball(&["replay", "run", "--partial"]).assert_exit(0).stdout();
+            assert!(recorded.starts_with(&replayed), "round {round}: {replayed:.200}");
+            let cut = ["slice", "run", "--start", "1000", "--length", "1000", "-o", "cut"];
+            scratch.pinball(&cut).assert_exit(0);
+            scratch.shell("$PINBALL verify cut --replay && rm -r cut").assert_exit(0);
+        }
+    }
 }
