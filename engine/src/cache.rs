@@ -4,7 +4,7 @@ use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
 use core::ops::Range;
 
-use linux_raw_sys::general::{MADV_DONTNEED, MADV_HUGEPAGE};
+use linux_raw_sys::general::{MADV_DONTNEED, MADV_HUGEPAGE, MADV_POPULATE_WRITE};
 
 use crate::emit::{Emitter, Host, JMP};
 use crate::layout::{Layout, PAGE, high, low, page_of};
@@ -181,6 +181,8 @@ impl Cache {
             sys::protect(&part(low::CODE.start..low::STUBS.end), 7)?;
             // Only a large program gets past the first part, and then gains from large pages.
             let _ = sys::advise(&part(low::CODE.start * 2..low::CODE.end), MADV_HUGEPAGE);
+            let tables = part(low::JUMP_TABLE.start..low::CALL_TABLE.end);
+            let _ = sys::advise(&tables, MADV_POPULATE_WRITE);
             Self {
                 layout,
                 routines: Routines::default(),
@@ -362,7 +364,11 @@ impl Cache {
     pub fn publish(&mut self, entry: u32) {
         let entry = self.entries[entry as usize];
         let older = core::mem::replace(self.table_slot(&entry).0, entry.host.into());
-        self.code.retarget(entry.host + Host::from(entry.check_end), older as Host);
+        // A needless write would copy a page of adopted code.
+        let end = entry.host + Host::from(entry.check_end);
+        if self.code.target(end) != older as Host {
+            self.code.retarget(end, older as Host);
+        }
     }
 
     /// Closes every way into the translations of `range`.

@@ -113,7 +113,40 @@ pub(crate) fn named_registers(instruction: &Instruction) -> u16 {
         Enter | Leave => 1 << 5,
         _ => 0,
     };
-    named.into_iter().filter_map(general_number).fold(implied, |bits, number| bits | 1 << number)
+    named.into_iter().fold(implied, |bits, register| bits | GENERAL_BITS[register as usize])
+}
+
+/// For each register, the bit of the general one that it is a part of. The branches of
+/// [`general_number`] cannot be predicted.
+static GENERAL_BITS: [u16; 256] = {
+    let (mut bits, mut at) = ([0; 256], Register::AL as usize);
+    while at <= Register::R15 as usize {
+        // In order: four low bytes, four high bytes and twelve low bytes, then sixteen of each size.
+        bits[at] = 1
+            << match at - Register::AL as usize {
+                low @ ..4 => low,
+                others => (others - 4) % 16,
+            };
+        at += 1;
+    }
+    bits
+};
+
+/// Whether it is sure not to fault. False for many that cannot, but true for most that run.
+#[inline]
+pub(crate) fn is_harmless(instruction: &Instruction) -> bool {
+    use Mnemonic::*;
+    match instruction.mnemonic() {
+        Lea | Nop | Endbr64 => true,
+        // A move to or from a segment or control register can fault.
+        Mov | Movzx | Movsxd | Add | Sub | Cmp | Test | And | Or | Xor | Shl | Shr | Sar => {
+            let source = instruction.op1_register();
+            instruction.op0_register().is_gpr()
+                && instruction.op1_kind() != OpKind::Memory
+                && (source == Register::None || source.is_gpr())
+        }
+        _ => false,
+    }
 }
 
 /// The number of the 64-bit register that `register` is a part of.
@@ -148,4 +181,17 @@ pub(crate) fn is_vendor_specific(mnemonic: Mnemonic) -> bool {
             | Fyl2x
             | Fyl2xp1
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_table_of_registers_agrees_with_the_decoders() {
+        for register in Register::values() {
+            let expected = general_number(register).map_or(0, |number| 1 << number);
+            assert_eq!(GENERAL_BITS[register as usize], expected, "{register:?}");
+        }
+    }
 }

@@ -71,6 +71,12 @@ impl Emitter {
         self[offset..offset + bytes.len()].copy_from_slice(bytes);
     }
 
+    /// Where the branch that ends at `end` goes.
+    pub fn target(&self, end: Host) -> Host {
+        let branch = &self[..(end - self.address() as Host) as usize];
+        end.wrapping_add(branch.last_chunk().map_or(0, |&bytes| Host::from_le_bytes(bytes)))
+    }
+
     /// Points the branch that ends at `end` to `target`.
     pub fn retarget(&mut self, end: Host, target: Host) {
         self.patch(end - 4, &target.wrapping_sub(end).to_le_bytes());

@@ -20,7 +20,7 @@ use iced_x86::{Instruction, Mnemonic, Register};
 pub(crate) use self::plan::{Barriers, MAX_OVERSHOOT, Plan};
 use self::plan::{Item, Segment};
 use crate::cache::{Cache, Entry, Reason, Site, Way};
-use crate::classify::{Class, general_number};
+use crate::classify::{Class, general_number, is_harmless};
 use crate::emit::{Emitter, Host, JMP, R10, R11, RBX, RDI, RSI, Reg};
 use crate::layout::{Layout, page_of};
 use crate::observe::Observer;
@@ -97,6 +97,8 @@ pub(crate) struct Translator<'a> {
     state: State,
     /// Instructions completed, minus those in the counter.
     pending: i8,
+    /// The state and the detour of the last site. Each change gets one: see [`crate::hurry()`].
+    marked: Option<u8>,
     loose: Vec<Loose>,
 }
 
@@ -129,6 +131,7 @@ impl<'a> Translator<'a> {
             has_fast_loop,
             state,
             pending: 0,
+            marked: None,
             loose,
         }
     }
@@ -180,7 +183,9 @@ impl<'a> Translator<'a> {
             if let Some(block) = &mut observed {
                 self.observe(block, index);
             }
-            self.mark(item, Detour::None);
+            if self.marked != Some(self.state.0) || !is_harmless(&item.instruction) {
+                self.mark(item, Detour::None);
+            }
             match item.class {
                 Class::Plain => self.emit_copy(item),
                 _ => self.emit_transfer(item),
@@ -193,13 +198,15 @@ impl<'a> Translator<'a> {
     }
 
     /// Records what is true from here on, for a fault in `item`.
+    #[inline]
     fn mark(&mut self, item: &Item, detour: Detour) {
         let detour = Detour::ALL.iter().position(|&each| each == detour).unwrap_or(0) as u8;
+        let state_and_detour = *self.marked.insert(detour << 5 | self.state.0);
         self.cache.sites.push(Site {
             host: self.cache.code.here(),
             offset: (item.instruction.ip() - self.plan.pc) as u16,
             pending: self.pending,
-            state_and_detour: detour << 5 | self.state.0,
+            state_and_detour,
         });
     }
 

@@ -44,7 +44,7 @@ impl Recorder {
             return;
         };
         let known = slot.load(Relaxed) & 0xffff_ffff;
-        if code_bytes <= known + known / 32 {
+        if code_bytes <= known + known / 16 {
             return;
         }
         let snapshot = self.machine.snapshot();
