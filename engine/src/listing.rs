@@ -23,7 +23,10 @@ impl Machine {
         self.flush();
         let (start, first_site) = (self.cache.code.len(), self.cache.sites.len());
         let host = self.cache.code.here().into();
-        self.entry(Way::USUAL).ok()?;
+        self.target.marks_all = true;
+        let entry = self.entry(Way::USUAL);
+        self.target.marks_all = false;
+        entry.ok()?;
         let (pc, sites) = (self.plan.pc, self.cache.sites[first_site..].iter());
         let sites = sites.map(|site| (site.host.into(), pc + u64::from(site.offset))).collect();
         Some(Listing {

@@ -133,6 +133,7 @@ impl Machine {
                 layout,
                 has_bmi2: cpu::host_has_bmi2(),
                 has_fast_loop: cpu::vendor() == "AuthenticAMD",
+                marks_all: false,
             },
             breakpoints: BTreeSet::new(),
             pauses: 0,

@@ -147,7 +147,7 @@ impl Recording {
         let kept = self.translations.lock().unwrap_or_else(PoisonError::into_inner);
         let known = kept.get(program).map_or(0, |it| it.code_bytes);
         self.pinball.manifest().processes.len() > 2
-            && code_bytes > known + known / 32
+            && code_bytes > known + known / 16
             && kept.values().map(|it| it.size).sum::<u64>() < MOST_TRANSLATIONS
     }
 

@@ -94,6 +94,7 @@ pub(crate) struct Translator<'a> {
     layout: Layout,
     has_bmi2: bool,
     has_fast_loop: bool,
+    marks_all: bool,
     state: State,
     /// Instructions completed, minus those in the counter.
     pending: i8,
@@ -109,6 +110,8 @@ pub(crate) struct Target {
     pub has_bmi2: bool,
     /// `loop` is one operation, as on AMD. On Intel it is several.
     pub has_fast_loop: bool,
+    /// Every instruction gets a site, for a listing.
+    pub marks_all: bool,
 }
 
 impl<'a> Translator<'a> {
@@ -117,7 +120,7 @@ impl<'a> Translator<'a> {
         observer: &'a mut Observer,
         plan: &'a Plan,
         code: &'a [u8],
-        Target { layout, has_bmi2, has_fast_loop }: Target,
+        Target { layout, has_bmi2, has_fast_loop, marks_all }: Target,
     ) -> Self {
         let state = plan.way.state().unwrap_or(State::USUAL);
         let loose = Vec::with_capacity(plan.segments.len() + 1);
@@ -129,6 +132,7 @@ impl<'a> Translator<'a> {
             layout,
             has_bmi2,
             has_fast_loop,
+            marks_all,
             state,
             pending: 0,
             marked: None,
@@ -183,7 +187,10 @@ impl<'a> Translator<'a> {
             if let Some(block) = &mut observed {
                 self.observe(block, index);
             }
-            if self.marked != Some(self.state.0) || !is_harmless(&item.instruction) {
+            if self.marks_all
+                || self.marked != Some(self.state.0)
+                || !is_harmless(&item.instruction)
+            {
                 self.mark(item, Detour::None);
             }
             match item.class {

@@ -14,7 +14,10 @@ use super::store::Kept;
 use super::{Output, SliceError};
 use crate::{Error, Mapping, Session};
 
+const RSP: usize = 4;
 const RIP: usize = 16;
+/// Enough of a stack for the innermost frames of a backtrace.
+const STACK_TOP: u64 = PAGE;
 const LONGEST_INSTRUCTION: u64 = 15;
 /// In `/proc/PID/pagemap`: the page is in memory, or in swap.
 const IN_USE: u64 = 3 << 62;
@@ -29,7 +32,7 @@ pub fn write(
     let recording = Arc::clone(session.recording());
     let (mappings, pages) = (session.mappings()?, recording.pinball().pages()?);
     let wanted = match touched {
-        Some(touched) => with_next_instructions(session, touched)?,
+        Some(touched) => with_surroundings(session, touched)?,
         None => pages_in_use(session.sandbox_id(), &mappings),
     };
     let object = ObjectId::of(format!("{} region", recording.pinball().manifest().id).as_bytes());
@@ -50,10 +53,13 @@ pub fn write(
 }
 
 /// An event completes a system call without a fetch, but traces and debuggers show its bytes.
-fn with_next_instructions(session: &mut Session, touched: &[Span]) -> Result<RangeSet<u64>, Error> {
-    let next = session.threads()?.into_iter().map(|thread| {
-        let rip = thread.registers.0[RIP];
-        rip / PAGE * PAGE..rip.saturating_add(LONGEST_INSTRUCTION + PAGE - 1) / PAGE * PAGE
+/// They also show a function's caller, whether or not the region returns to it.
+fn with_surroundings(session: &mut Session, touched: &[Span]) -> Result<RangeSet<u64>, Error> {
+    let next = session.threads()?.into_iter().flat_map(|thread| {
+        [(RIP, LONGEST_INSTRUCTION), (RSP, STACK_TOP)].map(|(register, length)| {
+            let start = thread.registers.0[register];
+            start / PAGE * PAGE..start.saturating_add(length + PAGE - 1) / PAGE * PAGE
+        })
     });
     Ok(touched.iter().map(|span| span.range()).chain(next).filter(|it| !it.is_empty()).collect())
 }
