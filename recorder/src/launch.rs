@@ -99,6 +99,7 @@ pub fn handoff(
             level: options.level as u8,
             chaos: options.chaos,
             whole_files: options.whole_files,
+            logged: options.logged,
             destinations,
         },
         path: Vec::new(),

@@ -23,6 +23,7 @@ use nix::unistd::Pid;
 use pinball_engine::cpu;
 pub use pinball_engine::cpu::Level;
 use pinball_format::{Cpu, Exit, Header, Manifest, Region, WriteError, WriteOptions, Writer};
+pub use pinball_link::Logged;
 
 use self::attach::Visit;
 pub use self::error::Error;
@@ -41,6 +42,8 @@ pub struct Options {
     pub chaos: Option<u64>,
     /// Stores large programs and libraries whole, not only the parts that are used.
     pub whole_files: bool,
+    /// How much of the run is logged.
+    pub logged: Logged,
     /// The calling process stands in for the program, as `pinball record` does: it passes on the
     /// signals that it is sent, and stops when the program is stopped from a terminal.
     pub stands_in: bool,

@@ -161,6 +161,31 @@ fn record_keeps_only_a_range() {
 }
 
 #[test]
+fn a_range_from_a_count_needs_no_room_for_the_rest_of_the_run() {
+    let (scratch, total) = busy();
+    let (start, length) = (total / 2, total / 8);
+    pinball(&scratch, &format!("record -o part --start {start} --length {length} -- ./busy"))
+        .assert_exit(3);
+    let part = info(&scratch, "part");
+    assert_eq!(
+        (&part["region"]["start"], &part["region"]["length"]),
+        (&start.into(), &length.into())
+    );
+    pinball(&scratch, "verify --replay part").assert_exit(0);
+    pinball(&scratch, "record -o no --start 9G -- ./busy")
+        .assert_exit(125)
+        .assert_says("its log ends at count");
+
+    // The limit on the size of files is far below the random bytes that it and its child read.
+    let reads = "import os\nos.system('head -c 50M /dev/urandom >/dev/null')\n\
+        for _ in range(50): os.urandom(1 << 20)\nsum(range(10**7))\nfor _ in range(50): os.urandom(1 << 20)";
+    fs::write(scratch.path("reads.py"), reads).unwrap();
+    let record = "ulimit -f 30000; exec $PINBALL record -o late --start 300M --length 1M -- /usr/bin/python3 reads.py";
+    scratch.shell(record).assert_exit(0);
+    pinball(&scratch, "verify --replay late").assert_exit(0);
+}
+
+#[test]
 fn block_vectors_have_exact_slices_that_add_up() {
     let (scratch, total) = busy();
     let sums = |options: &str| -> Vec<u64> {

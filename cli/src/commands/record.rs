@@ -11,7 +11,7 @@ use pinball_format::event::Topic;
 use pinball_format::text::escape;
 use pinball_format::units::{parse_size, show_count};
 use pinball_format::{Compression, Exit, Manifest, WriteError, WriteOptions};
-use pinball_recorder::{Error, Level, Notice, Options, Recorded};
+use pinball_recorder::{Error, Level, Logged, Notice, Options, Recorded};
 use pinball_replayer::slice::{self, scratch_beside};
 use pinball_replayer::{Point, Recording};
 
@@ -99,6 +99,7 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
         level: args.cpu,
         chaos: args.chaos,
         whole_files: args.whole_files,
+        logged: logged(&args),
         stands_in: true,
     };
     if let Some(pid) = args.attach {
@@ -125,7 +126,21 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
     Ok(recorded.exit.status().into())
 }
 
-/// Records all of the run beside `dir`, and cuts the range from that.
+/// Only a replay can find a symbol's count.
+fn logged(args: &Args) -> Logged {
+    let from = |start: u64| Logged::Range {
+        start,
+        end: start.saturating_add(args.length.unwrap_or(u64::MAX)),
+    };
+    match args.start {
+        None if args.length.is_none() => Logged::All,
+        None => from(0),
+        Some(Point::Count(start)) => from(start),
+        Some(_) => Logged::Range { start: 0, end: u64::MAX },
+    }
+}
+
+/// Records a little more than the range beside `dir`, and cuts the range from that.
 fn record_range(args: &Args, dir: &Path, options: &Options) -> Result<ExitCode, Failure> {
     let failed = |why: &dyn std::fmt::Display| Failure::new(RECORDING_FAILED, why);
     if dir.exists() && !args.force {
@@ -133,8 +148,18 @@ fn record_range(args: &Args, dir: &Path, options: &Options) -> Result<ExitCode, 
     }
     let scratch = scratch_beside(dir).map_err(|error| failed(&error))?;
     let whole = scratch.path().join(dir.file_name().unwrap_or("whole".as_ref()));
-    let Recorded { path, exit, .. } =
+    let Recorded { path, exit, manifest, .. } =
         pinball_recorder::record(&args.command, &whole, options, &|notice| hear(&notice, true))?;
+    let ran =
+        manifest.ok().filter(|it| it.complete).and_then(|it| Some(it.process(0)?.instructions));
+    if let (Some(ran), &Some(Point::Count(start))) = (ran, &args.start)
+        && ran <= start
+    {
+        let ran = show_count(ran);
+        return Err(failed(&format!(
+            "the program {exit}, but there is no region: its log ends at count {ran}; start before that"
+        )));
+    }
     // The recorder has filled in any `%p`.
     let dir = path.file_name().map_or(dir.into(), |name| dir.with_file_name(name));
     let range =

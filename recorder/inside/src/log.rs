@@ -45,6 +45,8 @@ pub struct Log {
     pub count: u64,
     /// The current task stands at an instruction that only an event can complete.
     pub at_call: bool,
+    /// Files are still handed over, but no event or page is.
+    pub is_muted: bool,
 }
 
 impl Log {
@@ -60,6 +62,7 @@ impl Log {
             since_digest: 0,
             count: 0,
             at_call: false,
+            is_muted: false,
         }
     }
 
@@ -118,6 +121,9 @@ impl Log {
     /// Logs an event at `count`. `output` is the bytes of an output from memory.
     #[inline(always)]
     pub fn event(&mut self, count: u64, registers: &Registers, kind: Kind, output: Option<&[u8]>) {
+        if self.is_muted {
+            return;
+        }
         let is_checked = kind.is_checked();
         if is_checked {
             self.chain.add_registers(&registers.general, registers.rip);
@@ -147,7 +153,9 @@ impl Log {
     /// Stores bytes in the page store, and returns their name there.
     pub fn blob(&mut self, bytes: &[u8]) -> ObjectId {
         let id = ObjectId::of(bytes);
-        self.put(ring::BLOB, id, bytes);
+        if !self.is_muted {
+            self.put(ring::BLOB, id, bytes);
+        }
         id
     }
 

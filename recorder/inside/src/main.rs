@@ -28,6 +28,7 @@ mod table;
 mod task;
 mod turn;
 mod visit;
+mod window;
 
 use alloc::format;
 use core::sync::atomic::Ordering::Relaxed;

@@ -24,6 +24,7 @@ use crate::schedule::Schedule;
 use crate::sharing::Sharing;
 use crate::space::Space;
 use crate::visit::Visit;
+use crate::window::Window;
 
 /// A value that several threads point to, and that only the one whose turn it is may touch.
 pub struct Shared<T>(NonNull<T>);
@@ -103,6 +104,7 @@ pub struct Recorder {
     pub noted: BTreeSet<String>,
     /// `None` if we started the program.
     pub visit: Option<Visit>,
+    pub window: Window,
 }
 
 impl Recorder {

@@ -8,7 +8,6 @@ use linux_raw_sys::general as k;
 use pinball_engine::fault::Action;
 use pinball_engine::registers::{RAX, RSP, Registers};
 use pinball_engine::sys::{self, Errno, Sysno};
-use pinball_format::digest::Chain;
 use pinball_format::event::{self, Ending, Kind, Topic};
 
 use crate::calls::{Call, Outcome, Reply};
@@ -209,6 +208,7 @@ impl Task {
         let registers = event::Registers(child.saved.0.to_words());
         self.recorder.log(Kind::Birth { task: child.id, tid, count: 0, registers });
         self.recorder.tasks += 1;
+        self.recorder.remember(child.id, tid, 0, &child.saved.0);
     }
 
     fn spawn_thread(&mut self, request: Request, pidfd: &mut u32) -> sys::Result {
@@ -279,8 +279,7 @@ impl Task {
             );
         }
         self.begin_turn();
-        self.recorder.log(Kind::Death(id));
-        self.recorder.tasks -= 1;
+        self.recorder.log_death(id);
         mailbox.occupied.store(0, Release);
         // SAFETY: the child has gone, and we are current again.
         unsafe { process.free() };
@@ -336,20 +335,12 @@ impl Task {
         let recorder = &mut *self.recorder;
         (recorder.current.0, recorder.tasks, recorder.sharing) = (self.id, 1, Sharing::default());
         recorder.schedule = Schedule::new(recorder.settings.chaos, number);
-        (recorder.machine.count, recorder.log.count, recorder.log.chain, recorder.log.at_call) =
-            (0, 0, Chain::default(), false);
+        recorder.machine.count = 0;
         let lifted = Lifted::new();
         recorder.log.open(number);
         drop(lifted);
-        let components = recorder.machine.components;
-        recorder.log(Kind::Start(event::Start {
-            task: self.id,
-            tid: self.tid,
-            count: 0,
-            forked: true,
-            chain: 0,
-            components,
-        }));
+        recorder.choose_window(number);
+        recorder.log_start(self.id, self.tid, true);
         recorder.machine.registers = request.child_registers(recorder.machine.registers);
         recorder.log_registers();
         recorder.settle_after_fork();
@@ -359,6 +350,7 @@ impl Task {
 
     /// Logs the end of the process. The caller must then really end it.
     pub fn end_process(&mut self, ending: Ending) {
+        self.log_early_end();
         self.recorder.log(Kind::End(ending));
         if !self.process.borrows_memory {
             self.recorder.log.close();
@@ -428,11 +420,10 @@ pub fn exit(task: &mut Task, call: &Call) -> Reply {
         kernel::wake(task.recorder.for_kernel(task.clear_tid..task.clear_tid + 4));
     }
     task.log_call(call, event::Outcome::Exited);
-    task.recorder.log(Kind::Death(task.id));
-    task.recorder.tasks -= 1;
+    task.recorder.log_death(task.id);
     task.process.live_threads -= 1;
     task.mailbox.tid.store(0, Relaxed);
-    task.end_turn();
+    TURN.pass(task.recorder.schedule.pick());
     loop {
         let _ = kernel::plain(Sysno::exit, [status.into()]);
     }

@@ -14,7 +14,7 @@ use pinball_engine::layout::{Layout, USER_END, page_of};
 use pinball_engine::sys::{self, Sysno};
 use pinball_engine::vector::VectorState;
 use pinball_format::digest::Chain;
-use pinball_format::event::{self, Kind, MAX_EVENT_DATA, Outcome, Syscall};
+use pinball_format::event::{Kind, MAX_EVENT_DATA, Outcome, Syscall};
 use pinball_link::places::{ALIASES, CONTROL, RING, STACKS};
 use pinball_link::{Control, Handoff, Message, Refusal};
 use pinball_runtime::socket;
@@ -36,6 +36,7 @@ use crate::signals::{self, IGNORE};
 use crate::space::Space;
 use crate::task::Task;
 use crate::turn::TURN;
+use crate::window::Window;
 
 /// Around the kernel's stack and the vDSO, which stay where they are.
 const KERNELS_MARGIN: u64 = 1 << 20;
@@ -185,6 +186,7 @@ pub unsafe fn create_task(
             tasks: 1,
             noted: BTreeSet::new(),
             visit: None,
+            window: Window::UNBOUNDED,
         });
         if handoff.task.process == 0 {
             STAMPS.store(page.start as *mut Control, Relaxed);
@@ -224,17 +226,10 @@ fn take_over_signals(task: &mut Task, handoff: &Handoff) {
 fn log_start(task: &mut Task, handoff: &Handoff, launch: &Launch, host: &Start) {
     let (recorder, chain) = (&mut *task.recorder, handoff.resumed.and_then(|it| it.chain));
     recorder.log.open(handoff.task.process);
+    recorder.choose_window(handoff.task.process);
     (recorder.log.count, recorder.log.chain) = (handoff.count, Chain(chain.unwrap_or(0)));
     if chain.is_none() {
-        let components = recorder.machine.components;
-        recorder.log(Kind::Start(event::Start {
-            task: task.id,
-            tid: task.tid,
-            count: handoff.count,
-            forked: false,
-            chain: 0,
-            components,
-        }));
+        recorder.log_start(task.id, task.tid, false);
     }
     let (path, mut command) = (kernel::path_of(launch.program.fd.0), terminated(launch.arguments));
     command.truncate(MAX_EVENT_DATA);

@@ -81,9 +81,12 @@ impl Task {
                     self.depart();
                 }
             }
+            if self.recorder.machine.count >= self.recorder.window.edge {
+                self.cross_edge();
+            }
             let recorder = &mut *self.recorder;
             let limit = recorder.schedule.limit(recorder.tasks == 1);
-            let mut stop = recorder.machine.run(limit);
+            let mut stop = recorder.machine.run(recorder.window.cap(limit, self.id.process));
             if let Stop::Hidden(address) = stop {
                 stop = self.pass_hidden(address);
             }
@@ -151,6 +154,7 @@ impl Task {
     pub fn end_turn(&mut self) {
         let recorder = &mut *self.recorder;
         self.saved = (recorder.machine.registers, *recorder.machine.xmm());
+        recorder.remember(self.id, self.tid, recorder.machine.count, &self.saved.0);
         TURN.pass(recorder.schedule.pick());
     }
 

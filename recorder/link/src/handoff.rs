@@ -35,6 +35,23 @@ impl Descriptors {
     pub const NONE: Self = Self { socket: -1, control: -1, image: -1, program: -1, lifeline: -1 };
 }
 
+/// How much of a run is logged.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Logged {
+    /// Every process.
+    #[default]
+    All,
+    /// The first process only, and of that little more than these counts.
+    Range {
+        /// The first.
+        start: u64,
+        /// The last.
+        end: u64,
+    },
+    /// Nothing, or nothing more.
+    Nothing,
+}
+
 /// What holds for a whole recording.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Settings {
@@ -44,6 +61,8 @@ pub struct Settings {
     pub chaos: Option<u64>,
     /// Programs and libraries are stored whole, however large.
     pub whole_files: bool,
+    /// What is still to be logged.
+    pub logged: Logged,
     /// The files of stdout and stderr, unless they are such as `/dev/null`, which anyone may open
     /// for reasons of their own.
     pub destinations: [Option<Identity>; 2],

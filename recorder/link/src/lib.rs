@@ -9,6 +9,7 @@ extern crate alloc;
 
 mod attachment;
 mod handoff;
+pub mod pagemap;
 pub mod places;
 pub mod ring;
 
@@ -18,7 +19,9 @@ use pinball_format::event::ObjectId;
 use serde::{Deserialize, Serialize};
 
 pub use self::attachment::{Attachment, Contents, Region, Restart, Rseq, Stubs, Thread};
-pub use self::handoff::{Descriptors, EMULATED_LIMITS, Handoff, Identity, Resumed, Settings};
+pub use self::handoff::{
+    Descriptors, EMULATED_LIMITS, Handoff, Identity, Logged, Resumed, Settings,
+};
 
 /// Programs and libraries are stored, and noted as used, in pieces of this size.
 pub const PIECE: u64 = 128 << 10;

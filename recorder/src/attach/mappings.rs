@@ -9,16 +9,14 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::PathBuf;
 use std::time::UNIX_EPOCH;
 
-use pinball_engine::layout::{Layout, PAGE, USER_END};
+use pinball_engine::layout::{Layout, USER_END};
 use pinball_engine::memory::{EXECUTE, READ, WRITE};
+use pinball_link::pagemap::written_pages;
 use pinball_link::{Contents, RECENT_SECONDS, Region};
 
 use super::obstacle::Obstacle;
 use super::process::Process;
 
-/// Bits of an entry of `pagemap`: in memory or in swap; a file's page; a guard with no contents.
-const IN_USE: u64 = 3 << 62;
-const NOT_WRITTEN: u64 = 1 << 61 | 1 << 58;
 /// The room that the heap is left, if there is that much.
 const HEAP_ROOM: u64 = 1 << 30;
 
@@ -177,7 +175,8 @@ impl Mappings {
                 Contents::Anonymous | Contents::Stack | Contents::Program
             );
             if is_logged && listed.has_written_pages {
-                region.written = written_pages(&pagemap, &region.range)?;
+                region.written =
+                    written_pages(&region.range, |buffer, at| pagemap.read_exact_at(buffer, at))?;
             }
             Ok(listed.region)
         };
@@ -207,22 +206,4 @@ fn is_elf(path: PathBuf) -> bool {
 
 fn is_settled(status: &Metadata) -> bool {
     UNIX_EPOCH.elapsed().is_ok_and(|now| now.as_secs() as i64 - status.ctime() > RECENT_SECONDS)
-}
-
-fn written_pages(pagemap: &File, range: &Range<u64>) -> Result<Vec<Range<u64>>, Obstacle> {
-    const AT_ONCE: u64 = 1 << 14;
-    let (mut written, end) = (Vec::<Range<u64>>::new(), range.end / PAGE);
-    let mut entries = vec![[0; 8]; AT_ONCE.min(end - range.start / PAGE) as usize];
-    for first in (range.start / PAGE..end).step_by(AT_ONCE as usize) {
-        let entries = &mut entries[..AT_ONCE.min(end - first) as usize];
-        pagemap.read_exact_at(entries.as_flattened_mut(), 8 * first)?;
-        for (page, entry) in (first..).zip(entries.iter().copied().map(u64::from_ne_bytes)) {
-            match written.last_mut() {
-                _ if entry & IN_USE == 0 || entry & NOT_WRITTEN != 0 => {}
-                Some(run) if run.end == page * PAGE => run.end += PAGE,
-                _ => written.push(page * PAGE..(page + 1) * PAGE),
-            }
-        }
-    }
-    Ok(written)
 }

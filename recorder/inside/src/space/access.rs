@@ -7,10 +7,13 @@ use pinball_engine::fault::copy_or_fault;
 use pinball_engine::layout::{PAGE, page_of};
 use pinball_engine::memory::{Denied, READ, WRITE};
 use pinball_engine::sys::{self, Errno};
+use pinball_format::event::{Kind, Source};
 
 use crate::calls::{Outcome, Reply};
 use crate::kernel::{self, Plain};
 use crate::recorder::Recorder;
+
+const LOGGED_AT_ONCE: u64 = 256 << 10;
 
 impl Recorder {
     /// Reveals what it can of `range`, and returns how far the guest has `right` to it, and whether
@@ -129,6 +132,22 @@ impl Recorder {
         // SAFETY: the range is readable, the kernel has just had it, and no guest code is running.
         let bytes = unsafe { core::slice::from_raw_parts(range.start as *const u8, length) };
         self.log_write(range.start, bytes);
+    }
+
+    /// Logs whole pages as they are, whatever their rights.
+    pub fn log_pages(&mut self, range: Range<u64>, are_zeros_known: bool) {
+        let mut buffer = alloc::vec![0; (range.end - range.start).min(LOGGED_AT_ONCE) as usize];
+        for start in range.clone().step_by(LOGGED_AT_ONCE as usize) {
+            let part = start..range.end.min(start + LOGGED_AT_ONCE);
+            let bytes = &mut buffer[..(part.end - start) as usize];
+            if self.log.is_on()
+                && self.machine.memory.peek(start, bytes).is_ok()
+                && !(are_zeros_known && bytes.iter().all(|&byte| byte == 0))
+            {
+                let source = Source { object: self.log.blob(bytes), offset: 0 };
+                self.log(Kind::Load { range: part.into(), source });
+            }
+        }
     }
 
     /// Where the kernel finds what the guest has at the start of `range`, which it is about to read.

@@ -148,9 +148,7 @@ impl Task {
         let (_lifted, task, tid) = (Lifted::new(), self.id, self.tid);
         let recorder = &mut *self.recorder;
         recorder.log.open(0);
-        let components = recorder.machine.components;
-        let start = event::Start { task, tid, count: 0, forked: false, chain: 0, components };
-        recorder.log(Kind::Start(start));
+        recorder.log_start(task, tid, false);
         recorder.adopt_memory(&attachment.regions, || receive(&channel));
     }
 

@@ -7,7 +7,7 @@ use linux_raw_sys::general as k;
 use pinball_engine::layout::{PAGE, USER_END};
 use pinball_engine::memory::{Area, EXECUTE, READ};
 use pinball_engine::sys::{self, Sysno};
-use pinball_format::event::{Kind, Source, Topic};
+use pinball_format::event::Topic;
 use pinball_link::{Contents, Region};
 
 use crate::kernel::{self, Fd};
@@ -18,7 +18,6 @@ use crate::space::{Backing, Mapping, OnFork};
 const STACK_GAP: u64 = 1 << 20;
 /// It leaves a stack at least this much room, so that the limit can be raised.
 const LEAST_STACK_ROOM: u64 = 128 << 20;
-const LOGGED_AT_ONCE: u64 = 256 << 10;
 const JUMP: u8 = 0xe9;
 
 fn describe(region: &Region) -> Mapping {
@@ -89,21 +88,6 @@ impl Recorder {
     fn adopt_in_place(&mut self, range: Range<u64>, protection: u8, mapping: Mapping) {
         self.machine.memory.adopt(range.clone(), Area { protection, hidden: false });
         self.note_mapping(range, protection, mapping);
-    }
-
-    fn log_pages(&mut self, range: Range<u64>, are_zeros_known: bool) {
-        let mut buffer = alloc::vec![0; (range.end - range.start).min(LOGGED_AT_ONCE) as usize];
-        for start in range.clone().step_by(LOGGED_AT_ONCE as usize) {
-            let part = start..range.end.min(start + LOGGED_AT_ONCE);
-            let bytes = &mut buffer[..(part.end - start) as usize];
-            if self.log.is_on()
-                && self.machine.memory.peek(start, bytes).is_ok()
-                && !(are_zeros_known && bytes.iter().all(|&byte| byte == 0))
-            {
-                let source = Source { object: self.log.blob(bytes), offset: 0 };
-                self.log(Kind::Load { range: part.into(), source });
-            }
-        }
     }
 
     /// In the log, each function starts with a jump to its stub. We stop there and make that jump.
