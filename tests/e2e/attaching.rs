@@ -298,6 +298,22 @@ fn a_sleep_keeps_its_deadline_and_a_signal_still_ends_it() {
 }
 
 #[test]
+fn a_thread_that_slept_through_a_visit_can_be_unwound() {
+    let scratch = Scratch::new();
+    let source = "#include <pthread.h>\n#include <unistd.h>\nvoid ends(int *status) { _exit(*status); }\n\
+        void *sleeps(void *given) { int status __attribute__((cleanup(ends))) = 6; \
+        write(1, \"ready\", 5); sleep(600); status = 1; return 0; }\n\
+        int main(void) { pthread_t thread; pthread_create(&thread, 0, sleeps, 0); \
+        read(0, &(char){0}, 1); pthread_cancel(thread); return pthread_join(thread, 0); }";
+    let process =
+        Running::start(&scratch, &[&scratch.compile("sleeps", "-fexceptions -pthread", source)]);
+    eventually("it sleeps", || process.shell("cat task/*/syscall").contains("\n230 "));
+    process.attach("0.05").assert_exit(0);
+    process.attach("0.05").assert_exit(0);
+    process.assert_ends_with(6);
+}
+
+#[test]
 fn what_cannot_be_attached_to_is_refused_by_name_and_left_alone() {
     let scratch = Scratch::new();
     for (statements, named) in [

@@ -30,15 +30,27 @@ pub struct Attachment {
 /// The code that has been put into the padding of the vDSO.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Stubs {
-    /// The vDSO up to the stubs. Its code reads memory that the kernel changes.
+    /// The part of the vDSO that cannot be recorded. Its code reads memory that the kernel changes.
     pub vdso: Range<u64>,
-    /// A thread's way out: a last system call of ours, then, unless `ebx` is 0, one of the guest's
-    /// from seven words on the stack, then a return through the signal frame that follows them.
+    /// A thread's way out: a last system call of ours, and then what [`Leaving`] in `ebx` says.
     pub exit: u64,
-    /// The instruction of that call of the guest's.
+    /// The `syscall` instruction of [`Leaving::Waiting`].
     pub wait: u64,
     /// Each function of the vDSO, and the stub that does its work by a system call.
     pub detours: Vec<(u64, u64)>,
+}
+
+/// How a thread gets back to the guest's code, from the context of a signal frame.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Leaving {
+    /// By `rt_sigreturn`. The context is on top of the stack; in the other cases, seven words are.
+    Returning,
+    /// The same, after the guest's call, whose number and arguments are those words. So its timeout
+    /// can be shorter than the guest's registers say.
+    Waiting,
+    /// By `iretq`, whose frame starts at the context's `rsp`. So the kernel keeps the deadline that
+    /// `restart_syscall` needs.
+    Restarting,
 }
 
 /// One of the kernel's mappings.

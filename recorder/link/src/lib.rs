@@ -18,7 +18,7 @@ use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use pinball_format::event::ObjectId;
 use serde::{Deserialize, Serialize};
 
-pub use self::attachment::{Attachment, Contents, Region, Restart, Rseq, Stubs, Thread};
+pub use self::attachment::{Attachment, Contents, Leaving, Region, Restart, Rseq, Stubs, Thread};
 pub use self::handoff::{
     Descriptors, EMULATED_LIMITS, Handoff, Identity, Logged, Resumed, Settings,
 };

@@ -10,17 +10,17 @@ use std::os::unix::fs::FileExt;
 use object::read::elf::{ElfFile64, FileHeader};
 use object::{LittleEndian as LE, Object, ObjectSymbol};
 use pinball_engine::fault::UserContext;
-use pinball_link::Stubs;
+use pinball_link::{Leaving, Stubs, VISITED_COMPONENTS};
 
 use super::obstacle::Obstacle;
 
-const ROOM: usize = 144;
+const ROOM: usize = 200;
 /// Where the stubs for functions start, 8 bytes apart, and their names.
-const FUNCTIONS_AT: usize = 80;
+const FUNCTIONS_AT: usize = 128;
 const FUNCTIONS: [&str; 6] =
     ["clock_gettime", "gettimeofday", "time", "getcpu", "clock_getres", "getrandom"];
 /// Where the guest's own call is.
-const WAIT_AT: usize = 48;
+const WAIT_AT: usize = 104;
 
 // See `Stubs::exit`. The return through the frame is spelt as unwinders expect it. `getrandom`
 // answers the question for its state's size as a kernel without that function would.
@@ -30,15 +30,24 @@ global_asm!(
     ".hidden pinball_stubs",
     "pinball_stubs:",
     "    syscall",
-    "    test ebx, ebx",
-    "    jz 2f",
+    "    cmp ebx, {returning}",
+    "    je 2f",
     "    mov eax, {set_mask}",
     "    mov edi, {how}",
     "    lea rsi, [rsp + 56 + {mask}]",
     "    xor edx, edx",
     "    mov r10d, 8",
     "    syscall",
-    "    pop rax; pop rdi; pop rsi; pop rdx; pop r10; pop r8; pop r9",
+    "    cmp ebx, {waiting}",
+    "    je 4f",
+    "    mov rcx, [rsp + 56 + {vectors}]",
+    "    mov eax, {components}",
+    "    xrstor64 [rcx]",
+    "    add rsp, 56 + {general}",
+    "    pop r8; pop r9; pop r10; pop r11; pop r12; pop r13; pop r14; pop r15",
+    "    pop rdi; pop rsi; pop rbp; pop rbx; pop rdx; pop rax; pop rcx",
+    "    iretq",
+    "4:  pop rax; pop rdi; pop rsi; pop rdx; pop r10; pop r8; pop r9",
     ".org pinball_stubs + {wait_at}, 0x90",
     "    syscall",
     "    mov [rsp + {rax}], rax",
@@ -55,6 +64,11 @@ global_asm!(
     "3:  mov rax, -{absent}; ret",
     ".org pinball_stubs + {room}, 0xcc",
     ".popsection",
+    returning = const Leaving::Returning as u32,
+    waiting = const Leaving::Waiting as u32,
+    vectors = const offset_of!(UserContext, vectors),
+    general = const offset_of!(UserContext, general),
+    components = const VISITED_COMPONENTS,
     set_mask = const libc::SYS_rt_sigprocmask,
     how = const libc::SIG_SETMASK,
     mask = const offset_of!(UserContext, mask),
@@ -87,7 +101,7 @@ impl Vdso {
     pub fn read(memory: &File, range: Range<u64>) -> Result<Self, Obstacle> {
         let mut bytes = vec![0; (range.end - range.start) as usize];
         memory.read_exact_at(&mut bytes, range.start)?;
-        Self::parse(&bytes, range.start).ok_or(Obstacle::Lacks("a vDSO with 144 bytes to spare"))
+        Self::parse(&bytes, range.start).ok_or(Obstacle::Lacks("a vDSO with 200 bytes to spare"))
     }
 
     fn parse(bytes: &[u8], start: u64) -> Option<Self> {
@@ -106,7 +120,7 @@ impl Vdso {
         let (wait, detours) = (exit + WAIT_AT as u64, detours.collect());
         let text = file.section_by_name(".text").map(|it| object::ObjectSection::address(&it))?;
         let found = bytes.get(text as usize..)?.windows(2).position(|pair| pair == [0x0f, 0x05])?;
-        let stubs = Stubs { vdso: start..exit, exit, wait, detours };
+        let stubs = Stubs { vdso: start..wait, exit, wait, detours };
         Some(Self { stubs, syscall: start + text + found as u64 })
     }
 

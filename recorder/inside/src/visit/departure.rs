@@ -17,7 +17,7 @@ use pinball_engine::layout::{HIGH_SIZE, PAGE};
 use pinball_engine::registers::{RAX, RSP};
 use pinball_engine::sys::{self, Errno, Sysno};
 use pinball_format::event::Ending;
-use pinball_link::Stubs;
+use pinball_link::{Leaving, Stubs};
 
 use super::waits::{self, Suspended};
 use super::{recall, rseq};
@@ -42,10 +42,26 @@ struct Way {
     stub: u64,
     /// The address of its frame's context.
     frame: u64,
-    /// The stub makes the guest's call, and the frame takes its result.
-    waits: bool,
+    leaving: Leaving,
     /// The signals that end the call that it stands before.
     interrupting: u64,
+}
+
+impl Way {
+    /// Makes the last changes to the frame, and returns how the stub is to use it.
+    fn finish(&self, context: &mut UserContext) -> Leaving {
+        if waits::is_pending(self.interrupting) {
+            context.rip += if self.leaving == Leaving::Waiting { 0 } else { 2 };
+            context.general[UserContext::RAX] = sys::join(Err(Errno::EINTR)) as u64;
+            return Leaving::Returning;
+        } else if self.leaving == Leaving::Restarting {
+            let UserContext { general: [.., rsp], rip, rflags, segments, .. } = *context;
+            let [.., first] = &mut context.general;
+            (*first, context.rip, context.rflags, context.segments, context.error) =
+                (rip, segments & 0xffff, rflags, rsp, segments >> 48);
+        }
+        self.leaving
+    }
 }
 
 impl Task {
@@ -100,23 +116,13 @@ impl Task {
         self.recorder.stacks.occupied().filter(move |other| !core::ptr::eq(*other, own))
     }
 
-    /// The call that the stub must make in the guest's stead, since a return through a frame loses a
-    /// deadline that the kernel has kept, and the guest's registers must not show a shorter timeout.
-    fn remaining_wait(&mut self, time_at: u64) -> Option<([u64; 7], [u64; 2])> {
+    fn stands_at_restart(&self) -> bool {
         let machine = &self.recorder.machine;
-        let (number, mut arguments) =
-            (machine.registers.general[RAX], machine.registers.syscall_arguments());
-        let is_restart = number == Sysno::restart_syscall as u64
-            && machine
-                .decode()
-                .map_or(self.suspended.is_some(), |it| it.mnemonic() == Mnemonic::Syscall);
-        let time = match self.suspended {
-            Some(Suspended { deadline: Some(it), .. }) => it.shorten(&mut arguments, time_at),
-            _ if is_restart => [0; 2],
-            _ => return None,
-        };
-        let [a, b, c, d, e, f] = arguments;
-        Some(([number, a, b, c, d, e, f], time))
+        // Code that has not run since we came can still be hidden.
+        let is_call = machine
+            .decode()
+            .map_or(self.suspended.is_some(), |it| it.mnemonic() == Mnemonic::Syscall);
+        is_call && machine.registers.general[RAX] == Sysno::restart_syscall as u64
     }
 
     fn prepare_way(&mut self) -> Way {
@@ -124,11 +130,10 @@ impl Task {
             self.recorder.visit.as_ref().expect("only a visit ends").stubs;
         let registers = *self.registers();
         let rsp = registers.general[RSP];
-        // A thread that has not come back from the stub since an earlier visit has its frame.
-        let waits = registers.rip == wait && self.write_call(rsp);
         let interrupting = waits::interrupting(self);
-        if waits {
-            return Way { stub, frame: rsp, waits, interrupting };
+        // A thread that has not come back from the stub since an earlier visit has its frame.
+        if registers.rip == wait && self.write_call(rsp) {
+            return Way { stub, frame: rsp, leaving: Leaving::Waiting, interrupting };
         }
         let tops = [self.top_of_handlers_stack(rsp), Some(rsp.wrapping_sub(RED_ZONE))];
         let frame = tops.into_iter().flatten().find_map(|top| self.write_frame(top).ok());
@@ -139,13 +144,17 @@ impl Task {
             let mapped = self.recorder.map_zeros(start..start + 4 * PAGE, protection, 0, b"");
             mapped.and_then(|()| self.write_frame(start + 4 * PAGE)).expect("there is no memory")
         });
-        let waits = self.write_call(frame);
-        if waits {
+        let leaving = if self.write_call(frame) {
             let _ = self
                 .recorder
                 .put(frame + offset_of!(UserContext, rip) as u64, &(registers.rip + 2));
-        }
-        Way { stub, frame, waits, interrupting }
+            Leaving::Waiting
+        } else if self.stands_at_restart() {
+            Leaving::Restarting
+        } else {
+            Leaving::Returning
+        };
+        Way { stub, frame, leaving, interrupting }
     }
 
     /// A program whose handlers all run on an alternate stack may have no room on its own.
@@ -170,11 +179,19 @@ impl Task {
 
     /// Returns whether there is a call for the stub to make.
     fn write_call(&mut self, frame: u64) -> bool {
-        let time_at = frame + offset_of!(UserContext, reserved) as u64;
-        self.remaining_wait(time_at).is_some_and(|(call, time)| {
-            let recorder = &mut *self.recorder;
-            recorder.put(time_at, &time).and(recorder.put(frame - CALL_SIZE, &call)).is_ok()
-        })
+        let Some(Suspended { deadline: Some(deadline), .. }) = self.suspended else { return false };
+        let (recorder, time_at) =
+            (&mut *self.recorder, frame + offset_of!(UserContext, reserved) as u64);
+        let (number, mut arguments) = (
+            recorder.machine.registers.general[RAX],
+            recorder.machine.registers.syscall_arguments(),
+        );
+        let time = deadline.shorten(&mut arguments, time_at);
+        let [a, b, c, d, e, f] = arguments;
+        recorder
+            .put(time_at, &time)
+            .and(recorder.put(frame - CALL_SIZE, &[number, a, b, c, d, e, f]))
+            .is_ok()
     }
 
     fn restore_process(&mut self) {
@@ -204,7 +221,6 @@ impl Task {
         self.held.iter().for_each(|info| signals::queue(self.tid, info));
         let [start, flags, size] = self.alternate_stack;
         let stack = [start, if size == 0 { k::SS_DISABLE.into() } else { flags }, size];
-        let is_interrupted = waits::is_pending(way.interrupting);
         // SAFETY: the log has ended, and all of this is the guest's own state. The frame was written
         // by `prepare_way`. The stub uses no memory of ours.
         unsafe {
@@ -214,15 +230,10 @@ impl Task {
             let _ = sys::call(Sysno::arch_prctl, [ARCH_SET_FS, self.saved.0.fs_base]);
             let _ = sys::call(Sysno::arch_prctl, [ARCH_SET_GS, self.saved.0.gs_base]);
             self.rseq.into_iter().for_each(|rseq| rseq::give_to_kernel(rseq));
-            if is_interrupted {
-                let context = &mut *(way.frame as *mut UserContext);
-                context.rip += if way.waits { 0 } else { 2 };
-                context.general[UserContext::RAX] = sys::join(Err(Errno::EINTR)) as u64;
-            }
-            let waits = way.waits && !is_interrupted;
+            let leaving = way.finish(&mut *(way.frame as *mut UserContext));
             asm!("mov rsp, r12", "mov rbx, r13", "jmp r14",
-                in("r12") way.frame - if waits { CALL_SIZE } else { 0 },
-                in("r13") u64::from(waits), in("r14") way.stub, in("rax") number as u64,
+                in("r12") way.frame - if leaving == Leaving::Returning { 0 } else { CALL_SIZE },
+                in("r13") leaving as u64, in("r14") way.stub, in("rax") number as u64,
                 in("rdi") arguments[0], in("rsi") arguments[1], in("rdx") arguments[2],
                 in("r10") arguments[3], in("r8") arguments[4], in("r9") arguments[5],
                 options(noreturn))
