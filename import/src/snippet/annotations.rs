@@ -147,7 +147,8 @@ fn check_range(start: u64, size: u64, lowest: u64) -> Result<Range<u64>, String>
         let page = start / PAGE * PAGE;
         Err(format!("{start} ({start:#x}) is not a multiple of {PAGE}; use {page} ({page:#x})"))
     } else if start < lowest {
-        Err(format!("{}; use 1048576 or above, or lower that sysctl", too_low(start, lowest)))
+        let safe = lowest.checked_next_multiple_of(PAGE).unwrap_or(lowest).max(1 << 20);
+        Err(format!("{}; use {safe} or above, or lower that sysctl", too_low(start, lowest)))
     } else if end > USER_END {
         Err(format!("{start} ({start:#x}) is past a program's addresses; stay below {USER_END}"))
     } else {
