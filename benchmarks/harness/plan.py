@@ -15,6 +15,7 @@ class Study:
     group: str
     workload: Workload
     tools: list[Tool]
+    rounds: int | None = None  # if not the usual number for its method
 
     @property
     def is_pinned(self) -> bool:
@@ -38,11 +39,12 @@ def class_studies(
                 chosen += tools.valgrind("exp-bbv", "--bb-out-file={out}")
         if chosen:
             chosen.insert(0, tools.record(pinball))
-        if workload.kind == "cpu" and {"pinpoints", "check"} & set(sections):
-            chosen.append(tools.pinpoints(pinball))
         if chosen:
             group = "jit" if workload.jit else workload.kind
             yield Study(group, workload, [tools.control(), *chosen])
+        # It works on several cores, so its time is the wall's.
+        if workload.kind == "cpu" and {"pinpoints", "check"} & set(sections):
+            yield Study("pinpoints", workload, [tools.pinpoints(pinball)], rounds=1)
 
 
 def section_studies(
@@ -71,8 +73,9 @@ def section_studies(
         profile = tools.reader(pinball, "profile", "--view", "hotspots", "--json")
         plain = ["--compress-strings=no", "--compress-pos=no", "--separate-recs=1", "--skip-plt=no"]
         callgrind = valgrind("callgrind", *plain, "--callgrind-out-file={out}")
-        perl = replace(named["perl"], name="perl 150 kB", text_bytes=150_000)
-        for workload in (weather("weather 30 steps", 30), perl):
+        perl = replace(named["perl"], name="perl 600 kB", text_bytes=600_000)
+        bzip2 = replace(named["bzip2"], name="bzip2 2 MB", text_bytes=2_000_000)
+        for workload in (weather("weather 60 steps", 60), perl, bzip2):
             yield Study("profile", workload, [record, profile, *callgrind])
     if "verify" in sections:
         for workload in (dd("dd 200,000 blocks", 200_000), named["python-start"]):

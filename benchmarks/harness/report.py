@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 
 from . import targets
-from .results import CLASSES, Results, Row, geometric_mean
+from .results import RELATIVE, Results, Row, geometric_mean
 
 LEGEND = """Figures are times native, with the range over rounds in brackets. `control` is native
 against native. `>` marks a peer that was stopped at the cap. Memory is the peak resident size of
@@ -22,8 +22,8 @@ def cell(row: Row | None) -> str:
         return ""
     if row.error or row.ratio is None:
         return "failed"
-    value = row.ratio if row.group in CLASSES else statistics.median(row.seconds)
-    samples, digits = (row.ratios, 2) if row.group in CLASSES else (row.seconds, 3)
+    value = row.ratio if row.group in RELATIVE else statistics.median(row.seconds)
+    samples, digits = (row.ratios, 2) if row.group in RELATIVE else (row.seconds, 3)
     spread = f" ({min(samples):.{digits}f}-{max(samples):.{digits}f})" if samples[1:] else ""
     return f"{'>' * row.lower_bound}{value:.{digits}f}{spread}"
 
@@ -42,11 +42,11 @@ def group_table(results: Results, group: str) -> str:
         peaks = [megabytes(found[tool].peak_bytes) if tool in found else "" for tool in watched]
         size = megabytes(found["record"].pinball_bytes) if "record" in found else ""
         lines.append([workload, *(cell(found.get(tool)) for tool in tools), size, *peaks])
-    if group in CLASSES:
+    if group in RELATIVE:
         means = [str(geometric_mean(results.select(group, tool)) or "") for tool in tools]
         lines.append(["**geometric mean**", *means, *[""] * (1 + len(watched))])
     header = ["workload", *tools, "pinball MB", *(f"{tool} memory" for tool in watched)]
-    unit = "times native" if group in CLASSES else "seconds"
+    unit = "times native" if group in RELATIVE else "seconds"
     return table(f"{group}: {rows[0].method}, {unit}", header, lines)
 
 
@@ -54,7 +54,7 @@ def detail_tables(results: Results) -> Iterator[str]:
     keys = ["whole", "regions", "error", "random_error"]
     errors = [
         [row.workload, name, *("" if figure.get(k) is None else f"{figure[k]:.4g}" for k in keys)]
-        for row in results.select("cpu", "pinpoints")
+        for row in results.select("pinpoints", "pinpoints")
         for name, figure in row.details.items()
     ]
     yield table("Regions beside the whole run", ["workload", "figure", *keys], errors)

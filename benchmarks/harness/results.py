@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 CLASSES = ["cpu", "syscalls", "threads", "jit", "processes", "startup"]
+# The groups whose figures are times native. Those of the others are seconds.
+RELATIVE = [*CLASSES, "pinpoints"]
 
 
 @dataclass

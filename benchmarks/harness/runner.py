@@ -63,7 +63,8 @@ class Runner:
                 elif study.group == "startup":
                     measure.interleaved(trial, STARTUP_ROUNDS, max(self.peer_rounds, 3))
                 else:
-                    measure.interleaved(trial, self.rounds or WALL_ROUNDS, self.peer_rounds)
+                    rounds = self.rounds or study.rounds or WALL_ROUNDS
+                    measure.interleaved(trial, rounds, self.peer_rounds)
             except Failure as failure:
                 for row in rows.values():
                     row.error = str(failure)

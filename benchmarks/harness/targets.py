@@ -10,7 +10,8 @@ Line = list[str]  # what, target, measured, verdict
 
 # Geometric means, in times native.
 MEANS = {
-    "cpu": {"record": 1.3, "replay": 1.3, "bbv": 1.6, "pinpoints": 6.0},
+    "cpu": {"record": 1.3, "replay": 1.3, "bbv": 1.6},
+    "pinpoints": {"pinpoints": 6.0},
     "syscalls": {"record": 1.5, "replay": 1.0},
     "threads": {"record": 1.4, "replay": 1.4},
     "jit": {"record": 3.0, "replay": 3.0},
@@ -37,7 +38,7 @@ def slowdowns(results: Results) -> Iterator[Line]:
             ceiling = CEILINGS.get(group) if tool in ("record", "replay") else None
             wanted = f"{target}" + (f" (at worst {ceiling})" if ceiling else "")
             met = mean is not None and mean.value <= target
-            what = f"{tool}, {group}, mean of {len(rows)}"
+            what = f"{tool}, {'cpu' if group == tool else group}, mean of {len(rows)}"
             yield [what, wanted, str(mean or ""), verdict(met, rows)]
     for tool in ("record", "replay"):
         if rows := results.select("cpu", tool):
@@ -113,7 +114,7 @@ def scaling(results: Results) -> Iterator[Line]:
 
 
 def region_error(results: Results) -> Iterator[Line]:
-    rows = results.select("cpu", "pinpoints")
+    rows = results.select("pinpoints", "pinpoints")
     errors = [
         (abs(figure["regions"] / figure["whole"] - 1), figure["error"], figure["random_error"])
         for row in rows

@@ -117,6 +117,18 @@ impl Recording {
         }
     }
 
+    /// As `PageStore::read`. A file is unpacked once, so scattered reads of it are cheap.
+    pub(crate) fn read(&self, id: ObjectId, offset: u64, into: &mut [u8]) -> Result<(), Error> {
+        let pages = self.pinball.pages()?;
+        if pages.object(id).is_none() || pages.damage().is_some() {
+            return Ok(pages.read(id, offset, into)?);
+        }
+        let (file, size) = &*self.object(id)?;
+        let stored = size.saturating_sub(offset).min(into.len() as u64) as usize;
+        into[stored..].fill(0);
+        file.read_exact_at(&mut into[..stored], offset).map_err(Error::sandbox)
+    }
+
     fn unpack(&self, id: ObjectId) -> Result<Unpacked, Error> {
         let pages = self.pinball.pages()?;
         if !pages.contains(id) {

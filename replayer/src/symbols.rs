@@ -32,7 +32,7 @@ impl Recording {
         let mut bytes = vec![0; size as usize];
         for (offset, length) in pages.pieces_in(object, 0..size) {
             let part = &mut bytes[offset as usize..size.min(offset + length) as usize];
-            pages.read(object, offset, part).ok()?;
+            self.read(object, offset, part).ok()?;
         }
         Some(bytes)
     }

@@ -125,3 +125,45 @@ fn a_deleted_breakpoint_does_not_hold_a_library_that_is_loaded_again() {
         debug(&scratch, &["run"], &["break inside", "continue", "continue", "delete", "continue"]);
     assert_in_order(&ran, &["in inside", "in inside", "No more reverse-execution history"]);
 }
+
+#[test]
+fn vector_registers_have_their_whole_width() {
+    let mut cases = vec![("vmovdqu", "ymm3", "", "$ymm3.v8_int32", "{1, 2, 3, 4, 5, 6, 7, 8}")];
+    if is_x86_feature_detected!("avx512f") {
+        let all = "{1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16}";
+        cases.push(("vmovdqu32", "zmm3", "", "$zmm3.v16_int32", all));
+        cases.push(("vmovdqu32", "zmm29", "", "$zmm29.v16_int32", all));
+        cases.push(("kmovw", "k5", "+ 6", "$k5", "7"));
+    }
+    let scratch = Scratch::new();
+    for (load, register, offset, shown, expected) in cases {
+        let source = format!(
+            r#"int values[] = {{1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16}};
+            int main() {{ asm("{load} (%0), %%{register}; ud2" :: "r"(values {offset})); }}"#
+        );
+        scratch.record(&[&scratch.compile("vectors", "-static", &source)]).assert_exit(132);
+        let print = format!("print {shown}");
+        let ran = debug(&scratch, &["run"], &["continue", &print, "reverse-stepi", &print]);
+        assert_in_order(&ran, &[&format!("$1 = {expected}\n"), "$2 = "]);
+        assert!(!ran.stdout().contains(&format!("$2 = {expected}\n")), "{}", ran.stdout());
+    }
+}
+
+#[test]
+fn checkpoints_stay_within_their_memory() {
+    let scratch = Scratch::new();
+    // Each round writes every page, so each checkpoint holds 8 MB of its own.
+    let source = "volatile char pages[2048][4096]; int main() { for (int round = 0; round < 4000;\
+        round++) for (int page = 0; page < 2048; page++) pages[page][0]++; }";
+    scratch.record(&[&scratch.compile("dirty", "-O1 -static", source)]).assert_exit(0);
+    let seeks = Vec::from_iter((1..=12).map(|step| format!("seek {}M", 3 * step)));
+    let commands = Vec::from_iter(seeks.iter().map(|it| &**it).chain(["monitor checkpoints"]));
+    let kept = |limit| {
+        let ran = debug(&scratch, &["run", "--checkpoint-memory", limit], &commands);
+        let all = ran.stdout() + &ran.stderr();
+        let line = all.lines().find(|line| line.contains("checkpoints")).unwrap();
+        line.split_whitespace().find_map(|word| word.parse::<u32>().ok()).unwrap()
+    };
+    assert!(kept("1G") > 12);
+    assert!((2..=6).contains(&kept("32M")));
+}

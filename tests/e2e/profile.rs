@@ -93,3 +93,49 @@ fn a_wait_names_the_lock_and_the_thread_that_ended_it() {
     let instructions: u64 = threads.map(|it| it["instructions"].as_u64().unwrap()).sum();
     assert_eq!(scratch.pinball(&["info", "run", "--json"]).json()["instructions"], instructions);
 }
+
+#[test]
+fn a_function_is_left_by_any_branch_and_by_running_on() {
+    let scratch = Scratch::new();
+    record(&scratch, "crossings.s", "-nostdlib -static");
+    let report = view(&scratch, "hotspots");
+    let order =
+        ["returns", "jumps", "ends_loop", "loops", "tests_rcx", "passes", "branches", "runs_on"];
+    let mut total = 0;
+    for (name, own) in order.into_iter().zip([1, 2, 1, 2, 1, 1, 2, 1]) {
+        let found = report["functions"].as_array().unwrap().iter().find(|it| it["name"] == name);
+        total += own;
+        let expected = [own, total, 1].map(|each| each * 100_000);
+        assert_eq!(figures(found.unwrap(), ["self", "total", "calls"]), expected, "{name}");
+    }
+}
+
+#[test]
+fn a_call_that_writes_beside_running_code_counts_once() {
+    let scratch = Scratch::new();
+    // The stack's page has been translated, so the engine sees each push fault, and runs it again.
+    let source = r#"__asm__(".section .both, \"awx\"; .globl _start; _start: mov $top, %esp;"
+        "mov $50, %ebx; 1: call leaf; dec %ebx; jnz 1b; mov $60, %eax; xor %edi, %edi; syscall;"
+        ".type leaf, @function; leaf: ret; .size leaf, 1; .space 64; top:");"#;
+    scratch.record(&[&scratch.compile("both", "-nostdlib -static", source)]).assert_exit(0);
+    let report = view(&scratch, "hotspots");
+    let leaf = report["functions"].as_array().unwrap().iter().find(|it| it["name"] == "leaf");
+    assert_eq!(figures(leaf.unwrap(), ["self", "total", "calls"]), [50, 50, 50]);
+    assert_eq!(report["instructions"], 205);
+}
+
+#[test]
+fn the_memory_view_takes_no_more_memory_for_a_longer_run() {
+    let scratch = Scratch::new();
+    let source = "#include <stdlib.h>\nint main(int count, char **words) {\
+        for (int left = atoi(words[1]); left > 0; left--) free(malloc(left % 999)); }";
+    let program = scratch.compile("churn", "-static -fno-builtin", source);
+    let [short, long] = [20_000, 400_000].map(|rounds| {
+        scratch.record(&[&program, &rounds.to_string()]).assert_exit(0);
+        let script = "import os, resource, subprocess as s; s.run([os.environ['PINBALL'], 'profile',\
+            'run', '--view', 'memory'], stdout=s.DEVNULL, check=True);\
+            print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)";
+        scratch.run("python3", &["-c", script]).assert_exit(0).json().as_u64().unwrap()
+    });
+    assert!(long < short + 2048, "{short} kB, then {long} kB");
+}

@@ -91,3 +91,45 @@ fn inserted_code_never_saves_the_flags_and_changes_them_only_where_they_are_dead
     assert!(emitted("dead", "counts").contains(&"inc".into()));
     assert!(emitted("dead", "counts").len() < emitted("live", "counts").len());
 }
+
+/// The address, size and kind of each access of some lines of assembly, whose data is at 0x500000.
+fn accesses_of(code: &str) -> Vec<String> {
+    let scratch = Scratch::new();
+    let source = format!(
+        ".intel_syntax noprefix; .globl _start; _start: {code}; mov eax, 60; xor edi, edi; syscall
+        .data; indexes: .long 9, -1, 30, 4, 5, 6, 7, 2; mask: .long -1, -1, -1, 0, 0, 0, 0, -1
+        .space 4096\n"
+    );
+    std::fs::write(scratch.path("code.s"), source).unwrap();
+    scratch.shell("gcc -nostdlib -static -Wl,-Tdata=0x500000 code.s -o code").assert_exit(0);
+    scratch.record(&["./code"]).assert_exit(0);
+    lines(&scratch, &["--format", "memory"], &[3, 4, 5])
+}
+
+#[test]
+fn a_gather_and_a_scatter_have_an_access_for_each_element_of_their_mask() {
+    let elements = |kind| ["124", "0fc", "178", "108"].map(|at| format!("0x500{at} 4 {kind}"));
+    let set_up = "vmovdqu ymm1, [indexes]; vmovdqu ymm2, [mask]; mov ebx, 0x500100";
+    if is_x86_feature_detected!("avx2") {
+        let gather = format!("{set_up}; vpgatherdd ymm0, [rbx + ymm1 * 4], ymm2");
+        assert_eq!(accesses_of(&gather)[2..], elements('R'));
+    }
+    if is_x86_feature_detected!("avx512f") {
+        let mask = "mov eax, 0x87; kmovw k1, eax";
+        let scatter = format!("{set_up}; {mask}; vpscatterdd [rbx + zmm1 * 4]{{k1}}, zmm0");
+        assert_eq!(accesses_of(&scatter)[2..], elements('W'));
+    }
+}
+
+#[test]
+fn an_address_follows_each_change_of_its_register() {
+    let code = "mov esp, 0x500800; mov r10d, 0x500100; mov r11d, 0x500200; push r11; push r10
+        mov al, [r10 + 1]; mov al, [r11 + 2]; mov al, [r10 + 3]; inc r10w; mov al, [r10 + 3]
+        xchg r10, r11; mov al, [r11]; mov al, [r11d + 5]; pop [rsp]; pop rsp; mov al, [rsp + 7]
+        mov rsi, rsp; lodsb; lodsb; mov al, [rip + mask]";
+    let expected = [
+        "7f8 8 W", "7f0 8 W", "101 1 R", "202 1 R", "103 1 R", "104 1 R", "101 1 R", "106 1 R",
+        "7f0 8 R", "7f8 8 W", "7f8 8 R", "107 1 R", "100 1 R", "101 1 R", "020 1 R",
+    ];
+    assert_eq!(accesses_of(code), expected.map(|access| format!("0x500{access}")));
+}

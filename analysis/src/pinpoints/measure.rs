@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use iced_x86::FlowControl;
-use pinball_replayer::tool::{Block, Tool, Wants};
+use pinball_replayer::tool::{Block, Code, Guest, Tool, Wants};
 use pinball_replayer::{Recording, Session};
 
 use super::steps::why;
 use super::{Run, Step, Subject, Why};
 use crate::models::{Cache, Misses, Predictor, estimate};
+use crate::trace::keep;
 
 impl Run<'_> {
     pub fn check(&mut self) -> Result<(), Why> {
@@ -32,29 +33,79 @@ fn measure(
     ends: &[u64],
     progress: &dyn Fn(usize),
 ) -> Result<Vec<Misses>, Why> {
-    let (cache, predictor) = Default::default();
-    let misses = vec![Misses::default(); ends.len()];
-    let mut models = Models { cache, predictor, branch: None, ends, stretch: 0, misses, progress };
-    let mut session = Session::open(recording, process).map_err(why)?;
-    session.run_tool(&mut models, None).map_err(why)?;
+    let (cache, predictor, codes, branch, now, misses, decided) = Default::default();
+    let end = ends.first().copied().unwrap_or(u64::MAX);
+    let outcomes = [(0, false); BATCH];
+    let mut models = Models {
+        cache,
+        predictor,
+        codes,
+        branch,
+        outcomes,
+        decided,
+        now,
+        end,
+        ends,
+        misses,
+        progress,
+    };
+    Session::open(recording, process)
+        .and_then(|mut it| it.run_tool(&mut models, None))
+        .map_err(why)?;
+    while models.misses.len() < ends.len() {
+        models.end_stretch();
+    }
     Ok(models.misses)
 }
 
-/// A conditional branch, whose outcome the thread's next block shows.
+/// Outcomes of branches go to the predictor in batches of this many.
+const BATCH: usize = 1 << 10;
+
+/// A conditional branch, whose outcome the thread's next block shows. The default is none.
+#[derive(Clone, Copy, Default)]
 struct Branch {
-    thread: u32,
     address: u64,
     target: u64,
+}
+
+/// What a block needs of its code, which is too large to read each time.
+#[derive(Clone, Copy, Default)]
+struct Outline {
+    start: u64,
+    length: usize,
+    branch: Branch,
 }
 
 struct Models<'a> {
     cache: Cache,
     predictor: Predictor,
-    branch: Option<Branch>,
+    codes: Vec<Outline>,
+    branch: Branch,
+    outcomes: [(u64, bool); BATCH],
+    decided: usize,
+    /// The present stretch, and where it ends.
+    now: Misses,
+    end: u64,
     ends: &'a [u64],
-    stretch: usize,
     misses: Vec<Misses>,
     progress: &'a dyn Fn(usize),
+}
+
+impl Models<'_> {
+    #[cold]
+    fn predict(&mut self) {
+        let outcomes = &self.outcomes[..std::mem::take(&mut self.decided)];
+        self.now.branch += self.predictor.misses(outcomes.iter().copied());
+    }
+
+    #[cold]
+    fn end_stretch(&mut self) {
+        self.predict();
+        let cache = self.cache.take_misses();
+        self.misses.push(Misses { cache, ..std::mem::take(&mut self.now) });
+        self.end = self.ends.get(self.misses.len()).copied().unwrap_or(u64::MAX);
+        (self.progress)(self.misses.len());
+    }
 }
 
 impl Tool for Models<'_> {
@@ -62,26 +113,35 @@ impl Tool for Models<'_> {
         Wants::default().accesses()
     }
 
+    fn code(&mut self, &Code { id, instructions, .. }: &Code, _: &Guest) {
+        let last = instructions.last();
+        let branch = last
+            .filter(|last| last.flow_control() == FlowControl::ConditionalBranch)
+            .map(|last| Branch { address: last.ip(), target: last.near_branch_target() })
+            .unwrap_or_default();
+        let (start, length) = (instructions[0].ip(), instructions.len());
+        keep(&mut self.codes, id, Outline { start, length, branch });
+    }
+
     /// A block belongs to the stretch in which it begins.
-    #[inline]
+    #[inline(always)]
     fn block(&mut self, block: &Block) {
-        while block.count >= self.ends[self.stretch] && self.stretch + 1 < self.ends.len() {
-            self.stretch += 1;
-            (self.progress)(self.stretch);
+        while block.count >= self.end && self.misses.len() + 1 < self.ends.len() {
+            self.end_stretch();
         }
-        let (misses, instructions) = (&mut self.misses[self.stretch], block.instructions);
-        misses.instructions += instructions.len() as u64;
-        for access in block.accesses() {
-            misses.cache += self.cache.access(access.address, access.size.into());
+        let Outline { start, length, branch } = self.codes[block.id];
+        let own = if block.instructions.len() == length { branch } else { Branch::default() };
+        let Branch { address, target } = std::mem::replace(&mut self.branch, own);
+        self.outcomes[self.decided % BATCH] = (address, start == target);
+        self.decided += usize::from(address != 0);
+        if self.decided == BATCH {
+            self.predict();
         }
-        if let Some(branch) = self.branch.take().filter(|branch| branch.thread == block.thread) {
-            let taken = instructions[0].ip() == branch.target;
-            misses.branch += u64::from(self.predictor.mispredicts(branch.address, taken));
-        }
-        let last = &instructions[instructions.len() - 1];
-        if last.flow_control() == FlowControl::ConditionalBranch {
-            let (thread, address, target) = (block.thread, last.ip(), last.near_branch_target());
-            self.branch = Some(Branch { thread, address, target });
-        }
+        self.now.instructions += block.instructions.len() as u64;
+        block.accesses().for_each(|access| self.cache.access(access.address, access.size));
+    }
+
+    fn switch(&mut self, _: u32, _: u32, _: u64) {
+        self.branch = Branch::default();
     }
 }

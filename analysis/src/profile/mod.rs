@@ -5,6 +5,7 @@ pub mod callgrind;
 mod hotspots;
 mod memory;
 mod places;
+mod recent;
 mod show;
 mod stacks;
 mod threads;

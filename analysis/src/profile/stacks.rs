@@ -8,6 +8,7 @@ use rustc_hash::FxHashMap;
 
 use super::CallTree;
 use super::places::{Place, Places, Spot};
+use super::recent::{Call, Link, Recent};
 
 /// The slot of a frame that no call made.
 const NO_SLOT: u64 = u64::MAX;
@@ -20,11 +21,7 @@ const MOST_CALLERS: usize = 24;
 
 #[derive(Clone, Copy)]
 struct Frame {
-    function: u32,
-    /// Where it was called from.
-    site: Place,
-    node: u32,
-    edge: u32,
+    link: Link,
     slot: u64,
     /// Its thread's instructions when it began.
     start: u64,
@@ -56,6 +53,8 @@ pub struct Stacks {
     edge_numbers: FxHashMap<(Place, u32), u32>,
     /// The node and the edge for a call from a node and a place to a function.
     links: FxHashMap<(u32, Place, u32), (u32, u32)>,
+    /// The same for recent calls, by their addresses. It saves three searches.
+    recent: Recent,
     current: Thread,
     number: u32,
     waiting: FxHashMap<u32, Thread>,
@@ -67,7 +66,7 @@ impl Stacks {
     /// A thread's callers, after the place `first` if there is one, without the linker's stubs.
     pub fn trace(&self, thread: u32, first: Option<Place>) -> impl Iterator<Item = Place> {
         let thread = self.waiting.get(&thread).unwrap_or(&self.current);
-        let sites = thread.frames.iter().rev().map(|frame| frame.site);
+        let sites = thread.frames.iter().rev().map(|frame| frame.link.site);
         let is_shown = |&place: &Place| {
             place != NOWHERE && !self.places.is_linkage[self.places.function_of(place)]
         };
@@ -88,8 +87,22 @@ impl Stacks {
     pub fn call(&mut self, call: &Transfer, guest: &Guest) {
         self.run_to(call.count);
         self.unwind_through(call.slot);
-        let (site, callee) = (self.places.at(call.from, guest), self.places.at(call.to, guest));
-        self.push(callee.function, site.place, call.slot, true);
+        let key = (self.top_node(), call.from, call.to);
+        let link = self.recent.get(key).unwrap_or_else(|| self.link_call(key, guest));
+        self.enter(link, call.slot, true);
+    }
+
+    #[inline(never)]
+    fn link_call(&mut self, key @ (parent, from, to): Call, guest: &Guest) -> Link {
+        let (site, callee) = (self.places.at(from, guest), self.places.at(to, guest));
+        let link = self.link(parent, site.place, callee.function);
+        self.recent.put(key, link);
+        link
+    }
+
+    pub fn forget_addresses(&mut self) {
+        self.places.forget_addresses();
+        self.recent.forget();
     }
 
     #[inline]
@@ -102,7 +115,7 @@ impl Stacks {
                 None => self.unwind_to(0),
                 // The code that makes `rt_sigreturn` takes the handler's place.
                 Some(depth) if frames[depth].is_handler => {
-                    let (site, restorer) = (frames[depth].site, self.places.at(ret.to, guest));
+                    let (site, restorer) = (frames[depth].link.site, self.places.at(ret.to, guest));
                     self.unwind_to(depth);
                     return self.push_handler(restorer, site);
                 }
@@ -152,7 +165,7 @@ impl Stacks {
     fn run_to(&mut self, count: u64) {
         let ran = count.saturating_sub(std::mem::replace(&mut self.count, count));
         if let Some(top) = self.current.frames.last() {
-            self.tree.add(top.node as usize, ran);
+            self.tree.add(top.link.node as usize, ran);
             self.current.instructions += ran;
         }
     }
@@ -163,7 +176,7 @@ impl Stacks {
         while frames.len() > depth
             && let Some(frame) = frames.pop()
         {
-            self.edges[frame.edge as usize].instructions += *instructions - frame.start;
+            self.edges[frame.link.edge as usize].instructions += *instructions - frame.start;
         }
     }
 
@@ -177,25 +190,33 @@ impl Stacks {
         has_any
     }
 
-    #[inline(always)]
-    fn push(&mut self, function: u32, site: Place, slot: u64, is_call: bool) {
-        let parent = self.current.frames.last().map_or(CallTree::ROOT as u32, |top| top.node);
-        let known = self.links.get(&(parent, site, function)).copied();
-        let (node, edge) = known.unwrap_or_else(|| self.link(parent, site, function));
-        self.edges[edge as usize].calls += u64::from(is_call);
-        let (start, is_handler) = (self.current.instructions, false);
-        self.current.frames.push(Frame { function, site, node, edge, slot, start, is_handler });
+    #[inline]
+    fn top_node(&self) -> u32 {
+        self.current.frames.last().map_or(CallTree::ROOT as u32, |top| top.link.node)
     }
 
-    #[cold]
-    fn link(&mut self, parent: u32, site: Place, function: u32) -> (u32, u32) {
-        let edge = *self.edge_numbers.entry((site, function)).or_insert_with(|| {
-            self.edges.push(Edge { site, function, calls: 0, instructions: 0 });
-            self.edges.len() as u32 - 1
+    fn push(&mut self, function: u32, site: Place, slot: u64, is_call: bool) {
+        let link = self.link(self.top_node(), site, function);
+        self.enter(link, slot, is_call);
+    }
+
+    #[inline(always)]
+    fn enter(&mut self, link: Link, slot: u64, is_call: bool) {
+        self.edges[link.edge as usize].calls += u64::from(is_call);
+        let (start, is_handler) = (self.current.instructions, false);
+        self.current.frames.push(Frame { link, slot, start, is_handler });
+    }
+
+    #[inline]
+    fn link(&mut self, parent: u32, site: Place, function: u32) -> Link {
+        let &mut (node, edge) = self.links.entry((parent, site, function)).or_insert_with(|| {
+            let edge = self.edge_numbers.entry((site, function)).or_insert_with(|| {
+                self.edges.push(Edge { site, function, calls: 0, instructions: 0 });
+                self.edges.len() as u32 - 1
+            });
+            (self.tree.callee(parent as usize, function as usize) as u32, *edge)
         });
-        let node = self.tree.callee(parent as usize, function as usize) as u32;
-        self.links.insert((parent, site, function), (node, edge));
-        (node, edge)
+        Link { function, site, node, edge }
     }
 
     /// A handler may run on another stack, whose slots say nothing about this one's.
@@ -208,7 +229,7 @@ impl Stacks {
     #[inline(always)]
     fn arrive(&mut self, transfer: &Transfer, guest: &Guest) {
         let to = self.places.at(transfer.to, guest);
-        if self.current.frames.last().is_none_or(|top| top.function != to.function) {
+        if self.current.frames.last().is_none_or(|top| top.link.function != to.function) {
             self.change_function(transfer.from, to, guest);
         }
     }
@@ -221,16 +242,16 @@ impl Stacks {
         };
         let within_reach = |it: &(usize, &Frame)| !is_entry || it.1.slot == top.slot;
         let mut reachable = frames.iter().enumerate().rev().take_while(within_reach);
-        let found = reachable.find(|(_, it)| it.function == function);
+        let found = reachable.find(|(_, it)| it.link.function == function);
         let (depth, site) = match found {
             Some((depth, _)) if !is_entry => return self.unwind_to(depth + 1),
             // A cycle of tail calls must not deepen the stack for ever.
-            Some((depth, first)) => (depth, first.site),
-            None if self.places.is_linkage[top.function as usize] => {
-                if self.places.binders.contains(&top.function) {
+            Some((depth, first)) => (depth, first.link.site),
+            None if self.places.is_linkage[top.link.function as usize] => {
+                if self.places.binders.contains(&top.link.function) {
                     self.places.is_linkage[function as usize] = true;
                 }
-                (frames.len() - 1, top.site)
+                (frames.len() - 1, top.link.site)
             }
             None => (frames.len(), self.places.at(from, guest).place),
         };

@@ -80,7 +80,7 @@ impl<V: View> Tool for Follower<'_, V> {
     }
 
     fn code_mapped(&mut self) {
-        self.stacks.places.forget_addresses();
+        self.stacks.forget_addresses();
     }
 
     fn enter(&mut self, probe: &Probe, _: &mut Guest) {

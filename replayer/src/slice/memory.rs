@@ -3,9 +3,7 @@
 use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::sync::Arc;
 
-use pinball_format::PageStore;
 use pinball_format::event::{Kind, ObjectId, PAGE, Source, Span};
 use pinball_format::limits::MAX_PIECE_BYTES;
 use rangemap::RangeSet;
@@ -29,13 +27,13 @@ pub fn write(
     kept: &mut Kept,
     out: &mut Output,
 ) -> Result<(), SliceError> {
-    let recording = Arc::clone(session.recording());
-    let (mappings, pages) = (session.mappings()?, recording.pinball().pages()?);
+    let mappings = session.mappings()?;
     let wanted = match touched {
         Some(touched) => with_surroundings(session, touched)?,
         None => pages_in_use(session.sandbox_id(), &mappings),
     };
-    let object = ObjectId::of(format!("{} region", recording.pinball().manifest().id).as_bytes());
+    let id = &session.recording().pinball().manifest().id;
+    let object = ObjectId::of(format!("{id} region").as_bytes());
     let mut changed = Changed { object, stored: 0, pending: Vec::new(), loads: Vec::new() };
     for mapping @ &Mapping { range, protection, source, ref name } in &mappings {
         out.emit(Kind::Map { range, protection, source, name })?;
@@ -45,7 +43,7 @@ pub fn write(
             let end = part.end.min(range.end);
             for start in (part.start.max(range.start)..end).step_by(MAX_PIECE_BYTES) {
                 let chunk = start..end.min(start + MAX_PIECE_BYTES as u64);
-                changed.compare(session, pages, (mapping, chunk), kept, out)?;
+                changed.compare(session, (mapping, chunk), kept, out)?;
             }
         }
     }
@@ -97,7 +95,6 @@ impl Changed {
     fn compare(
         &mut self,
         session: &mut Session,
-        pages: &PageStore,
         (mapping, chunk): (&Mapping, Range<u64>),
         kept: &mut Kept,
         out: &mut Output,
@@ -107,7 +104,7 @@ impl Changed {
         session.read_memory(chunk.start, &mut now)?;
         let offset_of = |source: Source, address| source.offset + (address - mapping.range.start);
         if let Some(source) = mapping.source {
-            pages.read(source.object, offset_of(source, chunk.start), &mut mapped)?;
+            session.recording().read(source.object, offset_of(source, chunk.start), &mut mapped)?;
         }
         let both = now.chunks(PAGE as usize).zip(mapped.chunks(PAGE as usize));
         for (address, (now, mapped)) in chunk.step_by(PAGE as usize).zip(both) {

@@ -55,7 +55,7 @@ impl<'a> Kept<'a> {
                 for (offset, length) in pages.pieces_in(object, part.clone()) {
                     let (start, end) = (offset.max(part.start), part.end.min(offset + length));
                     bytes.resize((end - start) as usize, 0);
-                    pages.read(object, start, &mut bytes)?;
+                    self.recording.read(object, start, &mut bytes)?;
                     writer.store_piece(object, start, &bytes)?;
                 }
             }

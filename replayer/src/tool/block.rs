@@ -60,15 +60,47 @@ impl Block<'_> {
     /// among them, as is each element of a `rep` instruction or of a gather.
     #[inline]
     pub fn accesses(&self) -> impl Iterator<Item = Access> {
-        let (mut rest, mut repetition) = (self.operands.iter(), 0);
-        std::iter::from_fn(move || {
-            if rest.len() == 0 && repetition + 1 < self.repeats {
-                (rest, repetition) = (self.operands.iter(), repetition + 1);
-            }
-            let &Operand { instruction, word, offset, size, stride, is_write } = rest.next()?;
-            let first = u64::from_le_bytes(self.words[word as usize]).wrapping_add(offset);
-            let address = first.wrapping_add(repetition.wrapping_mul(stride as u64));
-            Some(Access { instruction: instruction as usize, address, size, is_write })
-        })
+        Accesses { block: *self, rest: self.operands.iter(), repetition: 0 }
+    }
+
+    #[inline(always)]
+    fn access(&self, operand: &Operand, repetition: u64) -> Access {
+        let &Operand { instruction, word, offset, size, stride, is_write } = operand;
+        let first = u64::from_le_bytes(self.words[usize::from(word)]).wrapping_add(offset);
+        let address = first.wrapping_add(repetition.wrapping_mul(stride as u64));
+        Access { instruction: instruction.into(), address, size, is_write }
+    }
+}
+
+struct Accesses<'a> {
+    block: Block<'a>,
+    rest: std::slice::Iter<'a, Operand>,
+    repetition: u64,
+}
+
+impl Iterator for Accesses<'_> {
+    type Item = Access;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Access> {
+        let operand = self.rest.next().or_else(|| {
+            self.repetition += 1;
+            (self.repetition < self.block.repeats).then_some(())?;
+            self.rest = self.block.operands.iter();
+            self.rest.next()
+        })?;
+        Some(self.block.access(operand, self.repetition))
+    }
+
+    /// Nearly every block runs once, and then needs only a plain loop.
+    #[inline(always)]
+    fn fold<T, F: FnMut(T, Access) -> T>(mut self, mut value: T, mut combine: F) -> T {
+        if self.block.repeats > 1 {
+            return std::iter::from_fn(|| self.next()).fold(value, combine);
+        }
+        for operand in self.rest {
+            value = combine(value, self.block.access(operand, 0));
+        }
+        value
     }
 }
