@@ -3,11 +3,14 @@
 use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::net::TcpStream;
+use std::os::unix::process::CommandExt;
 use std::process::{Child, Stdio};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::{Duration, Instant};
+
+use nix::libc;
 
 use crate::support::{PINBALL, Ran, Scratch, tests_dir};
 
@@ -31,6 +34,14 @@ impl<'a> Running<'a> {
     fn start(scratch: &'a Scratch, command: &[&str]) -> Self {
         let out = File::create(scratch.path("out")).unwrap();
         let mut process = scratch.command(command[0]);
+        // Yama would let only its ancestors attach. Without Yama this fails, and is not needed.
+        // SAFETY: it is one system call, which writes nothing.
+        unsafe {
+            process.pre_exec(|| {
+                libc::prctl(libc::PR_SET_PTRACER, libc::PR_SET_PTRACER_ANY, 0, 0, 0);
+                Ok(())
+            })
+        };
         let child = process.args(&command[1..]).stdin(Stdio::piped()).stdout(out).spawn().unwrap();
         let running = Self { scratch, pid: child.id().to_string(), child };
         eventually("it is ready", || running.printed().contains("ready"));
