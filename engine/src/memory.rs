@@ -255,7 +255,8 @@ impl Memory {
         !pages.is_empty()
     }
 
-    fn release_code(&mut self, range: &Range<u64>) {
+    /// Drops the translations of `range`.
+    pub fn release_code(&mut self, range: &Range<u64>) {
         self.unwatch(range);
         self.note_change(range);
     }

@@ -77,6 +77,7 @@ impl Task {
         loop {
             if self.mailbox.has_signal() || !self.held.is_empty() {
                 self.deliver_signals();
+                self.recorder.space.shared_code.is_doubted = true;
                 if self.mailbox.is_recalled() {
                     self.depart();
                 }
@@ -85,6 +86,7 @@ impl Task {
                 self.cross_edge();
             }
             let recorder = &mut *self.recorder;
+            recorder.settle_shared_code();
             let limit = recorder.schedule.limit(recorder.tasks == 1);
             let mut stop = recorder.machine.run(recorder.window.cap(limit, self.id.process));
             if let Stop::Hidden(address) = stop {
@@ -121,6 +123,7 @@ impl Task {
         }
         let recorder = &mut *self.recorder;
         recorder.look_for_changed_files();
+        recorder.space.shared_code.is_doubted = true;
         recorder.schedule.tick(recorder.machine.count, now);
         if recorder.schedule.is_over(recorder.machine.count, TURN.is_wanted_urgently()) {
             self.give_way();

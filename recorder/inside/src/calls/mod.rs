@@ -88,6 +88,10 @@ impl Task {
         let outcome =
             if self.recorder.is_visiting() { self.attend(&call, make) } else { make(self) };
         self.finish(&call, outcome);
+        self.recorder.space.shared_code.is_doubted |= !matches!(
+            row.number,
+            Sysno::clock_gettime | Sysno::sched_yield | Sysno::rt_sigprocmask
+        );
         // A guest that polls a file between sleeps has few ticks.
         if matches!(
             row.number,

@@ -16,6 +16,7 @@ use pinball_engine::registers::RCX;
 use pinball_engine::{Instruction, Mnemonic, Stop, sys};
 
 use super::files::read_alias;
+use super::shared_code::can_be_open;
 use crate::recorder::Recorder;
 use crate::task::Task;
 
@@ -38,7 +39,7 @@ struct Touched {
 
 impl Recorder {
     /// The live parts of a range, each with the start of its alias.
-    fn live_parts(&self, range: &Range<u64>) -> Vec<(Range<u64>, u64)> {
+    pub(super) fn live_parts(&self, range: &Range<u64>) -> Vec<(Range<u64>, u64)> {
         let live = self.space.mappings.overlapping(range).filter(|(_, mapping)| mapping.is_live());
         live.filter_map(|(each, mapping)| {
             Some((overlap(each, range), mapping.alias_of(&overlap(each, range))?.start))
@@ -71,7 +72,11 @@ impl Recorder {
 
     fn open_shadow(&mut self, part: &Range<u64>, opened: &mut Vec<Range<u64>>) {
         let pages = pages_of(part);
-        if !opened.iter().any(|open| open.start <= pages.start && pages.end <= open.end) {
+        if opened.iter().any(|open| open.start <= pages.start && pages.end <= open.end) {
+            return;
+        }
+        for (pages, _) in self.machine.memory.areas(&pages).into_iter().filter(|(_, it)| it.hidden)
+        {
             let _ = self.machine.memory.set_hidden(&pages, false);
             opened.push(pages);
         }
@@ -90,9 +95,12 @@ impl Task {
         let recorder = &mut *self.recorder;
         // One that works in parts must be finished: no event can name a place inside it.
         let has_begun = recorder.machine.decode().is_ok_and(|it| is_repeated(&it) || it.is_vsib());
-        if recorder.reveal(&(address..address + 1)) && !has_begun {
+        let is_revealed =
+            recorder.reveal(&(address..address + 1)) || recorder.open_shared_code(address);
+        if is_revealed && !has_begun {
             return Stop::Limit;
         }
+        recorder.space.shared_code.is_doubted = true;
         let (mut opened, mut patience, mut stop) = (Vec::new(), 1, Stop::Limit);
         for _ in 0..MOST_STEPS {
             match self.step_carefully(&mut opened) {
@@ -142,7 +150,7 @@ impl Task {
         let rip = recorder.machine.registers.rip;
         let code = rip..rip.saturating_add(LONGEST_INSTRUCTION);
         if !recorder.live_parts(&code).is_empty() {
-            *used_live = true;
+            *used_live |= !recorder.machine.memory.area(rip).is_some_and(|(_, it)| can_be_open(it));
             recorder.prepare_live(&code, true, opened);
         }
         let instruction = recorder.machine.decode()?;

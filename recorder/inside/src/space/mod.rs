@@ -7,6 +7,7 @@ mod access;
 mod change;
 mod files;
 mod live;
+mod shared_code;
 
 use alloc::collections::BTreeMap;
 use alloc::rc::Rc;
@@ -18,6 +19,7 @@ use pinball_link::Identity;
 use rangemap::{RangeMap, RangeSet};
 
 pub use self::files::Request;
+use self::shared_code::SharedCode;
 
 /// Programs and libraries go here while there is room: near the code cache, and with return
 /// addresses that fit 32 bits.
@@ -154,6 +156,7 @@ pub struct Space {
     next_check: u64,
     /// Whether there has ever been an alias.
     has_aliases: bool,
+    pub shared_code: SharedCode,
     pub robust_nodes: RangeSet<u64>,
 }
 
@@ -178,6 +181,7 @@ impl Space {
             presumed_still: RangeSet::new(),
             next_check: 0,
             has_aliases: false,
+            shared_code: SharedCode::default(),
             robust_nodes: RangeSet::new(),
         }
     }

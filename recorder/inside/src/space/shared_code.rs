@@ -1,0 +1,91 @@
+//! Lets code in shared memory run at full speed, as that of a JIT with two views of its code must.
+//!
+//! A live page that the guest may run but not write is *open* once it has been used: it is not
+//! hidden, and its shadow is compared with the real memory whenever the guest may have learnt of a
+//! change. That is after a system call, a signal or a use of other live memory, and at each tick.
+
+use core::ops::Range;
+
+use pinball_engine::fault::copy_or_fault;
+use pinball_engine::layout::{PAGE, page_of};
+use pinball_engine::memory::{Area, EXECUTE, WRITE};
+use pinball_engine::sys;
+
+use crate::recorder::Recorder;
+
+/// A change to one page may announce one to a page that was compared just before it.
+const MOST_ROUNDS: usize = 4;
+
+#[derive(Default)]
+pub struct SharedCode {
+    has_open_pages: bool,
+    /// The guest may have learnt of a change since the last comparison.
+    pub is_doubted: bool,
+}
+
+pub(super) fn can_be_open(area: &Area) -> bool {
+    area.protection & (EXECUTE | WRITE) == EXECUTE
+}
+
+impl Recorder {
+    /// Opens the page of a hidden address, if it is such a one.
+    pub(super) fn open_shared_code(&mut self, address: u64) -> bool {
+        let page = page_of(address)..page_of(address) + PAGE;
+        let is_opened =
+            self.machine.memory.area(address).is_some_and(|(_, area)| can_be_open(area))
+                && self.space.mappings.get(&address).is_some_and(|mapping| mapping.is_live())
+                && self.refresh(&page).is_ok()
+                && self.machine.memory.set_hidden(&page, false).is_ok();
+        self.space.shared_code.has_open_pages |= is_opened;
+        is_opened
+    }
+
+    /// Must come before the guest runs on.
+    #[inline]
+    pub fn settle_shared_code(&mut self) {
+        let SharedCode { has_open_pages, is_doubted } = &mut self.space.shared_code;
+        if *has_open_pages && core::mem::take(is_doubted) {
+            (0..MOST_ROUNDS).find(|_| !self.refresh_open_pages());
+        }
+    }
+
+    /// Returns whether any had changed.
+    fn refresh_open_pages(&mut self) -> bool {
+        let mut has_changed = false;
+        for (range, alias) in self.live_parts(&(0..u64::MAX)) {
+            for (part, area) in self.machine.memory.areas(&range) {
+                if !area.hidden && !can_be_open(&area) {
+                    self.close_pages(&part);
+                } else if !area.hidden {
+                    for page in part.step_by(PAGE as usize) {
+                        has_changed |= self.refresh_page(page, alias + (page - range.start));
+                    }
+                }
+            }
+        }
+        has_changed
+    }
+
+    fn refresh_page(&mut self, page: u64, alias: u64) -> bool {
+        type Words = [u64; PAGE as usize / 8];
+        let mut real = core::mem::MaybeUninit::<Words>::uninit();
+        // SAFETY: `real` is ours, and whole if the copy succeeds. An open shadow is readable,
+        // private and backed by no file, and no guest code is running.
+        let is_same = unsafe {
+            copy_or_fault(sys::output(&mut real), alias, PAGE as usize).is_ok() && {
+                let pairs = real.assume_init_ref().iter().zip(&*(page as *const Words));
+                pairs.fold(0, |bits, (real, shadow)| bits | real ^ shadow) == 0
+            }
+        };
+        if !is_same && self.refresh(&(page..page + PAGE)).is_err() {
+            self.close_pages(&(page..page + PAGE));
+        }
+        !is_same
+    }
+
+    /// The guest can now write them, or their file has been cut short.
+    fn close_pages(&mut self, pages: &Range<u64>) {
+        self.machine.memory.release_code(pages);
+        let _ = self.machine.memory.set_hidden(pages, true);
+    }
+}
