@@ -213,7 +213,8 @@ impl Cache {
     /// Forgets every translation.
     pub fn flush(&mut self) {
         self.tables().into_iter().for_each(|table| _ = table.set_used(0));
-        self.routines = Routines::emit(&mut self.code, (self.layout.low + low::CONTEXT) as Host);
+        let context = (self.layout.low + low::CONTEXT) as Host;
+        self.routines = Routines::emit(&mut self.code, context, self.jump_table.address() as Host);
         self.rehash(FIRST_BUCKETS);
         for (table, missed) in [
             (&mut self.jump_table, self.routines.jump_missed),
@@ -360,7 +361,8 @@ impl Cache {
         }
     }
 
-    /// Lets indirect branches find an entry that one of them has just missed.
+    /// Lets indirect branches find an entry that one of them has just missed. For any other entry
+    /// this would close its chain into a ring.
     pub fn publish(&mut self, entry: u32) {
         let entry = self.entries[entry as usize];
         let older = core::mem::replace(self.table_slot(&entry).0, entry.host.into());

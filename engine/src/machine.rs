@@ -16,7 +16,7 @@ use crate::layout::{Layout, PAGE, high, low, page_of};
 use crate::memory::{Denied, Memory, READ, WRITE};
 use crate::observe::{Observer, Wanted, Watchpoint};
 use crate::registers::{R10, RCX, RSP, Registers, flags};
-use crate::switch::{BRANCHED, CALL_MISSED, Context, FAULTED, JUMP_MISSED, RETURN_MISSED};
+use crate::switch::{BRANCHED, CALL_MISSED, Context, FAULTED, JUMP_MISSED};
 use crate::sys::{self, Sysno};
 use crate::translate::{Barriers, Detour, MAX_OVERSHOOT, Plan, State, Target, Translator};
 
@@ -444,7 +444,7 @@ impl Machine {
         self.count += budget - forfeited;
         match exit {
             FAULTED => self.after_fault(),
-            BRANCHED | JUMP_MISSED | CALL_MISSED | RETURN_MISSED => self.after_indirect(exit),
+            BRANCHED | JUMP_MISSED | CALL_MISSED => self.after_indirect(exit),
             _ => self.after_exit(exit),
         }
     }
@@ -484,13 +484,12 @@ impl Machine {
 
     /// Does what the start of a called fragment would have done.
     fn finish_call(&mut self) {
-        let mirror = self.target.layout.high + high::MIRROR_BASE;
-        let raw = &self.context().raw;
-        let slot = mirror + u64::from(raw[RSP].wrapping_add(8) as u32);
+        let raw = self.context().raw;
+        let slot = self.mirror_slot(raw[RSP].wrapping_add(8));
         // SAFETY: the host's `call` has just written the stack's top, and the slot is in the mirror.
         unsafe {
             let top = raw[RSP] as *mut u64;
-            (slot as *mut u64).write_unaligned(top.read_unaligned());
+            slot.write_unaligned(top.read_unaligned());
             top.write_unaligned(raw[R10]);
         }
     }
@@ -504,26 +503,36 @@ impl Machine {
         let (rip, rcx, next) = match exit {
             BRANCHED => (raw[R10], raw[RCX], Next::Continue),
             JUMP_MISSED => (raw[R10], context.spill, Next::Link(None, Way::INDIRECT_JUMP)),
-            CALL_MISSED => (context.target, context.spill, Next::Link(None, Way::INDIRECT_CALL)),
-            // SAFETY: the landing has just written the target below the stack.
-            _ => (
-                unsafe { ((raw[RSP] - 8) as *const u64).read_unaligned() },
-                raw[R10],
-                Next::Continue,
-            ),
+            _ => (context.target, context.spill, Next::Link(None, Way::INDIRECT_CALL)),
         };
         raw[RCX] = rcx;
         self.recover(rip, State::USUAL, 0);
         next
     }
 
+    /// Does what [`any_landing`](crate::switch::Routines::any_landing) does, and sends the next
+    /// return through this slot there.
+    fn after_empty_mirror(&mut self) -> Next {
+        let (rsp, landing) = (self.context().raw[RSP], self.cache.routines.any_landing);
+        let slot = self.mirror_slot(rsp);
+        let context = self.context();
+        // SAFETY: the return has just written below the stack, and the slot is in the mirror.
+        unsafe {
+            ((rsp - 8) as *mut u64).write_unaligned(context.raw[RCX]);
+            slot.write_unaligned(landing.into());
+        }
+        context.raw.swap(R10, RCX);
+        self.after_indirect(BRANCHED)
+    }
+
+    fn mirror_slot(&self, rsp: u64) -> *mut u64 {
+        (self.target.layout.high + high::MIRROR_BASE + u64::from(rsp as u32)) as *mut u64
+    }
+
     fn after_fault(&mut self) -> Next {
         let Context { fault, fault_host, .. } = *self.context();
         if fault_host < PAGE {
-            let raw = &self.context().raw;
-            // SAFETY: the return through the empty mirror slot has just written there.
-            unsafe { ((raw[RSP] - 8) as *mut u64).write_unaligned(raw[RCX]) };
-            return self.after_indirect(RETURN_MISSED);
+            return self.after_empty_mirror();
         }
         let (rip, site) = self.cache.site_at(fault_host as Host);
         let (state, detour) = site.unpack();

@@ -2,7 +2,7 @@
 
 use core::mem::offset_of;
 
-use crate::emit::{Emitter, Host, JMP, Mem, RCX, RSP, Size};
+use crate::emit::{Emitter, Host, JMP, MOVZX_WORD, Mem, R10, RCX, RSP, Size};
 use crate::fault::Fault;
 
 /// What translated code and the engine hand each other. It starts the low area.
@@ -40,10 +40,8 @@ pub(crate) const FAULTED: u32 = u32::MAX;
 pub(crate) const JUMP_MISSED: u32 = u32::MAX - 1;
 /// `r10` is the return address, the host's is on the stack, and the guest's `rcx` is in `spill`.
 pub(crate) const CALL_MISSED: u32 = u32::MAX - 2;
-/// The target is just below the stack, and the guest's `rcx` is in `r10`.
-pub(crate) const RETURN_MISSED: u32 = u32::MAX - 3;
 /// `r10` is the target of a branch that was not to be followed.
-pub(crate) const BRANCHED: u32 = u32::MAX - 4;
+pub(crate) const BRANCHED: u32 = u32::MAX - 3;
 
 /// The addresses that translated code uses.
 #[derive(Clone, Copy, Default)]
@@ -54,22 +52,43 @@ pub(crate) struct Routines {
     pub enter: Host,
     pub jump_missed: Host,
     pub call_missed: Host,
+    /// A landing that fits every return, and its second half, for one that has found another landing.
+    pub any_landing: Host,
     pub return_missed: Host,
     pub branched: Host,
 }
 
 impl Routines {
     /// Emits them all. `leave` comes first, where the fault handler expects it.
-    pub fn emit(out: &mut Emitter, context: Host) -> Self {
+    pub fn emit(out: &mut Emitter, context: Host, jump_table: Host) -> Self {
         let mut routines = Self { context, leave: out.here(), ..Self::default() };
         routines.emit_leave(out);
         routines.enter = out.here();
         routines.emit_enter(out);
         routines.jump_missed = routines.emit_exit(out, JUMP_MISSED);
         routines.call_missed = routines.emit_exit(out, CALL_MISSED);
-        routines.return_missed = routines.emit_exit(out, RETURN_MISSED);
         routines.branched = routines.emit_exit(out, BRANCHED);
+        routines.emit_any_landing(out, jump_table);
         routines
+    }
+
+    /// Turns a return that matches no call, as in a coroutine or a retpoline, into an indirect jump.
+    ///
+    /// ```text
+    /// any_landing:    mov   [rsp - 8], rcx
+    /// return_missed:  mov   [spill], r10
+    ///                 mov   r10, [rsp - 8]
+    ///                 movzx ecx, r10w
+    ///                 jmp   [jump_table + rcx * 8]
+    /// ```
+    fn emit_any_landing(&mut self, out: &mut Emitter, jump_table: Host) {
+        self.any_landing = out.here();
+        out.store(Mem::based(RSP, -8), RCX);
+        self.return_missed = out.here();
+        out.store(self.spill(), R10);
+        out.load(R10, Mem::based(RSP, -8));
+        out.with_register(Size::Default, MOVZX_WORD, RCX, R10);
+        out.with_memory(Size::Default, &[0xff], 4, Mem::at(jump_table).plus(RCX, 3));
     }
 
     /// Runs translated code until it leaves. The way there and back is by jumps: a call would put

@@ -18,6 +18,8 @@ use crate::visit::waits::Suspended;
 
 /// Ticks of the time stamp counter between two marks of progress: a third of a second or so.
 const PROGRESS_INTERVAL: u64 = 1 << 30;
+/// The least between two looks for changes that others have made to memory: a millisecond or so.
+const LOOK_INTERVAL: u64 = 1 << 22;
 
 pub struct Task {
     pub recorder: Shared<Recorder>,
@@ -122,8 +124,11 @@ impl Task {
             self.recorder.log(Kind::Progress);
         }
         let recorder = &mut *self.recorder;
-        recorder.look_for_changed_files();
-        recorder.space.shared_code.is_doubted = true;
+        if now.wrapping_sub(recorder.space.last_look) > LOOK_INTERVAL {
+            recorder.space.last_look = now;
+            recorder.look_for_changed_files();
+            recorder.space.shared_code.is_doubted = true;
+        }
         recorder.schedule.tick(recorder.machine.count, now);
         if recorder.schedule.is_over(recorder.machine.count, TURN.is_wanted_urgently()) {
             self.give_way();

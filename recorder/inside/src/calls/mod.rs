@@ -11,7 +11,7 @@ pub mod output;
 use alloc::format;
 use alloc::vec::Vec;
 
-use linux_raw_sys::general::PATH_MAX;
+use linux_raw_sys::general::{FUTEX_PRIVATE_FLAG, PATH_MAX};
 use pinball_engine::registers::RAX;
 use pinball_engine::sys::{self, Errno, Sysno};
 use pinball_format::event::{self, Kind, Syscall, Topic};
@@ -32,6 +32,16 @@ pub struct Call {
 }
 
 impl Call {
+    /// False for the frequent calls by which a guest cannot learn what another process has done.
+    #[inline]
+    fn can_bring_news(&self) -> bool {
+        match self.row.number {
+            Sysno::clock_gettime | Sysno::sched_yield | Sysno::rt_sigprocmask => false,
+            Sysno::futex => self.arguments[1] as u32 & FUTEX_PRIVATE_FLAG == 0,
+            _ => true,
+        }
+    }
+
     /// The arguments, with 0 for the registers that the call does not use.
     pub fn known_arguments(&self) -> [u64; 6] {
         core::array::from_fn(|at| if at < self.row.arity.into() { self.arguments[at] } else { 0 })
@@ -88,10 +98,7 @@ impl Task {
         let outcome =
             if self.recorder.is_visiting() { self.attend(&call, make) } else { make(self) };
         self.finish(&call, outcome);
-        self.recorder.space.shared_code.is_doubted |= !matches!(
-            row.number,
-            Sysno::clock_gettime | Sysno::sched_yield | Sysno::rt_sigprocmask
-        );
+        self.recorder.space.shared_code.is_doubted |= call.can_bring_news();
         // A guest that polls a file between sleeps has few ticks.
         if matches!(
             row.number,

@@ -154,6 +154,8 @@ pub struct Space {
     /// Shared mappings that we took for unchanging, and how far we have come in checking that.
     presumed_still: RangeSet<u64>,
     next_check: u64,
+    /// When a tick last looked for changes, by the time stamp counter.
+    pub last_look: u64,
     /// Whether there has ever been an alias.
     has_aliases: bool,
     pub shared_code: SharedCode,
@@ -180,6 +182,7 @@ impl Space {
             scattered_touches: 0,
             presumed_still: RangeSet::new(),
             next_check: 0,
+            last_look: 0,
             has_aliases: false,
             shared_code: SharedCode::default(),
             robust_nodes: RangeSet::new(),
