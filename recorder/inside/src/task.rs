@@ -18,8 +18,8 @@ use crate::visit::waits::Suspended;
 
 /// Ticks of the time stamp counter between two marks of progress: a third of a second or so.
 const PROGRESS_INTERVAL: u64 = 1 << 30;
-/// The least between two looks for changes that others have made to memory: a millisecond or so.
-const LOOK_INTERVAL: u64 = 1 << 22;
+/// The least between two looks for changes that others have made to memory: five milliseconds or so.
+const LOOK_INTERVAL: u64 = 1 << 24;
 
 pub struct Task {
     pub recorder: Shared<Recorder>,

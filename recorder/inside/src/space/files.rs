@@ -27,7 +27,7 @@ const LONGEST_RUN: u64 = 256 << 10;
 /// Each time a data file has been touched in this many scattered places, twice as much is copied
 /// at once. That keeps the kernel's mappings well under `vm.max_map_count`.
 const TOUCHES_PER_DOUBLING: u32 = 2048;
-const PAGES_CHECKED_PER_TICK: usize = 8;
+const PAGES_CHECKED_PER_TICK: usize = 32;
 
 /// What the guest asks `mmap` for, other than private zeros.
 pub struct Request {

@@ -11,7 +11,7 @@ use core::ops::Range;
 use pinball_engine::access::{Access, is_repeated};
 use pinball_engine::fault::{Fault, copy_or_fault};
 use pinball_engine::layout::{overlap, pages_of};
-use pinball_engine::memory::Denied;
+use pinball_engine::memory::{Denied, READ};
 use pinball_engine::registers::RCX;
 use pinball_engine::{Instruction, Mnemonic, Stop, sys};
 
@@ -61,6 +61,7 @@ impl Recorder {
                         &real[first..=real.iter().zip(&shadow).rposition(differs).unwrap_or(first)];
                     self.machine.memory.poke(start + first as u64, changed)?;
                     self.log_write(start + first as u64, changed);
+                    self.space.shared_code.is_doubted = true;
                 }
                 if (real.len() as u64) < length {
                     return Err(Denied::PastEnd(start + real.len() as u64));
@@ -72,7 +73,7 @@ impl Recorder {
 
     fn open_shadow(&mut self, part: &Range<u64>, opened: &mut Vec<Range<u64>>) {
         let pages = pages_of(part);
-        if opened.iter().any(|open| open.start <= pages.start && pages.end <= open.end) {
+        if self.machine.memory.check(&pages, READ).is_ok() {
             return;
         }
         for (pages, _) in self.machine.memory.areas(&pages).into_iter().filter(|(_, it)| it.hidden)
@@ -100,7 +101,6 @@ impl Task {
         if is_revealed && !has_begun {
             return Stop::Limit;
         }
-        recorder.space.shared_code.is_doubted = true;
         let (mut opened, mut patience, mut stop) = (Vec::new(), 1, Stop::Limit);
         for _ in 0..MOST_STEPS {
             match self.step_carefully(&mut opened) {
@@ -167,6 +167,8 @@ impl Task {
         }
         *used_live |= !touched.is_empty();
         touched.retain(|it| it.access.writes);
+        // A lock looks the same after another process has had it.
+        recorder.space.shared_code.is_doubted |= is_atomic && !touched.is_empty();
         if !touched.is_empty() && self.robust_list != 0 {
             self.mirror_robust_list();
         }
@@ -193,6 +195,7 @@ impl Task {
             if done.is_empty() {
                 continue;
             }
+            recorder.close_views_of(&done);
             let (after, alias) = (recorder.shadow(&done), alias + (done.start - part.start));
             if !is_atomic || access.size != after.len() as u64 {
                 write_through(alias, &after, before);

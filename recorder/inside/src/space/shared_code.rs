@@ -2,15 +2,18 @@
 //!
 //! A live page that the guest may run but not write is *open* once it has been used: it is not
 //! hidden, and its shadow is compared with the real memory whenever the guest may have learnt of a
-//! change. That is after a system call, a signal or a use of other live memory, and at each tick.
+//! change. That is after a system call, a signal, or news or a lock in other live memory, and now and
+//! then. A write through another view in this process closes the page.
 
+use alloc::vec::Vec;
 use core::ops::Range;
 
 use pinball_engine::fault::copy_or_fault;
-use pinball_engine::layout::{PAGE, page_of};
+use pinball_engine::layout::{PAGE, overlap, page_of, pages_of};
 use pinball_engine::memory::{Area, EXECUTE, WRITE};
 use pinball_engine::sys;
 
+use super::Mapping;
 use crate::recorder::Recorder;
 
 /// A change to one page may announce one to a page that was compared just before it.
@@ -31,6 +34,7 @@ impl Recorder {
     /// Opens the page of a hidden address, if it is such a one.
     pub(super) fn open_shared_code(&mut self, address: u64) -> bool {
         let page = page_of(address)..page_of(address) + PAGE;
+
         let is_opened =
             self.machine.memory.area(address).is_some_and(|(_, area)| can_be_open(area))
                 && self.space.mappings.get(&address).is_some_and(|mapping| mapping.is_live())
@@ -40,12 +44,29 @@ impl Recorder {
         is_opened
     }
 
+    /// Closes the pages that show what the guest has just written to a part of one live mapping.
+    pub(super) fn close_views_of(&mut self, written: &Range<u64>) {
+        let source = self.space.mappings.get(&written.start);
+        let Some(source) = source.filter(|_| self.space.shared_code.has_open_pages) else { return };
+        let views =
+            self.space.mappings.iter().filter(|(_, it)| it.is_live() && it.file == source.file);
+        let in_view = |(range, view): (&Range<u64>, &Mapping)| {
+            let address = |at: u64| source.offset_of(at).wrapping_sub(view.shift);
+            let pages = overlap(&pages_of(&(address(written.start)..address(written.end))), range);
+            (!pages.is_empty()).then(|| self.machine.memory.areas(&pages))
+        };
+        let areas: Vec<_> = views.filter_map(in_view).flatten().collect();
+        for (pages, _) in areas.iter().filter(|(_, area)| !area.hidden && can_be_open(area)) {
+            self.close_pages(pages);
+        }
+    }
+
     /// Must come before the guest runs on.
     #[inline]
     pub fn settle_shared_code(&mut self) {
-        let SharedCode { has_open_pages, is_doubted } = &mut self.space.shared_code;
-        if *has_open_pages && core::mem::take(is_doubted) {
+        if self.space.shared_code.has_open_pages && self.space.shared_code.is_doubted {
             (0..MOST_ROUNDS).find(|_| !self.refresh_open_pages());
+            self.space.shared_code.is_doubted = false;
         }
     }
 
@@ -83,7 +104,6 @@ impl Recorder {
         !is_same
     }
 
-    /// The guest can now write them, or their file has been cut short.
     fn close_pages(&mut self, pages: &Range<u64>) {
         self.machine.memory.release_code(pages);
         let _ = self.machine.memory.set_hidden(pages, true);
