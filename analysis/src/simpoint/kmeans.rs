@@ -28,8 +28,14 @@ pub struct Assignment {
     others_at_least: f64,
 }
 
+/// Summed in several parts, so that no addition waits for the one before.
+#[inline]
 pub fn squared_distance(a: &Vector, b: &Vector) -> f64 {
-    a.iter().zip(b).map(|(a, b)| (a - b) * (a - b)).sum()
+    let mut parts = [0.0; 4];
+    for (at, (a, b)) in a.iter().zip(b).enumerate() {
+        parts[at % 4] += (a - b) * (a - b);
+    }
+    (parts[0] + parts[2]) + (parts[1] + parts[3])
 }
 
 pub fn nearest(vector: &Vector, centres: &[Vector]) -> Assignment {
@@ -84,6 +90,31 @@ fn recentre(vectors: &[Vector], assignments: &[Assignment], centres: &mut [Vecto
     centres.iter_mut().zip(sums).map(shift).collect()
 }
 
+/// The other centres with their distances from `own`, the nearest first.
+fn neighbours(own: usize, centres: &[Vector]) -> Vec<(f64, usize)> {
+    let gap = |other: usize| (squared_distance(&centres[own], &centres[other]).sqrt(), other);
+    let mut others = Vec::from_iter((0..centres.len()).filter(|&other| other != own).map(gap));
+    others.sort_by(|a, b| a.0.total_cmp(&b.0));
+    others
+}
+
+impl Assignment {
+    /// `own_at_most` must be exact. A centre that is far from the present one is far from `vector`.
+    fn look_around(&mut self, vector: &Vector, centres: &[Vector], neighbours: &[(f64, usize)]) {
+        let own = self.own_at_most;
+        let (mut best, mut second) = (own * own, f64::INFINITY);
+        for &(gap, other) in neighbours {
+            if gap > own && (gap - own).powi(2) >= second {
+                break;
+            }
+            let distance = squared_distance(vector, &centres[other]);
+            self.label = if distance < best { other } else { self.label };
+            (best, second) = (best.min(distance), second.min(best.max(distance)));
+        }
+        (self.own_at_most, self.others_at_least) = (best.sqrt(), second.sqrt());
+    }
+}
+
 /// Returns whether any label changed.
 fn reassign(
     vectors: &[Vector],
@@ -92,6 +123,7 @@ fn reassign(
     moves: &[f64],
 ) -> bool {
     let farthest = moves.iter().copied().fold(0.0, f64::max);
+    let neighbours = Vec::from_iter((0..centres.len()).map(|own| neighbours(own, centres)));
     let mut changed = false;
     for (vector, assignment) in vectors.iter().zip(assignments) {
         let label = assignment.label;
@@ -101,7 +133,7 @@ fn reassign(
             assignment.own_at_most = squared_distance(vector, &centres[label]).sqrt();
         }
         if assignment.own_at_most > assignment.others_at_least {
-            *assignment = nearest(vector, centres);
+            assignment.look_around(vector, centres, &neighbours[label]);
             changed |= assignment.label != label;
         }
     }
