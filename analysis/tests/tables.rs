@@ -94,3 +94,9 @@ fn results_that_cannot_be_weighted_are_refused() {
         assert!(combined(results).unwrap_err().contains(cause), "{results}");
     }
 }
+
+#[test]
+fn regions_whose_columns_are_in_another_order_are_refused() {
+    let moved = "# comment,region-id,thread-id,start,end,weight\ncluster,1,0,200,298,0.25\n";
+    assert!(read(moved).unwrap_err().contains("line 1: the columns are read by position"));
+}

@@ -17,6 +17,13 @@ pub fn run(args: &[OsString]) -> Result<ExitCode, Failure> {
     for note in &translation.notes {
         eprintln!("pinball: {}", escape(note));
     }
+    if let Some(directory) = &translation.directory {
+        std::fs::create_dir_all(directory).map_err(|error| {
+            let directory = directory.display();
+            let why = format!("cannot create {directory}: {error}; choose another -log:basename");
+            Failure::new(refusal, why)
+        })?;
+    }
     let mut status = ExitCode::SUCCESS;
     for command in &translation.commands {
         let own = crate::parse_and_run(command)?;

@@ -122,8 +122,8 @@ fn a_suite_gives_each_file_a_directory() {
 fn pinplay_s_command_lines_log_and_replay() {
     let scratch = phases();
     let log = "$PINBALL -t pinplay-driver.so -log -xyzzy -log:mt 0 -log:compressed bzip2 -log:pid";
-    scratch.shell(&format!("{log} -log:basename all -- ./phases")).assert_exit(4);
-    let replay = scratch.shell("$PINBALL -replay -replay:basename all_[0-9]*").assert_exit(0);
+    scratch.shell(&format!("{log} -log:basename new/all -- ./phases")).assert_exit(4);
+    let replay = scratch.shell("$PINBALL -replay -replay:basename new/all_[0-9]*").assert_exit(0);
     assert_eq!(replay.stdout(), "done\n");
     let range = "-log:basename part -log:skip 1000 -log:length 500";
     scratch.shell(&format!("{log} {range} -- ./phases")).assert_exit(4);

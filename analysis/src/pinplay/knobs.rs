@@ -1,7 +1,7 @@
 //! Rewrites a command line of PinPlay or SDE as our own commands.
 
 use std::ffi::{OsStr, OsString};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::control::{Control, STOP_BY_COUNT, count};
 
@@ -28,6 +28,8 @@ const CHIPS: [(&str, &[&str]); 3] = [
 pub struct Translation {
     /// The arguments of each `pinball` command to run, in order.
     pub commands: Vec<Vec<OsString>>,
+    /// The directory to make first, as PinPlay does for its basename.
+    pub directory: Option<PathBuf>,
     /// A line for each knob that is not honoured. Show them to the user.
     pub notes: Vec<String>,
 }
@@ -144,6 +146,7 @@ impl Knobs {
         self.note_unless(self.log, self.log_name.is_some(), "-log:basename");
         self.note_unless(self.log, has_range || self.regions.is_some(), "the choice of a region");
         self.note_unless(self.replay, self.replay_name.is_some(), "-replay:basename");
+        let directory = Path::new(&name).parent().filter(|_| self.log).map(Path::to_owned);
         let commands = match (self.log, self.replay) {
             (false, false) => return Err("neither -log nor -replay is given; add one".into()),
             (false, true) => vec![vec!["replay".into(), source]],
@@ -157,7 +160,7 @@ impl Knobs {
             }
             (true, false) => vec![self.record(name, range, program)?],
         };
-        Ok(Translation { commands, notes: self.notes })
+        Ok(Translation { commands, directory, notes: self.notes })
     }
 
     fn note_unless(&mut self, applies: bool, given: bool, what: &str) {

@@ -14,7 +14,13 @@ const ADDRESS_FIELDS: usize = 16;
 
 /// Reads a regions file, and tells its kind from the first region.
 pub fn read(file: &Path) -> Result<Regions, InputError> {
-    let mut rows = rows(&read_text(file)?);
+    let text = read_text(file)?;
+    if let Some(index) = text.lines().position(names_another_order) {
+        let why = "the columns are read by position, and these are in another order; \
+                   begin with comment,thread,id,start and keep the order that `pinpoints` writes";
+        return Err(InputError::at(file, index + 1, why));
+    }
+    let mut rows = rows(&text);
     rows.retain(|row| !is_header(row));
     // A title has no number where a region has its id or its start.
     let has_number = |row: &Row| (2..5).any(|column| parse_count(row.field(column)).is_ok());
@@ -32,6 +38,17 @@ pub fn read(file: &Path) -> Result<Regions, InputError> {
 
 fn is_header(row: &Row) -> bool {
     row.field(0).to_ascii_lowercase().starts_with("comment")
+}
+
+/// Whether a line, which may be a comment, is a header that disagrees with both kinds of file.
+fn names_another_order(line: &str) -> bool {
+    let line = line.to_ascii_lowercase();
+    let column = |word| line.split([',', ';', '\t']).position(|name| name.contains(word));
+    match ["thread", "start", "end", "weight"].map(column) {
+        [Some(1), Some(3), Some(4), Some(5)] | [Some(1), Some(3), Some(7), Some(13)] => false,
+        // Prose has these words too, but not each in a column of its own.
+        columns => HashSet::<usize>::from_iter(columns.into_iter().flatten()).len() == 4,
+    }
 }
 
 type AtLine<T> = Result<T, (usize, String)>;

@@ -130,7 +130,7 @@ fn read(file: &Path) -> io::Result<String> {
     {
         return Err(io::Error::other("it passes the limit of 16 MiB"));
     }
-    Ok(encoding_rs::UTF_8.decode(&bytes).0.into())
+    Ok(encoding_rs::UTF_8.decode(&bytes).0.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 fn add_page(ranges: &mut Vec<Range<u64>>, page: u64) {
