@@ -5,8 +5,8 @@
 pub mod bb;
 pub mod bbv;
 pub mod combine;
+pub mod estimate;
 mod input;
-pub mod models;
 pub mod pages;
 pub mod pinplay;
 pub mod pinpoints;

@@ -5,8 +5,8 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use crate::InputError;
+use crate::estimate::Estimate;
 use crate::input::read_text;
-use crate::models::Estimate;
 
 pub const FILE_NAME: &str = "pinpoints.json";
 

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use pinball_analysis::models::{Misses, estimate};
+use pinball_analysis::estimate::{Misses, estimate};
 use pinball_analysis::pages::flame_graph;
 use pinball_analysis::pages::report::Report;
 use pinball_analysis::profile::{CallTree, Calls, Function, Line, callgrind};

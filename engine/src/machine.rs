@@ -14,7 +14,7 @@ use crate::emit::Host;
 use crate::fault::{Fault, LOW_AREA};
 use crate::layout::{Layout, PAGE, high, low, page_of};
 use crate::memory::{Denied, Memory, READ, WRITE};
-use crate::observe::{Observer, Wanted, Watchpoint};
+use crate::observe::{Misses, Observer, Wanted, Watchpoint};
 use crate::registers::{R10, RCX, RSP, Registers, flags};
 use crate::switch::{BRANCHED, CALL_MISSED, Context, FAULTED, JUMP_MISSED};
 use crate::sys::{self, Sysno};
@@ -196,7 +196,7 @@ impl Machine {
     pub fn observe(&mut self, wanted: Wanted) {
         if wanted != self.observer.wanted {
             self.flush();
-            self.observer.wanted = wanted;
+            self.observer.want(wanted);
         }
     }
 
@@ -246,6 +246,11 @@ impl Machine {
         self.observer.pause_counts(is_paused);
     }
 
+    /// With modelled blocks: the misses since the last call.
+    pub fn take_misses(&mut self) -> Misses {
+        self.observer.take_misses()
+    }
+
     /// With tallied blocks: writes their runs so far into the trace.
     pub fn tally(&mut self) {
         self.observer.empty_counters();
@@ -258,7 +263,7 @@ impl Machine {
 
     /// Hands over the trace so far, in parts of whole records, and empties it.
     pub fn take_trace(&mut self, consume: impl FnMut(&[u64])) {
-        self.observer.trace.take(consume);
+        self.observer.take_trace(consume);
     }
 
     /// Runs the guest.

@@ -467,6 +467,14 @@ impl Session {
         Ok(runs)
     }
 
+    /// With modelled blocks: the misses of the cache and of the predictor since the last call.
+    pub fn take_misses(&mut self) -> Result<(u64, u64), Error> {
+        let Reply::Misses(cache, branch) = self.ask(&Request::TakeMisses)? else {
+            return out_of_turn();
+        };
+        Ok((cache, branch))
+    }
+
     /// Notes from here on which memory the guest and its outputs use.
     pub fn track_touches(&mut self) -> Result<(), Error> {
         self.tell(&Request::TrackTouches, None)

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use pinball_format::units::show_count;
 
 use super::text;
-use crate::models::{Comparison, Estimate};
+use crate::estimate::{Comparison, Estimate};
 use crate::summary::{Exit, Phase, Summary};
 
 /// A longer run is drawn with several slices to a column.

@@ -9,7 +9,7 @@ use pinball_format::{Pinball, check_files};
 use serde::{Deserialize, Serialize};
 
 use super::{Source, Why};
-use crate::models::Estimate;
+use crate::estimate::Estimate;
 use crate::simpoint::Selection;
 use crate::summary::Region;
 
@@ -24,6 +24,7 @@ pub const TRACES: &str = "traces";
 pub const TRACE_ENDING: &str = ".champsim.xz";
 pub const TRACE_TABLE: &str = "traces.csv";
 pub const SIMULATE: &str = "simulate.sh";
+pub const MISSES: &str = "misses.csv";
 pub const REPORT: &str = "report.html";
 const STATE: &str = "resume.json";
 const LOCK: &str = ".lock";
@@ -66,7 +67,8 @@ impl Step {
             Self::Cluster => &[SIMPOINTS, WEIGHTS, BY_COUNT],
             Self::Slice => &[BY_ADDRESS],
             Self::Trace => &[TRACE_TABLE, SIMULATE],
-            Self::Log | Self::Verify | Self::VerifyRegions | Self::Check => &[],
+            Self::Check => &[MISSES],
+            Self::Log | Self::Verify | Self::VerifyRegions => &[],
         }
     }
 

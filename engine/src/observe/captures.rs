@@ -22,6 +22,19 @@ pub(super) struct Use {
     pub offset: u64,
 }
 
+/// A word for every access, for a reader that knows nothing of the block.
+pub(super) fn each<'a>(
+    factory: &mut InstructionInfoFactory,
+    instructions: impl Iterator<Item = &'a Instruction>,
+) -> Vec<Capture> {
+    let captures = |(instruction, it)| {
+        access::operands(factory, it)
+            .into_iter()
+            .map(move |operand| Capture { instruction, operand })
+    };
+    instructions.enumerate().flat_map(captures).collect()
+}
+
 pub(super) fn plan<'a>(
     factory: &mut InstructionInfoFactory,
     id: u32,

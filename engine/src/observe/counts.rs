@@ -95,7 +95,7 @@ impl Observer {
                 trace.make_room();
                 trace.add_runs(id, blocks[id].length, runs);
             }),
-            Blocks::Ignored | Blocks::Traced => {}
+            Blocks::Ignored | Blocks::Traced | Blocks::Modelled => {}
         }
     }
 

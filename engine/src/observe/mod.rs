@@ -6,9 +6,11 @@
 mod captures;
 mod counts;
 mod functions;
+mod models;
 mod trace;
 mod watch;
 
+use alloc::boxed::Box;
 use alloc::vec::Vec;
 use core::ops::Range;
 
@@ -17,6 +19,9 @@ use iced_x86::{Instruction, InstructionInfoFactory};
 pub(crate) use self::captures::Capture;
 use self::counts::Sums;
 use self::functions::Functions;
+pub(crate) use self::models::BRANCH;
+pub use self::models::Misses;
+use self::models::Models;
 use self::trace::Trace;
 pub use self::trace::{Transfer, tag};
 pub use self::watch::Watchpoint;
@@ -38,6 +43,8 @@ pub enum Blocks {
     Tallied,
     /// Each run, in order.
     Traced,
+    /// Nothing but the [`Misses`] of their accesses and branches.
+    Modelled,
 }
 
 /// What is observed.
@@ -58,7 +65,7 @@ struct Block {
     host: Host,
     /// How far into its translation it has been counted.
     counted_at: u16,
-    /// How far into it the record of its last instruction has been written, and that record's size.
+    /// See [`Observer::recorded_at`].
     recorded_at: u16,
     record_words: u8,
     length: u8,
@@ -77,6 +84,7 @@ pub(crate) struct Observer {
     /// The count at which they were last kept from overflowing.
     emptied_at: u64,
     sums: Sums,
+    models: Option<Box<Models>>,
 }
 
 /// An instruction, as it is about to run alone.
@@ -122,8 +130,30 @@ impl Observer {
                 counters: Table::new(layout.in_low(low::COUNTERS)),
                 emptied_at: 0,
                 sums: Sums::default(),
+                models: None,
             }
         }
+    }
+
+    /// The blocks must have been forgotten. What is left of the trace would mean nothing now.
+    pub fn want(&mut self, wanted: Wanted) {
+        self.trace.take(|_| {});
+        self.models = (wanted.blocks == Blocks::Modelled).then(Models::new);
+        self.wanted = wanted;
+    }
+
+    /// Empties the trace into the models, if there are any, or else into `consume`.
+    #[inline]
+    pub fn take_trace(&mut self, consume: impl FnMut(&[u64])) {
+        match &mut self.models {
+            Some(models) => self.trace.take(|words| models.read(words)),
+            None => self.trace.take(consume),
+        }
+    }
+
+    pub fn take_misses(&mut self) -> Misses {
+        self.take_trace(|_| {});
+        self.models.as_mut().map(|models| core::mem::take(&mut models.misses)).unwrap_or_default()
     }
 
     #[inline]
@@ -133,7 +163,7 @@ impl Observer {
 
     #[inline]
     pub fn is_tracing(&self) -> bool {
-        self.defines_blocks() || self.wanted.transfers
+        self.defines_blocks() || self.wanted.transfers || self.models.is_some()
     }
 
     #[inline]
@@ -146,7 +176,7 @@ impl Observer {
     }
 
     pub fn observes_memory(&self) -> bool {
-        self.wanted.addresses || !self.watches.points.is_empty()
+        self.wanted.addresses || self.models.is_some() || !self.watches.points.is_empty()
     }
 
     pub fn has_room(&self) -> bool {
@@ -174,6 +204,9 @@ impl Observer {
         let id = self.counters.push(0);
         let (captures, uses) = match self.wanted.addresses {
             true => captures::plan(&mut self.factory, id, instructions),
+            false if self.models.is_some() => {
+                (captures::each(&mut self.factory, instructions), Vec::new())
+            }
             false => Default::default(),
         };
         if self.defines_blocks() {
@@ -189,11 +222,10 @@ impl Observer {
         }
     }
 
-    /// From `host` on, the trace says that the newest block's last instruction has completed.
-    pub fn recorded_at(&mut self, host: Host, transfer: Transfer) {
+    /// From `host` on, the trace ends in words that hold only if the newest block completes.
+    pub fn recorded_at(&mut self, host: Host, words: u8) {
         if let Some(block) = self.blocks.last_mut() {
-            (block.recorded_at, block.record_words) =
-                ((host - block.host) as u16, transfer.words());
+            (block.recorded_at, block.record_words) = ((host - block.host) as u16, words);
         }
     }
 
@@ -213,7 +245,7 @@ impl Observer {
             self.counters[id] -= 1;
         }
         match self.wanted.blocks {
-            Blocks::Ignored => {}
+            Blocks::Ignored | Blocks::Modelled => {}
             Blocks::Counted => self.sums.add_part(block.pc..rip, ran),
             Blocks::Tallied => self.trace.add_runs(id, ran, 1),
             Blocks::Traced => self.trace.cut(ran),
@@ -226,7 +258,12 @@ impl Observer {
             let pc = single.instruction.ip();
             self.sums.add_part(pc..pc.saturating_add(1), 1);
         }
-        if self.is_tracing() {
+        if let Some(models) = &mut self.models {
+            if !single.accesses.is_empty() {
+                self.trace.take(|words| models.read(words));
+                models.add_single(&single.accesses);
+            }
+        } else if self.is_tracing() {
             let accesses = if self.wanted.addresses { &single.accesses[..] } else { &[] };
             self.trace.add_single(single, accesses);
         }

@@ -9,10 +9,10 @@ use super::plan::{Item, Segment};
 use super::{Detour, Translator};
 use crate::access::Operand;
 use crate::cache::Way;
-use crate::classify::{general_number, kills_flags};
+use crate::classify::{Class, general_number, kills_flags};
 use crate::emit::{Host, MOVZX_BYTE, MOVZX_WORD, Mem, R10, RAX, Size};
 use crate::layout::low;
-use crate::observe::{Blocks, Capture, SMALL_ACCESS};
+use crate::observe::{BRANCH, Blocks, Capture, SMALL_ACCESS};
 
 /// Instructions on `dword [rip + x]`, which is the shortest form, and is encoded like a branch.
 const INCREMENT: &[u8] = &[0xff, 0x05];
@@ -27,6 +27,8 @@ pub(super) struct OpenBlock {
     counted_before: Option<(usize, bool)>,
     /// The words of its trace record that are still to be written, the next one last.
     captures: Vec<Capture>,
+    /// After those comes a word for its conditional branch.
+    has_outcome: bool,
 }
 
 /// Whether it overwrites all that an `inc` before it has changed, without reading any of it.
@@ -64,12 +66,21 @@ impl Translator<'_> {
             self.out().store_value(Size::Wide, Mem::based(R10, 0), id);
             self.advance_cursor(1 + captures.len());
         }
+        let is_modelled = self.observer.wanted.blocks == Blocks::Modelled;
+        let has_outcome = is_modelled && items[items.len() - 1].class == Class::Branch;
+        let words = captures.len() + usize::from(has_outcome);
+        if is_modelled && words > 0 {
+            // A block that stops short is left out: one in many thousands.
+            self.load_cursor();
+            self.advance_cursor(words);
+            self.observer.recorded_at(self.cache.code.here(), words as u8);
+        }
         captures.reverse();
         let counted_before = self.observer.counts_blocks().then(|| {
             let dead = self.dead_flags_in(items).map(|at| (first + at, true));
             dead.unwrap_or((first, false))
         });
-        Some(OpenBlock { id, first, counted_before, captures })
+        Some(OpenBlock { id, first, counted_before, captures, has_outcome })
     }
 
     /// An instruction that faults would show the wrong flags. But a replay nears each of the
@@ -119,7 +130,11 @@ impl Translator<'_> {
             }
         }
         while let Some(next) = block.captures.pop_if(|it| block.first + it.instruction == index) {
-            self.capture(index, &next.operand, -8 - 8 * block.captures.len() as i32);
+            let later = block.captures.len() + usize::from(block.has_outcome);
+            self.capture(index, &next.operand, -8 - 8 * later as i32);
+        }
+        if block.has_outcome && item.class == Class::Branch {
+            self.capture_outcome(&item.instruction);
         }
         if let Some((_, are_dead)) = block.counted_before.filter(|&(at, _)| at == index) {
             self.count_block(block.id, are_dead);
@@ -140,6 +155,20 @@ impl Translator<'_> {
             self.load_address(index, operand);
             self.store_scratch(offset);
         }
+    }
+
+    /// ```text
+    /// mov   r10, [cursor]
+    /// mov   dword [r10 - 8], address << 8
+    /// mov   dword [r10 - 4], BRANCH
+    /// setcc byte [r10 - 8]
+    /// ```
+    fn capture_outcome(&mut self, branch: &Instruction) {
+        let set = [0x0f, 0x90 | (branch.condition_code() as u8 - 1)];
+        self.load_cursor();
+        self.out().store_value(Size::Default, Mem::based(R10, -8), (branch.ip() as u32) << 8);
+        self.out().store_value(Size::Default, Mem::based(R10, -4), BRANCH);
+        self.out().with_memory(Size::Default, &set, 0, Mem::based(R10, -8));
     }
 
     /// Leaves an operand's address in `r10`.

@@ -31,7 +31,7 @@ impl Translator<'_> {
             self.capture_target(index);
         }
         self.record(item, kind, target, self.pending + 1);
-        self.observer.recorded_at(self.cache.code.here(), kind);
+        self.observer.recorded_at(self.cache.code.here(), kind.words());
     }
 
     /// Emits the record of an item that runs on into the next function, just after it.

@@ -47,6 +47,10 @@ impl Replay {
             Request::TakeRuns => {
                 Reply::Runs(self.machine.take_runs().map(|(code, n)| (code.into(), n)).collect())
             }
+            Request::TakeMisses => {
+                let misses = self.machine.take_misses();
+                Reply::Misses(misses.cache, misses.branch)
+            }
             Request::Touches => Reply::Touches(self.space.touches()),
             Request::Translation => Reply::Translation(self.machine.list_translation().map(
                 |Listing { guest_end, host, code, sites }| Translation {
@@ -109,13 +113,12 @@ impl Replay {
         let blocks = match observation.blocks {
             Blocks::Ignored => observe::Blocks::Ignored,
             Blocks::Counted => observe::Blocks::Counted,
+            Blocks::Modelled => observe::Blocks::Modelled,
             Blocks::Tallied => observe::Blocks::Tallied,
             Blocks::Traced | Blocks::TracedWithAddresses => observe::Blocks::Traced,
         };
         let addresses = observation.blocks == Blocks::TracedWithAddresses;
         self.machine.observe(Wanted { blocks, addresses, transfers: observation.transfers });
-        // What is left of an earlier trace would mean nothing to the next reader.
-        self.machine.take_trace(|_| {});
         self.observation = observation;
         self.choose_counts();
     }

@@ -75,6 +75,8 @@ pub enum Request<'a> {
     TakeCounts,
     /// Takes how often each instruction has run.
     TakeRuns,
+    /// Takes the misses of the models.
+    TakeMisses,
     /// Sends the trace with the runs of all blocks so far, and then [`Reply::Done`].
     Tally,
     /// Notes from here on which memory is used.
@@ -135,6 +137,8 @@ pub enum Blocks {
     Traced,
     /// The same, with the address of each access.
     TracedWithAddresses,
+    /// The misses of a cache and a branch predictor, for [`Request::TakeMisses`].
+    Modelled,
 }
 
 /// Memory whose use stops a run.
@@ -195,6 +199,8 @@ pub enum Reply<'a> {
     Counts(Vec<(u32, u64)>),
     /// Answers [`Request::TakeRuns`].
     Runs(Vec<(Span, u64)>),
+    /// Answers [`Request::TakeMisses`]: those of the cache, and of the predictor.
+    Misses(u64, u64),
     /// Answers [`Request::Touches`].
     Touches(Touches),
     /// Answers [`Request::SaveTranslations`].
