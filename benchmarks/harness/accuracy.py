@@ -66,13 +66,14 @@ def callgrind_self_counts(path: Path) -> Counter[str]:
 
 
 def profile_counts(trial: Trial) -> dict[str, Any]:
-    """Our instruction counts beside callgrind's, in all and for its hottest named functions."""
+    """Our instruction counts beside callgrind's, in all and for the hottest functions that both name."""
     theirs = callgrind_self_counts(trial.products / "callgrind")
     report = last_json_object(trial.stdout["profile"])
     ours: Counter[str] = Counter()
     for function in report["functions"]:
         ours[unversioned(function["name"])] += function["self"]
-    named = [name for name, _ in theirs.most_common() if not name.startswith("0x")]
+    # callgrind also has names from this machine's separate debug files, which no pinball holds.
+    named = [name for name, _ in theirs.most_common() if name in ours]
     counts = {"(all)": {"pinball": report["instructions"], "callgrind": theirs.total()}}
     for name in named[:COMPARED_FUNCTIONS]:
         counts[name] = {"pinball": ours[name], "callgrind": theirs[name]}
