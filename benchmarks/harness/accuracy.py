@@ -66,7 +66,7 @@ def callgrind_self_counts(path: Path) -> Counter[str]:
 
 
 def profile_counts(trial: Trial) -> dict[str, Any]:
-    """Our instruction counts beside callgrind's, in all and for the hottest functions that both name."""
+    """Our instruction counts beside callgrind's, in all and for the hottest shared functions."""
     theirs = callgrind_self_counts(trial.products / "callgrind")
     report = last_json_object(trial.stdout["profile"])
     ours: Counter[str] = Counter()
