@@ -78,7 +78,8 @@ def section_studies(
         for workload in (weather("weather 60 steps", 60), perl, bzip2):
             yield Study("profile", workload, [record, profile, *callgrind])
     if "verify" in sections:
-        for workload in (dd("dd 200,000 blocks", 200_000), named["python-start"]):
+        mostly_events = dd("dd 200,000 blocks", 200_000)
+        for workload in (named["sphinx"], named["python-start"], mostly_events):
             yield Study("verify", workload, [record, verify, tools.sha256sum()])
     if "scaling" in sections:
         for times in (1, 10):
