@@ -4,19 +4,17 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use nix::sys::signal::{SigSet, SigmaskHow, Signal, kill};
+use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::Pid;
 use pinball_link::Control;
 
 use crate::Error;
 
-const PASSED_ON: [Signal; 11] = {
+/// They keep their effect on `record`, or tell of its own affairs. All others are passed on.
+const OUR_OWN: [Signal; 5] = {
     use Signal::*;
-    [
-        SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGTSTP, SIGCONT, SIGWINCH,
-        SIGXCPU,
-    ]
+    [SIGTTIN, SIGTTOU, SIGCHLD, SIGXFSZ, SIGPIPE]
 };
 /// A signal that was sent to the whole process group reaches the program within this time.
 const SPREAD: Duration = Duration::from_millis(20);
@@ -38,8 +36,11 @@ impl Signals {
     pub fn catch(stands_in: bool) -> Result<Self, Error> {
         // At the file size limit a write must fail, not kill us.
         let mut set = SigSet::from(Signal::SIGXFSZ);
+        // Nor may any signal that the program sends to its process group.
         if stands_in {
-            set.extend(PASSED_ON.into_iter().chain([Signal::SIGCHLD]));
+            set = SigSet::all();
+            set.remove(Signal::SIGTTIN);
+            set.remove(Signal::SIGTTOU);
         }
         let caught = SignalFd::with_flags(&set, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
         let inherited = set.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
@@ -50,29 +51,31 @@ impl Signals {
         self.caught.as_fd()
     }
 
-    /// Passes on the signals that have not reached the program by themselves. A terminal's have.
+    /// Passes on the signals that have not reached the program by themselves. A terminal's have,
+    /// and so have those that a `recorded` process meant for it.
     /// `targets` are the first process or, once it has ended, those that are left.
-    pub fn pass_on(&mut self, control: &Control, targets: &[Pid]) {
+    pub fn pass_on(&mut self, control: &Control, targets: &[Pid], recorded: &[Pid]) {
         while let Ok(Some(info)) = self.caught.read_signal() {
-            let Some(signal) =
-                Signal::try_from(info.ssi_signo as i32).ok().filter(|it| PASSED_ON.contains(it))
-            else {
+            let signal = info.ssi_signo as i32;
+            if OUR_OWN.iter().any(|&own| own as i32 == signal) {
                 continue;
-            };
-            self.wants_end |= matches!(
-                signal,
-                Signal::SIGHUP | Signal::SIGINT | Signal::SIGQUIT | Signal::SIGTERM
-            );
-            self.wants_stop = signal == Signal::SIGTSTP;
-            if info.ssi_code > 0 && signal != Signal::SIGHUP {
+            }
+            self.wants_end |=
+                matches!(signal, libc::SIGHUP | libc::SIGINT | libc::SIGQUIT | libc::SIGTERM);
+            self.wants_stop = signal == libc::SIGTSTP;
+            if info.ssi_code > 0 && signal != libc::SIGHUP
+                || recorded.contains(&Pid::from_raw(info.ssi_pid as i32))
+            {
                 continue;
             }
             std::thread::sleep(SPREAD);
             // SAFETY: `rdtsc` has no effect.
             let now = unsafe { core::arch::x86_64::_rdtsc() };
             if now.wrapping_sub(control.signalled_at[signal as usize].swap(0, Relaxed)) > JUST_NOW {
-                // One that has just ended needs no signal.
-                targets.iter().for_each(|&pid| _ = kill(pid, signal));
+                for pid in targets {
+                    // SAFETY: it takes no pointer. nix's own call cannot send a real-time signal.
+                    unsafe { libc::kill(pid.as_raw(), signal) };
+                }
             }
         }
     }

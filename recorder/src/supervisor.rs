@@ -100,7 +100,7 @@ impl<'a> Supervisor<'a> {
                 visit.start_clock();
                 (self.notify)(Notice::Attached);
             }
-            self.signals.pass_on(&self.launch.control, &[]);
+            self.signals.pass_on(&self.launch.control, &[], &[]);
             visit.end_if_due(self.signals.wants_end || self.launch.control.abandoned.load(Relaxed));
             if flushed.elapsed() >= FLUSH_INTERVAL {
                 flushed = Instant::now();
@@ -137,8 +137,8 @@ impl<'a> Supervisor<'a> {
             self.watch_first_process()?;
             let live: Vec<_> = self.streams.values().map(|stream| stream.pid).collect();
             let first = [self.launch.pid];
-            self.signals
-                .pass_on(&self.launch.control, if self.exit.is_none() { &first } else { &live });
+            let targets = if self.exit.is_none() { &first[..] } else { &live };
+            self.signals.pass_on(&self.launch.control, targets, &live);
             if flushed.elapsed() >= FLUSH_INTERVAL {
                 flushed = Instant::now();
                 self.sweep();

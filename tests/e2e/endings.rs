@@ -192,3 +192,20 @@ fn after_a_kill_at_any_moment_nothing_is_left_but_a_usable_log() {
         }
     }
 }
+
+#[test]
+fn a_signal_to_the_process_group_ends_the_program_but_not_the_recording() {
+    for signal in [6, 11, 27, 40] {
+        let scratch = Scratch::new();
+        let script = format!("setsid -w $PINBALL record -o run -- sh -c 'kill -{signal} 0'");
+        scratch.shell(&format!("ulimit -c 0; {script}; exit $?")).assert_exit(128 + signal);
+        let report = scratch.pinball(&["verify", "run", "--json"]).assert_exit(0).json();
+        assert_eq!(report["exit"]["signal"], signal);
+    }
+}
+
+#[test]
+fn a_signal_from_the_program_to_its_parent_does_not_come_back() {
+    let script = "kill -USR1 $PPID; sleep 0.2; echo alive";
+    assert_eq!(Scratch::new().round_trip(&["sh", "-c", script], 0), "alive\n");
+}

@@ -98,7 +98,7 @@ impl Visit {
             let mut watched = [launch.socket.as_fd(), signals.as_fd()]
                 .map(|fd| PollFd::new(fd, PollFlags::POLLIN));
             let _ = poll(&mut watched, self.patience(Duration::from_secs(1)));
-            signals.pass_on(&launch.control, &[]);
+            signals.pass_on(&launch.control, &[], &[]);
             self.end_if_due(signals.wants_end);
             let Ok(length) = recv(launch.socket.as_raw_fd(), &mut bytes, MsgFlags::MSG_DONTWAIT)
             else {
