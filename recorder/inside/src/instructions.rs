@@ -1,6 +1,7 @@
 //! Instructions whose results a replay could not repeat.
 
 use alloc::format;
+use alloc::vec::Vec;
 
 use pinball_engine::cpu::{self, Level};
 use pinball_engine::fault::Fault;
@@ -16,7 +17,10 @@ const RIP: usize = 16;
 impl Task {
     pub fn unrepeatable(&mut self, instruction: &Instruction) {
         let (before, count) = (*self.registers(), self.recorder.machine.count);
-        let written = self.recorder.machine.accesses(instruction);
+        let written = match instruction.op_count() {
+            0 => Vec::new(),
+            _ => self.recorder.machine.accesses(instruction),
+        };
         let outcome = self.find_result(instruction);
         let recorder = &mut *self.recorder;
         let after = core::mem::replace(&mut recorder.machine.registers, before);
@@ -56,6 +60,11 @@ impl Task {
                     .into_iter()
                     .zip(answer)
                     .for_each(|(at, value)| general[at] = value.into());
+            }
+            Mnemonic::Rdtsc => {
+                // SAFETY: `rdtsc` has no effect.
+                let now = unsafe { core::arch::x86_64::_rdtsc() };
+                (general[RAX], general[RDX]) = (now & 0xffff_ffff, now >> 32);
             }
             Mnemonic::Xgetbv if general[RCX] as u32 == 0 => {
                 (general[RAX], general[RDX]) = (components, 0)

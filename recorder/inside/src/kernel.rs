@@ -68,17 +68,22 @@ pub fn is_regular(status: &k::stat) -> bool {
     status.st_mode & k::S_IFMT == k::S_IFREG
 }
 
+/// By way of the thread, since `/proc/self/fd` is empty once the main thread has exited.
 pub fn link_to(fd: i32) -> CString {
-    text(format!("/proc/self/fd/{fd}").as_bytes())
+    text(format!("/proc/thread-self/fd/{fd}").as_bytes())
 }
 
 /// The path that a descriptor was opened by; empty without `/proc`.
 pub fn path_of(fd: i32) -> Vec<u8> {
+    read_link(&link_to(fd))
+}
+
+/// Empty if it cannot be read.
+pub fn read_link(link: &CStr) -> Vec<u8> {
     let mut path = [0u8; k::PATH_MAX as usize];
-    let link = link_to(fd);
     // SAFETY: the kernel writes inside `path`.
     let length = unsafe {
-        sys::call(Sysno::readlink, [sys::input(&*link), sys::output(&mut path), path.len() as u64])
+        sys::call(Sysno::readlink, [sys::input(link), sys::output(&mut path), path.len() as u64])
     };
     path[..length.unwrap_or(0) as usize].to_vec()
 }

@@ -33,7 +33,8 @@ pub fn entry_of(fd: i32) -> Option<(bool, Vec<u8>)> {
     let path = kernel::path_of(fd);
     let parts: Vec<_> = path.strip_prefix(b"/proc/")?.split(|&byte| byte == b'/').collect();
     let ([pid, name] | [pid, b"task", _, name]) = parts[..] else { return None };
-    Some((pid == format!("{}", kernel::process_id()).as_bytes(), name.to_vec()))
+    // In a new namespace, `/proc` may still number processes as the old one does.
+    Some((pid == kernel::read_link(c"/proc/self"), name.to_vec()))
 }
 
 impl Recorder {

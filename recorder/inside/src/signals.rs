@@ -1,5 +1,7 @@
 //! The guest's signal actions and masks, and the delivery of signals to it.
 
+use core::arch::asm;
+
 use linux_raw_sys::general as k;
 use pinball_engine::access::is_repeated;
 use pinball_engine::fault::{Action, Fault, SignalInfo};
@@ -88,14 +90,19 @@ impl Task {
                 || handler == DEFAULT && bit(info.signal) & STOPPING != 0;
             if is_for_kernel {
                 self.put_back(info);
-            } else if handler != IGNORE
-                && (handler != DEFAULT || bit(info.signal) & IGNORED_BY_DEFAULT == 0)
-            {
+            } else if handler > IGNORE || self.is_fatal(info.signal) {
                 self.deliver(&info, None);
             }
             self.temporary_mask = None;
             self.mailbox.set_mask(self.mask);
         }
+    }
+
+    /// Whether the signal, if someone sends it, ends the process. The first of a namespace is immune.
+    fn is_fatal(&self, signal: u32) -> bool {
+        self.process.actions[signal as usize].handler == DEFAULT
+            && bit(signal) & (IGNORED_BY_DEFAULT | STOPPING | UNBLOCKABLE) == 0
+            && kernel::process_id() != 1
     }
 
     /// The mask or the action has changed since the signal was caught.
@@ -161,7 +168,17 @@ impl Task {
         let _ = unsafe { Action::default().install(signal) };
         set_real_mask(!bit(signal));
         let _ = kernel::plain(Sysno::tkill, [kernel::thread_id().into(), signal.into()]);
-        // The first process of a namespace is immune.
+        // The first process of a namespace is immune, except to a real fault.
+        // SAFETY: with the default action, each of these ends the process.
+        unsafe {
+            match signal {
+                k::SIGSEGV => asm!("hlt"),
+                k::SIGILL => asm!("ud2"),
+                k::SIGTRAP => asm!("int3"),
+                k::SIGFPE => asm!("div {}", in(reg) 0u64, out("rax") _, out("rdx") _),
+                _ => {}
+            }
+        }
         sys::exit(128 + signal as u8)
     }
 
@@ -172,6 +189,30 @@ impl Task {
             self.held.retain(|info| info.signal != signal);
         }
     }
+}
+
+/// `kill` and `rt_sigqueueinfo`. A process that sends itself a fatal signal
+/// ends there, although the thread that the kernel picks for it may have to wait for a turn.
+pub fn send(task: &mut Task, call: &Call) -> Reply {
+    let outcome = task.perform(call)?;
+    let (target, signal) = (call.arguments[0] as i32, call.arguments[1] as u32);
+    let is_own = || match target {
+        1.. => target as u32 == kernel::process_id(),
+        0 => true,
+        -1 => false,
+        _ => kernel::plain(Sysno::getpgrp, []) == Ok(target.unsigned_abs().into()),
+    };
+    if outcome == Outcome::ZERO
+        && signal != 0
+        && task.process.live_threads > 1
+        && task.mask & bit(signal) == 0
+        && task.is_fatal(signal)
+        && is_own()
+    {
+        task.finish(call, outcome);
+        task.deliver(&SignalInfo { signal, errno: 0, code: 0, padding: 0, fields: [0; 14] }, None);
+    }
+    Ok(outcome)
 }
 
 pub fn sigaction(task: &mut Task, call: &Call) -> Reply {

@@ -6,6 +6,7 @@ use core::sync::atomic::Ordering::{Relaxed, Release};
 
 use linux_raw_sys::general as k;
 use pinball_engine::fault::Action;
+use pinball_engine::layout::PAGE;
 use pinball_engine::registers::{RAX, RSP, Registers};
 use pinball_engine::sys::{self, Errno, Sysno};
 use pinball_format::event::{self, Ending, Kind, Topic};
@@ -62,7 +63,14 @@ impl Request {
                 pidfd: parent_tid,
             },
             _ if stack < k::CLONE_ARGS_SIZE_VER0.into() => return Err(Errno::EINVAL),
+            _ if stack > PAGE => return Err(Errno::E2BIG),
             _ => {
+                // A newer program's fields may be ignored only if they are not in use.
+                let mut newer = alloc::vec![0; (stack as usize).saturating_sub(88)];
+                task.recorder.read(flags.wrapping_add(88), &mut newer)?;
+                if newer.iter().any(|&byte| byte != 0) {
+                    return Err(Errno::E2BIG);
+                }
                 let fields: [u64; 11] = kernel::filled(|bytes| {
                     task.recorder.read(flags, &mut bytes[..stack.min(88) as usize])
                 })?;
@@ -79,7 +87,11 @@ impl Request {
                     chosen_ids,
                     _,
                 ] = fields;
-                if chosen_ids != 0 || flags & (k::CLONE_INTO_CGROUP | u64::from(k::CSIGNAL)) != 0 {
+                if signal > 64 || (stack == 0) != (size == 0) {
+                    return Err(Errno::EINVAL);
+                } else if chosen_ids != 0
+                    || flags & (k::CLONE_INTO_CGROUP | u64::from(k::CSIGNAL)) != 0
+                {
                     return task.deny(
                         "clone3 with set_tid, a cgroup or a time namespace",
                         Errno::ENOSYS,
@@ -87,7 +99,7 @@ impl Request {
                     );
                 }
                 Self {
-                    flags: flags | signal & 0xff,
+                    flags: flags | signal,
                     stack: stack.wrapping_add(size),
                     parent_tid,
                     child_tid,

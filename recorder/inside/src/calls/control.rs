@@ -2,7 +2,6 @@
 
 use alloc::format;
 
-use linux_raw_sys::ioctl::SIOCGIFCONF;
 use linux_raw_sys::{general as k, net, prctl as pr};
 use pinball_engine::layout::USER_END;
 use pinball_engine::sys::{self, Errno, Sysno};
@@ -13,7 +12,7 @@ use crate::table::{self, INT, Len, WORD, size};
 use crate::task::Task;
 use crate::{descriptors, kernel};
 
-const UNKNOWN: &str = "what it writes is not known";
+pub const UNKNOWN: &str = "what it writes is not known";
 
 pub fn fcntl(task: &mut Task, call: &Call) -> Reply {
     const DUPLICATE_QUERY: u32 = 1027;
@@ -37,27 +36,6 @@ pub fn fcntl(task: &mut Task, call: &Call) -> Reply {
     task.perform_with(&row, call.arguments)
 }
 
-pub fn ioctl(task: &mut Task, call: &Call) -> Reply {
-    let [fd, request, argument, ..] = call.arguments;
-    if request as u32 == SIOCGIFCONF {
-        let [length, list]: [u64; 2] = task.recorder.get(argument)?;
-        let buffer = task.lend(list, u64::from(length as u32), false, true);
-        let outcome = task.perform_with(&call.row.writes(2, INT), call.arguments);
-        task.collect(&buffer, buffer.capacity);
-        return outcome;
-    }
-    match table::ioctl::effects(request as u32) {
-        Some((0, true)) => task.perform_with(&call.row.may_block(), call.arguments),
-        Some((bytes, _)) => task.perform_with(
-            &if bytes == 0 { *call.row } else { call.row.writes(2, Len::Fixed(bytes)) },
-            call.arguments,
-        ),
-        None => kernel::status(fd as i32).and_then(|_| {
-            task.deny(&format!("ioctl {:#x}", request as u32), Errno::ENOTTY, UNKNOWN)
-        }),
-    }
-}
-
 pub fn prctl(task: &mut Task, call: &Call) -> Reply {
     let (row, option) = (*call.row, call.arguments[0] as u32);
     let row = match option {
@@ -66,7 +44,12 @@ pub fn prctl(task: &mut Task, call: &Call) -> Reply {
         pr::PR_GET_TID_ADDRESS => {
             return task.recorder.put(call.arguments[1], &task.clear_tid).map(|()| Outcome::ZERO);
         }
+        pr::PR_GET_AUXV if !task.recorder.is_visiting() => return auxiliary_vector(task, call),
+        pr::PR_GET_AUXV => row.writes(1, table::returned(2)),
+        pr::PR_SCHED_CORE => row.writes(4, WORD),
+        pr::PR_SET_MM if call.arguments[1] == pr::PR_SET_MM_MAP_SIZE.into() => row.writes(2, INT),
         pr::PR_SET_PDEATHSIG
+        | pr::PR_FUTEX_HASH
         | pr::PR_GET_DUMPABLE
         | pr::PR_SET_DUMPABLE
         | pr::PR_GET_KEEPCAPS
@@ -109,6 +92,14 @@ pub fn prctl(task: &mut Task, call: &Call) -> Reply {
         }
     };
     task.perform_with(&row, call.arguments)
+}
+
+/// The kernel's own copy describes the image.
+fn auxiliary_vector(task: &mut Task, call: &Call) -> Reply {
+    let [_, buffer, size, 0, 0, _] = call.arguments else { return Err(Errno::EINVAL) };
+    let vector = task.recorder.appearance.auxiliary.clone();
+    task.recorder.write(buffer, &vector[..vector.len().min(size as usize)])?;
+    Ok(Outcome::Returned(vector.len() as i64))
 }
 
 pub fn arch_prctl(task: &mut Task, call: &Call) -> Reply {

@@ -102,7 +102,10 @@ impl Task {
 /// `futex_waitv`, whose words are named inside an array.
 pub fn wait_for_any(task: &mut Task, call: &Call) -> Reply {
     let mut arguments = call.arguments;
-    let count = u64::from(arguments[1] as u32).min(u64::from(k::FUTEX_WAITV_MAX) + 1);
+    let count = u64::from(arguments[1] as u32);
+    if arguments[0] == 0 || count > k::FUTEX_WAITV_MAX.into() {
+        return Err(Errno::EINVAL);
+    }
     let read = |index| task.recorder.get::<[u64; 3]>(arguments[0].wrapping_add(24 * index));
     let mut waiters = (0..count).map(read).collect::<sys::Result<alloc::vec::Vec<_>>>()?;
     waiters

@@ -4,7 +4,7 @@ use core::ops::Range;
 
 use linux_raw_sys::general as k;
 use pinball_engine::layout::{PAGE, USER_END, page_of};
-use pinball_engine::memory::{EXECUTE, READ, WRITE};
+use pinball_engine::memory::{Area, EXECUTE, READ, WRITE};
 use pinball_engine::sys::{self, Errno, Sysno};
 
 use super::{Call, Outcome, Reply};
@@ -83,13 +83,13 @@ pub fn mmap(task: &mut Task, call: &Call) -> Reply {
     let [hint, length, protection, flags, fd, offset] = call.arguments;
     let (length, protection, flags) = (whole_pages(length)?, protection as u8 & 7, flags as u32);
     let is_private = flags & k::MAP_TYPE == k::MAP_PRIVATE;
+    let request = Request::new(protection, flags, fd as i32, offset)?;
     if length == 0
         || offset != page_of(offset)
         || !is_private && flags & k::MAP_TYPE & !2 != k::MAP_SHARED
     {
         return Err(Errno::EINVAL);
     }
-    let request = Request::new(protection, flags, fd as i32, offset)?;
     let start = task.choose_place(hint, length, flags, request.is_program)?;
     if task.recorder.space.vacant.has(&(start..start + length)) {
         task.may_grow(length)?;
@@ -153,17 +153,15 @@ pub fn mremap(task: &mut Task, call: &Call) -> Reply {
     let [start, old_length, new_length, flags, target, _] = call.arguments;
     let (mut old, length, flags) =
         (range_at(start, old_length)?, whole_pages(new_length)?, flags as u32);
-    if old.is_empty() || flags & k::MREMAP_DONTUNMAP != 0 {
-        return task.deny(
-            "mremap that keeps the old mapping",
-            Errno::EINVAL,
-            "it would make a second view of the memory",
-        );
-    } else if length == 0
-        || flags & !(k::MREMAP_MAYMOVE | k::MREMAP_FIXED) != 0
-        || flags == k::MREMAP_FIXED
+    let may_move = flags & k::MREMAP_MAYMOVE != 0;
+    if length == 0
+        || flags & !(k::MREMAP_MAYMOVE | k::MREMAP_FIXED | k::MREMAP_DONTUNMAP) != 0
+        || flags != 0 && !may_move
+        || flags & k::MREMAP_DONTUNMAP != 0 && old.end - start != length
     {
         return Err(Errno::EINVAL);
+    } else if old.is_empty() || flags & k::MREMAP_DONTUNMAP != 0 {
+        return remap_and_keep(task, old, length, flags, target);
     } else if !task.recorder.machine.memory.is_mapped(&(start..old.end.min(start + length))) {
         return Err(Errno::EFAULT);
     } else if start + length < old.end {
@@ -171,6 +169,11 @@ pub fn mremap(task: &mut Task, call: &Call) -> Reply {
         old.end = start + length;
     }
     let kept = old.end - start;
+    let last = task.recorder.space.mappings.get(&(old.end - 1));
+    if length > kept && last.is_some_and(|it| matches!(it.backing, Backing::Object(_))) {
+        let what = "mremap that extends a mapping of an ELF file";
+        return task.deny(what, Errno::ENOMEM, "the file is no longer open");
+    }
     task.may_grow(length - kept)?;
     let to = if flags & k::MREMAP_FIXED != 0 {
         let new = range_at(target, length)?;
@@ -182,11 +185,7 @@ pub fn mremap(task: &mut Task, call: &Call) -> Reply {
         start
     } else {
         // What has grown once will grow again, so it gets room to do that in place.
-        task.recorder
-            .space
-            .place(2 * length)
-            .filter(|_| flags & k::MREMAP_MAYMOVE != 0)
-            .ok_or(Errno::ENOMEM)?
+        task.recorder.space.place(2 * length).filter(|_| may_move).ok_or(Errno::ENOMEM)?
     };
     if to != start {
         task.recorder.relocate(&old, to)?;
@@ -198,6 +197,43 @@ pub fn mremap(task: &mut Task, call: &Call) -> Reply {
             .then(|| task.recorder.relocate(&(to..to + kept), start))
             .transpose()
             .and(Err(errno));
+    }
+    address(to)
+}
+
+/// Shared memory gets a second view. Private memory moves, and leaves zeros behind.
+fn remap_and_keep(task: &mut Task, old: Range<u64>, length: u64, flags: u32, target: u64) -> Reply {
+    let recorder = &*task.recorder;
+    let (whole, mapping) =
+        recorder.space.mappings.get_key_value(&old.start).ok_or(Errno::EFAULT)?;
+    let (area, Area { protection, .. }) = recorder
+        .machine
+        .memory
+        .area(old.start)
+        .map(|(at, it)| (at.end, *it))
+        .ok_or(Errno::EFAULT)?;
+    let (mapping, is_fixed) = (mapping.clone(), flags & k::MREMAP_FIXED != 0);
+    if old.end > whole.end || mapping.backing == Backing::Zeros && old.end > area {
+        return Err(Errno::EFAULT);
+    } else if old.is_empty() && !mapping.is_shared
+        || is_fixed && target < old.end && old.start < target.saturating_add(length)
+    {
+        return Err(Errno::EINVAL);
+    } else if flags & k::MREMAP_MAYMOVE == 0 {
+        return Err(Errno::ENOMEM);
+    } else if !mapping.is_shared && mapping.backing != Backing::Zeros {
+        let what = "mremap that keeps a private mapping of a file";
+        return task.deny(what, Errno::EINVAL, "the file is no longer open");
+    }
+    task.may_grow(length)?;
+    let (hint, placing) = if is_fixed { (target, k::MAP_FIXED) } else { (0, 0) };
+    let to = task.choose_place(hint, length, placing, false)?;
+    if mapping.is_shared {
+        task.recorder.map_second_view(old.start, to..to + length, protection, &mapping)?;
+    } else {
+        task.recorder.unmap(&(to..to + length))?;
+        task.recorder.relocate(&old, to)?;
+        task.recorder.map_zeros(old, protection, 0, &mapping.name)?;
     }
     address(to)
 }
@@ -313,13 +349,21 @@ pub fn mlockall(_: &mut Task, call: &Call) -> Reply {
 
 pub fn shmat(task: &mut Task, call: &Call) -> Reply {
     const READ_ONLY: u64 = 0o10000;
+    const ROUND: u64 = 0o20000;
+    const REPLACE: u64 = 0o40000;
     const EXECUTABLE: u64 = 0o100000;
     let [id, wanted, flags, ..] = call.arguments;
     let mut status = [0u64; 14];
     // SAFETY: the kernel writes one `shmid64_ds`, whose seventh word is the size.
     unsafe { sys::call(Sysno::shmctl, [id, 2, sys::output(&mut status)]) }?;
     let length = whole_pages(status[6])?;
-    let fixed = if wanted == 0 { 0 } else { k::MAP_FIXED_NOREPLACE };
+    let fixed = match (wanted, flags & REPLACE != 0) {
+        _ if wanted != page_of(wanted) && flags & ROUND == 0 => return Err(Errno::EINVAL),
+        (0, false) => 0,
+        (_, false) => k::MAP_FIXED_NOREPLACE,
+        (..PAGE, true) => return Err(Errno::EINVAL),
+        (_, true) => k::MAP_FIXED,
+    };
     let start =
         task.choose_place(page_of(wanted), length, fixed, false).map_err(|_| Errno::EINVAL)?;
     let protection = READ
@@ -330,16 +374,16 @@ pub fn shmat(task: &mut Task, call: &Call) -> Reply {
     task.recorder.map_segment(start..start + length, protection, id, attach).and(address(start))
 }
 
+/// Removes whatever is left of the segment that was attached at an address.
 pub fn shmdt(task: &mut Task, call: &Call) -> Reply {
     let start = call.arguments[0];
-    let found = task
-        .recorder
-        .space
-        .mappings
-        .get_key_value(&start)
-        .filter(|(_, it)| it.name.starts_with(b"/SYSV") && it.offset_of(start) == 0);
-    let range = found.ok_or(Errno::EINVAL)?.0.clone();
-    task.recorder.unmap(&range).map(|()| Outcome::ZERO)
+    let mut parts = task.recorder.space.parts(&(start.min(USER_END)..USER_END));
+    parts.retain(|(_, it)| it.name.starts_with(b"/SYSV") && it.offset_of(start) == 0);
+    let segment = parts.first().ok_or(Errno::EINVAL)?.1.file;
+    for (part, _) in parts.iter().filter(|(_, it)| it.file == segment) {
+        task.recorder.unmap(part)?;
+    }
+    Ok(Outcome::ZERO)
 }
 
 /// `process_vm_readv` and `process_vm_writev`.

@@ -4,6 +4,7 @@ mod buffers;
 pub mod clock;
 pub mod control;
 pub mod futex;
+pub mod ioctl;
 pub mod memory;
 pub mod message;
 pub mod output;

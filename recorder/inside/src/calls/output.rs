@@ -7,6 +7,8 @@ use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use linux_raw_sys::general as k;
+use linux_raw_sys::ioctl::FIONREAD;
+use pinball_engine::layout::PAGE;
 use pinball_engine::memory::READ;
 use pinball_engine::sys::{self, Errno, Sysno};
 use pinball_format::event::{Kind, MAX_EVENT_DATA, OutputData, Span, Standard};
@@ -230,14 +232,43 @@ pub fn write(task: &mut Task, call: &Call) -> Reply {
     }
 }
 
-/// It would lend the guest's pages to the pipe; copying them is one of the things that may do.
+/// How much a write to a pipe can take without waiting, once the pipe has any room.
+fn sure_room(pipe: u64) -> sys::Result {
+    let (size, mut used) = (kernel::plain(Sysno::fcntl, [pipe, k::F_GETPIPE_SZ.into()])?, 0u32);
+    // SAFETY: the kernel writes one integer.
+    unsafe { sys::call(Sysno::ioctl, [pipe, FIONREAD.into(), sys::output(&mut used)]) }?;
+    Ok(if used == 0 { size } else { PAGE })
+}
+
+fn is_full(pipe: u64) -> bool {
+    let mut polled = k::pollfd { fd: pipe as i32, events: k::POLLOUT as i16, revents: 0 };
+    // SAFETY: the kernel writes inside `polled`.
+    unsafe { sys::call(Sysno::poll, [sys::output(&mut polled), 1, 0]) == Ok(0) }
+}
+
+/// It would lend the guest's pages to the pipe; copying them is one of the things that may do. Unlike
+/// a write, it returns with what fits.
 pub fn vmsplice(task: &mut Task, call: &Call) -> Reply {
-    let is_reading = kernel::plain(Sysno::fcntl, [call.arguments[0], k::F_GETFL.into()])? as u32
-        & k::O_ACCMODE
-        == k::O_RDONLY;
-    let row = crate::table::find(if is_reading { Sysno::readv } else { Sysno::writev } as u64)
-        .ok_or(Errno::ENOSYS)?;
-    (row.handler)(task, &Call { row, path: Vec::new(), ..*call })
+    let [fd, list, count, flags, ..] = call.arguments;
+    let mode = kernel::plain(Sysno::fcntl, [fd, k::F_GETFL.into()])? as u32;
+    if mode & k::O_ACCMODE == k::O_RDONLY {
+        return task.perform(call);
+    }
+    let vectors = window(&task.vectors(list, count)?, 0, sure_room(fd)?);
+    let writing =
+        |bytes: &[u8]| (Sysno::write, [fd, sys::input(bytes), bytes.len() as u64, 0, 0, 0]);
+    if vectors.is_empty() {
+        return Ok(Outcome::ZERO);
+    } else if flags as u32 & k::SPLICE_F_NONBLOCK != 0 && is_full(fd) {
+        return Err(Errno::EAGAIN);
+    } else if let Target::Standard(stream) = task.target_of(fd as i32) {
+        return task.output_vectors(stream, &vectors, writing);
+    }
+    let bytes = Some(task.read_vectors_of(&vectors, u64::MAX)).filter(|it| !it.is_empty());
+    let (number, arguments) = writing(bytes.as_ref().ok_or(Errno::EFAULT)?);
+    let shares = task.must_share(call.row, fd);
+    // SAFETY: the kernel only reads our copy.
+    Ok(unsafe { task.make(number, &arguments, shares) })
 }
 
 /// `sendfile`, `splice`, `copy_file_range` and `tee`. Bytes that reach stdout in this way are in no

@@ -200,12 +200,28 @@ impl Recorder {
                 return advised.map(drop);
             }
         }
-        self.machine.memory.discard(part)?;
-        self.log(Kind::Discard(part.clone().into()));
-        match mapping.backing {
-            Backing::Copied { .. } => self.machine.memory.set_hidden(part, true),
-            _ => Ok(()),
+        let outcome = self.machine.memory.discard(part);
+        let done = if outcome.is_ok() { part.clone() } else { self.discardable_start_of(part) };
+        if !done.is_empty() {
+            self.log(Kind::Discard(done.clone().into()));
+            if let Backing::Copied { .. } = mapping.backing {
+                self.machine.memory.set_hidden(&done, true)?;
+            }
         }
+        outcome
+    }
+
+    /// The kernel stops at the first locked page, and does not say where that is.
+    fn discardable_start_of(&mut self, part: &Range<u64>) -> Range<u64> {
+        let (mut good, mut bad) = (part.start, part.end);
+        while bad - good > PAGE {
+            let middle = page_of(good.midpoint(bad));
+            match self.machine.memory.discard(&(good..middle)) {
+                Ok(()) => good = middle,
+                Err(_) => bad = middle,
+            }
+        }
+        part.start..good
     }
 
     pub fn change_on_fork(&mut self, part: Range<u64>, mapping: Mapping) {

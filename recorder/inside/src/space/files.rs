@@ -191,6 +191,27 @@ impl Recorder {
         self.install(range, Area { protection, hidden: true }, k::MAP_NORESERVE, mapping, None)
     }
 
+    /// Maps at `range` what the shared `mapping` has from `start` on.
+    pub fn map_second_view(
+        &mut self,
+        start: u64,
+        range: Range<u64>,
+        protection: u8,
+        mapping: &Mapping,
+    ) -> sys::Result<()> {
+        let source = mapping.alias_of(&(start..start)).ok_or(sys::Errno::EINVAL)?.start;
+        let flags = u64::from(k::MREMAP_MAYMOVE | k::MREMAP_FIXED);
+        // SAFETY: `make_alias` passes a vacant range, and with no old length nothing is unmapped.
+        let alias = self.make_alias(range.clone(), |at| unsafe {
+            sys::call(Sysno::mremap, [source, 0, at.end - at.start, flags, at.start])
+        })?;
+        let view = Mapping {
+            backing: Backing::Live { alias },
+            ..mapping.moved(range.start.wrapping_sub(start))
+        };
+        self.install(range, Area { protection, hidden: true }, k::MAP_NORESERVE, view, None)
+    }
+
     /// Reveals the hidden parts of `range` that are not live. Returns whether there were any.
     pub fn reveal(&mut self, range: &Range<u64>) -> bool {
         let mut revealed = false;

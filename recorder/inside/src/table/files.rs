@@ -4,7 +4,7 @@ use linux_raw_sys::general as k;
 use pinball_engine::sys::Sysno::*;
 
 use super::{INT, Len, Row, TIME, WORD, returned, row, size};
-use crate::calls::{control, memory, output};
+use crate::calls::{control, ioctl as device, memory, output};
 use crate::{descriptors, procfs};
 
 const STAT: Len = size::<k::stat>();
@@ -28,7 +28,7 @@ pub const ROWS: &[Row] = &[
     row(writev, 3).stream().changes(0).gathers(1).by(output::write),
     row(pwritev, 5).stream().changes(0).gathers(1).by(output::write),
     row(pwritev2, 6).stream().changes(0).gathers(1).by(output::write),
-    row(vmsplice, 4).fd().may_block().gathers(1).by(output::vmsplice),
+    row(vmsplice, 4).fd().may_block().writes(1, Len::Scattered).by(output::vmsplice),
     row(sendfile, 4).may_block().changes(0).always_writes(2, WORD).by(output::transfer),
     row(splice, 6).may_block().changes(2).writes(1, WORD).writes(3, WORD).by(output::transfer),
     row(copy_file_range, 6).changes(2).writes(1, WORD).writes(3, WORD).by(output::transfer),
@@ -46,7 +46,7 @@ pub const ROWS: &[Row] = &[
     row(dup2, 2).fd().by(descriptors::duplicate),
     row(dup3, 3).fd().by(descriptors::duplicate),
     row(fcntl, 3).fd().by(control::fcntl),
-    row(ioctl, 3).fd().by(control::ioctl),
+    row(ioctl, 3).fd().by(device::ioctl),
     row(flock, 2).fd().may_block(),
     row(lseek, 3).fd(),
     row(stat, 2).path(0).writes(1, STAT).by(procfs::stat),

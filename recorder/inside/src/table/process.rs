@@ -74,7 +74,8 @@ pub const ROWS: &[Row] = &[
     row(rt_sigreturn, 0).by(frame::sigreturn),
     row(sigaltstack, 2).by(frame::sigaltstack),
     row(pause, 0).may_block(),
-    row(kill, 2), row(tkill, 2), row(tgkill, 3), row(rt_sigqueueinfo, 3), row(rt_tgsigqueueinfo, 4),
+    row(kill, 2).by(signals::send), row(rt_sigqueueinfo, 3).by(signals::send),
+    row(tkill, 2), row(tgkill, 3), row(rt_tgsigqueueinfo, 4),
 
     row(clock_gettime, 2).writes(1, TIME).by(clock::read),
     row(gettimeofday, 2).writes(0, TIME).writes(1, WORD).by(clock::read),
