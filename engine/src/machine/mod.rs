@@ -391,6 +391,7 @@ impl Machine {
         let barriers = Barriers {
             breakpoints: &self.breakpoints,
             counts_pauses: self.reports_spinning,
+            counts_blocks: self.observer.counts_blocks(),
             observes_memory: self.observer.observes_memory(),
             end,
         };

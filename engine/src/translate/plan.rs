@@ -28,6 +28,9 @@ const WORTH_JOINING: usize = 12;
 const MAX_VERSIONS: usize = 3;
 /// A loop is copied until it has about this many instructions, and at most this often.
 const UNROLLED_LENGTH: usize = 40;
+/// The same where blocks are counted. A counter in memory takes some eight cycles to rise, and each
+/// copy has its own.
+const UNROLLED_COUNTED_LENGTH: usize = 128;
 const MOST_COPIES: usize = 4;
 /// Where the counter can live, best first.
 const COUNTER_HOMES: [Reg; 9] = [R11, 15, 14, 13, 12, 9, 8, 5, 3];
@@ -60,6 +63,7 @@ pub(crate) struct Segment {
 pub(crate) struct Barriers<'a> {
     pub breakpoints: &'a BTreeSet<u64>,
     pub counts_pauses: bool,
+    pub counts_blocks: bool,
     /// Accesses are observed, which translated code can do only for fixed operands.
     pub observes_memory: bool,
     /// The fragment ends here at the latest.
@@ -114,7 +118,11 @@ impl Plan {
         self.ending = self.decode(code, cache, barriers);
         if self.is_linked() {
             self.find_labels();
-            self.unroll_loops();
+            self.unroll_loops(if barriers.counts_blocks {
+                UNROLLED_COUNTED_LENGTH
+            } else {
+                UNROLLED_LENGTH
+            });
         }
         self.cut_segments();
         if self.is_linked() {
@@ -205,7 +213,7 @@ impl Plan {
 
     /// In a tight loop the budget test would cost as much as the work. Copies share one test, and
     /// save taken branches too.
-    fn unroll_loops(&mut self) {
+    fn unroll_loops(&mut self, length: usize) {
         for last in (0..self.items.len()).rev() {
             let goes_back = |it: &Item| {
                 it.class == Class::Branch
@@ -215,8 +223,8 @@ impl Plan {
             else {
                 continue;
             };
-            let copies = (UNROLLED_LENGTH / (last + 1 - head)).min(MOST_COPIES);
-            if copies < 2 || self.items.len() + UNROLLED_LENGTH > MAX_FRAGMENT {
+            let copies = (length / (last + 1 - head)).min(MOST_COPIES);
+            if copies < 2 || self.items.len() + length > 2 * MAX_FRAGMENT {
                 continue;
             }
             self.items.get_mut(last + 1).into_iter().for_each(|after| after.is_label = true);
