@@ -50,7 +50,7 @@ def region_errors(trial: Trial, pinball: str) -> dict[str, Any]:
 
 
 def unversioned(symbol: str) -> str:
-    return symbol.partition("@")[0]
+    return symbol if symbol.endswith("@plt") else symbol.partition("@")[0]
 
 
 def callgrind_self_counts(path: Path) -> Counter[str]:
