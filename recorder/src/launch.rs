@@ -34,6 +34,8 @@ const LIMITS: [Resource; 4] =
 pub struct Launch {
     pub pid: Pid,
     pub program: String,
+    /// The symbol at which the log begins, if any.
+    pub symbol: String,
     pub socket: OwnedFd,
     pub control: ControlPage,
 }
@@ -166,7 +168,7 @@ impl Launch {
                 libc::write(2, why.as_ptr().cast(), why.count_bytes());
                 libc::_exit(125)
             };
-            Ok(Self { pid, program, socket, control })
+            Ok(Self { pid, program, symbol: options.symbol.clone(), socket, control })
         }
     }
 

@@ -8,6 +8,7 @@ mod attach;
 mod elf;
 mod error;
 mod launch;
+mod locate;
 mod shared;
 mod signals;
 mod supervisor;
@@ -16,6 +17,7 @@ mod writing;
 use std::ffi::OsString;
 use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::Duration;
 
@@ -44,6 +46,8 @@ pub struct Options {
     pub whole_files: bool,
     /// How much of the run is logged.
     pub logged: Logged,
+    /// The symbol of [`Logged::From`], if that has no address.
+    pub symbol: String,
     /// The calling process stands in for the program, as `pinball record` does: it passes on the
     /// signals that it is sent, and stops when the program is stopped from a terminal.
     pub stands_in: bool,
@@ -78,6 +82,10 @@ pub struct Recorded {
     pub manifest: Result<Manifest, WriteError>,
     /// The user or a scheduler has asked for an end.
     pub was_interrupted: bool,
+    /// Whether any file had the symbol of [`Logged::From`].
+    pub had_symbol: bool,
+    /// How often its instruction was reached, up to the time at which the log began.
+    pub hits: u64,
 }
 
 /// The name of a level, as `--cpu` takes it.
@@ -106,7 +114,10 @@ pub fn record(
     notify(Notice::Started);
     let (writer, exit, was_interrupted) = supervise(&launch, None, signals, writer, notify)?;
     let exit = exit.expect("the supervisor waits for its child");
-    Ok(Recorded { path, exit, manifest: writer.finish(Some(exit)), was_interrupted })
+    let (had_symbol, hits) =
+        (launch.control.has_places.load(Relaxed), launch.control.hits.load(Relaxed));
+    let manifest = writer.finish(Some(exit));
+    Ok(Recorded { path, exit, manifest, was_interrupted, had_symbol, hits })
 }
 
 /// Records a running process for a time, or until we are asked to end or it ends, and lets it go on.

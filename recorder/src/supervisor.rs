@@ -12,7 +12,7 @@ use crossbeam::channel::Sender;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::signal::{Signal, kill, raise};
-use nix::sys::socket::{ControlMessageOwned, MsgFlags, UnixCredentials, recvmsg};
+use nix::sys::socket::{ControlMessageOwned, MsgFlags, UnixCredentials, recvmsg, send};
 use nix::unistd::Pid;
 use pinball_format::event::{Ending, Event, Kind, ObjectId};
 use pinball_format::{Exit, wire};
@@ -24,11 +24,12 @@ use crate::launch::Launch;
 use crate::shared::RingView;
 use crate::signals::Signals;
 use crate::writing::{Job, MappedFile};
-use crate::{Error, Notice};
+use crate::{Error, Notice, locate};
 
 /// How often all that has been logged is brought to the disk.
 const FLUSH_INTERVAL: Duration = Duration::from_millis(500);
 const LONGEST_MESSAGE: usize = 8 << 10;
+const NO_DESCRIPTORS: &str = "the recorder has run out of descriptors; raise `ulimit -n`";
 
 /// An address space that logs.
 struct Stream {
@@ -258,9 +259,8 @@ impl<'a> Supervisor<'a> {
                     .map(|stream| Arc::clone(&stream.ring));
                 self.send(Job::File(MappedFile { id, file, path: path.into(), whole, waiter }));
             }
-            (Message::Hello(_) | Message::File { .. }, None) => {
-                self.give_up("the recorder has run out of descriptors; raise `ulimit -n`".into())
-            }
+            (Message::Hello(_) | Message::File { .. }, None) => self.give_up(NO_DESCRIPTORS.into()),
+            (Message::Locate(path), file) => self.locate(file, &String::from_utf8_lossy(path)),
             (Message::Filling(process), _) => {
                 // Older processes first: a replay of this one may need their events.
                 let older: Vec<_> =
@@ -279,6 +279,17 @@ impl<'a> Supervisor<'a> {
             (Message::Failed(why), _) => {
                 self.send(Job::Lost(format!("the engine failed in process id {pid}: {why}")))
             }
+        }
+    }
+
+    fn locate(&mut self, file: Option<File>, path: &str) {
+        let file = file.ok_or(NO_DESCRIPTORS.into());
+        let answer = file.and_then(|file| locate::answer(&self.launch.symbol, &file, path));
+        let (socket, flags) = (self.launch.socket.as_raw_fd(), MsgFlags::MSG_NOSIGNAL);
+        // The process waits for an answer, if only an empty one. It may have been killed since.
+        let _ = send(socket, answer.as_deref().unwrap_or_default(), flags);
+        if let Err(why) = answer {
+            self.give_up(why);
         }
     }
 

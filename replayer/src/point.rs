@@ -1,16 +1,13 @@
 //! A moment of a run, as users name it: a count, or the Nth time that an instruction runs.
 
-use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 use std::str::FromStr;
 
+use pinball_engine::Marks;
+use pinball_engine::registers::Registers;
 use pinball_format::units::{UnitError, parse_count};
 
 use crate::{Error, Goal, Halt, Listener, Reason, Session, Symbols};
-
-const RAX: usize = 0;
-const RSP: usize = 4;
-const RIP: usize = 16;
 
 /// A POINT. `nth` counts from 1, and from where the replay stands.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -79,6 +76,22 @@ impl Display for Point {
     }
 }
 
+impl Point {
+    /// Why a process has not come here in so many `hits`. `was_found` if a file had the symbol.
+    pub fn explain_miss(&self, process: u32, was_found: bool, hits: u64) -> String {
+        match (self, hits) {
+            (Self::Symbol { name, .. }, _) if !was_found => format!(
+                "no file of process {process} has a function {name}; \
+                 `pinball profile --view hotspots` lists those that ran"
+            ),
+            (_, 0) => format!("process {process} never reaches {self}; give a place that runs"),
+            _ => format!(
+                "process {process} never reaches {self}; give a number from 1 to {hits} after the colon"
+            ),
+        }
+    }
+}
+
 impl Session {
     /// Replays to a point, or fails with [`Error::NoSuchPoint`]. It leaves no breakpoint set.
     pub fn run_to_point(
@@ -86,14 +99,17 @@ impl Session {
         point: &Point,
         listener: &mut dyn Listener,
     ) -> Result<Halt, Error> {
-        let (name, entries, nth) = match *point {
+        let mut marks = Marks::default();
+        let (name, nth) = match *point {
             Point::Count(count) => return self.run_to_exactly(count, listener),
-            Point::Symbol { ref name, nth } => (Some(name.as_str()), Vec::new(), nth),
-            Point::Address { address, nth } => (None, vec![address], nth),
+            Point::Symbol { ref name, nth } => (Some(name.as_str()), nth),
+            Point::Address { address, nth } => {
+                marks.replace([(address, false)]);
+                (None, nth)
+            }
         };
-        let (symbols, resolvers) = (self.recording().symbols(), BTreeMap::new());
-        let was_found = name.is_none();
-        let mut search = Search { name, symbols, entries, resolvers, nth, hits: 0, was_found };
+        let symbols = self.recording().symbols();
+        let mut search = Search { name, symbols, marks, nth, hits: 0, was_found: false };
         let halt = search.run(self, listener)?;
         self.set_breakpoints(Vec::new(), 0)?;
         halt.ok_or_else(|| Error::NoSuchPoint(search.explain(point, self.process())))
@@ -113,20 +129,10 @@ impl Session {
     }
 }
 
-/// What is known of an indirect function, whose resolver returns the code that calls go to.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Resolver {
-    NotRun,
-    ReturningTo(u64),
-    Chose(u64),
-}
-
 struct Search<'a> {
     name: Option<&'a str>,
     symbols: Symbols,
-    /// The addresses that count as hits.
-    entries: Vec<u64>,
-    resolvers: BTreeMap<u64, Resolver>,
+    marks: Marks,
     nth: u64,
     hits: u64,
     was_found: bool,
@@ -142,21 +148,26 @@ impl Search<'_> {
         let mut goal = Goal { code: self.name.is_some(), ..Goal::default() };
         self.look_up(session)?;
         while !session.is_over() {
-            let waits = self.resolver_stops();
             // The sandbox counts hits far faster, but cannot tell one breakpoint from another.
-            let ignored = if waits.is_empty() { self.nth - self.hits - 1 } else { 0 };
-            session.set_breakpoints([&self.entries[..], &waits].concat(), ignored)?;
+            let ignored = if self.marks.has_unbound() { 0 } else { self.nth - self.hits - 1 };
+            session.set_breakpoints(self.marks.stops().collect(), ignored)?;
             let halt = session.run(goal, listener)?;
             self.hits += ignored.saturating_sub(halt.ignored);
             goal.passes_breakpoint = halt.reason == Reason::Breakpoint;
             match halt.reason {
                 Reason::Breakpoint => {
-                    let is_entry = self.entries.contains(&halt.registers.0[RIP]);
+                    let registers = Registers::from_words(halt.registers.0);
+                    let is_entry = self.marks.is_entry(registers.rip);
                     self.hits += u64::from(is_entry && halt.task.process == session.process());
                     if self.hits == self.nth {
                         return Ok(Some(halt));
                     }
-                    self.follow_resolvers(session, &halt)?;
+                    self.marks.follow(&registers, |address| {
+                        let mut word = [0; 8];
+                        // A sandbox that has gone fails the next request too.
+                        let _ = session.read_memory(address, &mut word);
+                        u64::from_le_bytes(word)
+                    });
                 }
                 Reason::Code | Reason::Replaced => self.look_up(session)?,
                 _ => {}
@@ -169,61 +180,19 @@ impl Search<'_> {
     fn look_up(&mut self, session: &mut Session) -> Result<(), Error> {
         let Some(name) = self.name else { return Ok(()) };
         session.update_symbols(&mut self.symbols)?;
-        let known = std::mem::take(&mut self.resolvers);
-        self.entries.clear();
-        for entry in self.symbols.find(name) {
-            self.was_found = true;
-            if !entry.is_resolver {
-                self.entries.push(entry.address);
-                continue;
-            }
-            let resolver = known.get(&entry.address).copied().unwrap_or(Resolver::NotRun);
-            self.resolvers.insert(entry.address, resolver);
-            if let Resolver::Chose(address) = resolver {
-                self.entries.push(address);
-            }
-        }
-        Ok(())
-    }
-
-    fn resolver_stops(&self) -> Vec<u64> {
-        let stop = |(&address, resolver): (&u64, &Resolver)| match *resolver {
-            Resolver::NotRun => Some(address),
-            Resolver::ReturningTo(caller) => Some(caller),
-            Resolver::Chose(_) => None,
-        };
-        self.resolvers.iter().filter_map(stop).collect()
-    }
-
-    fn follow_resolvers(&mut self, session: &mut Session, halt: &Halt) -> Result<(), Error> {
-        let registers = &halt.registers.0;
-        for (&address, resolver) in &mut self.resolvers {
-            if *resolver == Resolver::NotRun && address == registers[RIP] {
-                let mut caller = [0; 8];
-                session.read_memory(registers[RSP], &mut caller)?;
-                *resolver = Resolver::ReturningTo(u64::from_le_bytes(caller));
-            } else if *resolver == Resolver::ReturningTo(registers[RIP]) {
-                *resolver = Resolver::Chose(registers[RAX]);
-                self.entries.push(registers[RAX]);
-            }
-        }
+        let found = self.symbols.find(name);
+        self.was_found |= !found.is_empty();
+        self.marks.replace(found.iter().map(|entry| (entry.address, entry.is_resolver)));
         Ok(())
     }
 
     fn explain(&self, point: &Point, process: u32) -> String {
-        match (self.name, self.hits) {
-            (Some(name), _) if !self.was_found => format!(
-                "no file of process {process} has a function {name}; \
-                 `pinball profile --view hotspots` lists those that ran"
-            ),
-            (Some(name), 0) if !self.resolver_stops().is_empty() => format!(
+        match self.name {
+            Some(name) if self.hits == 0 && self.marks.has_unbound() => format!(
                 "{name} is an indirect function that process {process} does not bind in this \
                  pinball; name its implementation, or give its address"
             ),
-            (_, 0) => format!("process {process} never reaches {point}; give a place that runs"),
-            (_, hits) => format!(
-                "process {process} never reaches {point}; give a number from 1 to {hits} after the colon"
-            ),
+            _ => point.explain_miss(process, self.was_found, self.hits),
         }
     }
 }

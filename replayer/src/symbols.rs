@@ -3,12 +3,9 @@
 use std::sync::Arc;
 
 use pinball_format::event::ObjectId;
-use pinball_symbols::AddressSpace;
+use pinball_symbols::{AddressSpace, MOST_IMAGE_BYTES};
 
 use crate::{Error, Recording, Session};
-
-/// A larger file is taken for data, and has no symbols.
-const MOST_IMAGE_BYTES: u64 = 4 << 30;
 
 /// Which file lies where in a guest. Each file is read once, when it is first needed.
 pub type Symbols = AddressSpace<'static, ObjectId>;

@@ -10,6 +10,8 @@ use crate::names::{self, Entry, Symbol};
 use crate::{Elf, plt};
 
 const PAGE: u64 = 4096;
+/// A larger file is taken for data, and has no symbols.
+pub const MOST_IMAGE_BYTES: u64 = 4 << 30;
 
 #[derive(Debug, thiserror::Error)]
 #[error("{name} is not a 64-bit ELF file: {cause}")]
@@ -110,7 +112,8 @@ impl Image {
         })
     }
 
-    pub(crate) fn offset_of(&self, address: u64) -> Option<u64> {
+    /// Where the file has what is loaded at `address`.
+    pub fn offset_of(&self, address: u64) -> Option<u64> {
         let segment = self.segments.iter().find(|segment| segment.addresses.contains(&address))?;
         segment.offset.checked_add(address - segment.addresses.start)
     }

@@ -14,7 +14,7 @@ mod space;
 mod tables;
 
 pub use functions::Function;
-pub use image::{Image, NotElf};
+pub use image::{Image, MOST_IMAGE_BYTES, NotElf};
 pub use lines::SourceLine;
 pub use names::Entry;
 pub use space::{AddressSpace, FunctionId, Location};

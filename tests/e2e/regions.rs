@@ -186,6 +186,35 @@ fn a_range_from_a_count_needs_no_room_for_the_rest_of_the_run() {
 }
 
 #[test]
+fn a_range_from_a_symbol_or_an_address_starts_at_its_nth_run_and_needs_no_room_for_the_rest() {
+    let scratch = Scratch::new();
+    let library = "static long chosen(long number) { return number + 1; }\n\
+        static void *choose(void) { return chosen; }\n\
+        long indirect(long) __attribute__((ifunc(\"choose\")));";
+    scratch.compile("liblandmarks.so", "-shared -fPIC", library);
+    scratch.compile("landmarks", "-O1 -w -no-pie", include_str!("programs/landmarks.c"));
+    let listed = scratch.shell("nm landmarks | grep -w stores").stdout();
+    let record = |start: &str| {
+        let options = format!("--force -o part --start {start} --length 1000");
+        scratch.shell(&format!("ulimit -f 12000; exec $PINBALL record {options} -- ./landmarks"))
+    };
+    let address = format!("0x{}:50", &listed[..16]);
+    // The first call of `plain` comes before the `execve`.
+    for (start, number) in
+        [("plain:150001", 150_000), ("stores:77", 77), (&address, 50), ("indirect:25", 25)]
+    {
+        record(start).assert_exit(0);
+        pinball(&scratch, "verify --replay part").assert_exit(0);
+        let region = &info(&scratch, "part")["region"];
+        assert_eq!(region["length"], 1000);
+        let first = state_at(&scratch, "part", &region["start"]);
+        assert_eq!(first["registers"]["rdi"], format!("{number:#x}"), "{start}");
+    }
+    record("stores:101").assert_exit(125).assert_says("from 1 to 100");
+    record("absent").assert_exit(125).assert_says("has a function absent");
+}
+
+#[test]
 fn block_vectors_have_exact_slices_that_add_up() {
     let (scratch, total) = busy();
     let sums = |options: &str| -> Vec<u64> {

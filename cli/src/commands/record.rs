@@ -100,6 +100,10 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
         chaos: args.chaos,
         whole_files: args.whole_files,
         logged: logged(&args),
+        symbol: match &args.start {
+            Some(Point::Symbol { name, .. }) => name.clone(),
+            _ => String::new(),
+        },
         stands_in: true,
     };
     if let Some(pid) = args.attach {
@@ -126,17 +130,36 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
     Ok(recorded.exit.status().into())
 }
 
-/// Only a replay can find a symbol's count.
 fn logged(args: &Args) -> Logged {
-    let from = |start: u64| Logged::Range {
-        start,
-        end: start.saturating_add(args.length.unwrap_or(u64::MAX)),
-    };
+    let length = args.length.unwrap_or(u64::MAX);
     match args.start {
         None if args.length.is_none() => Logged::All,
-        None => from(0),
-        Some(Point::Count(start)) => from(start),
-        Some(_) => Logged::Range { start: 0, end: u64::MAX },
+        None => Logged::Range { start: 0, end: length },
+        Some(Point::Count(start)) => Logged::Range { start, end: start.saturating_add(length) },
+        Some(Point::Symbol { nth, .. }) => Logged::From { address: None, nth, length },
+        Some(Point::Address { address, nth }) => {
+            Logged::From { address: Some(address), nth, length }
+        }
+    }
+}
+
+/// The count at which the range starts, or why the log has no such count.
+fn first_count(start: &Point, recorded: &Recorded) -> Result<u64, String> {
+    let manifest = recorded.manifest.as_ref().map_err(ToString::to_string);
+    let process = manifest.as_ref().ok().and_then(|manifest| manifest.process(0));
+    let lost = manifest.iter().flat_map(|it| &it.notes).find(|note| note.topic == Topic::Lost);
+    match (start, process, lost) {
+        (.., Some(note)) => Err(note.text.clone()),
+        (&(Point::Symbol { nth, .. } | Point::Address { nth, .. }), ..) if recorded.hits < nth => {
+            manifest.and_then(|_| Err(start.explain_miss(0, recorded.had_symbol, recorded.hits)))
+        }
+        (&Point::Count(start), Some(process), _) if process.instructions <= start => {
+            let ran = show_count(process.instructions);
+            Err(format!("its log ends at count {ran}; start before that"))
+        }
+        (&Point::Count(start), Some(_), _) => Ok(start),
+        (_, Some(process), _) => Ok(process.first_count),
+        (_, None, _) => manifest.and(Err("it never came to the range; start earlier".into())),
     }
 }
 
@@ -148,27 +171,22 @@ fn record_range(args: &Args, dir: &Path, options: &Options) -> Result<ExitCode, 
     }
     let scratch = scratch_beside(dir).map_err(|error| failed(&error))?;
     let whole = scratch.path().join(dir.file_name().unwrap_or("whole".as_ref()));
-    let Recorded { path, exit, manifest, .. } =
+    let recorded =
         pinball_recorder::record(&args.command, &whole, options, &|notice| hear(&notice, true))?;
-    let ran =
-        manifest.ok().filter(|it| it.complete).and_then(|it| Some(it.process(0)?.instructions));
-    if let (Some(ran), &Some(Point::Count(start))) = (ran, &args.start)
-        && ran <= start
-    {
-        let ran = show_count(ran);
-        return Err(failed(&format!(
-            "the program {exit}, but there is no region: its log ends at count {ran}; start before that"
-        )));
-    }
+    let Recorded { path, exit, .. } = &recorded;
+    let no_region = |why: &dyn std::fmt::Display| {
+        failed(&format!("the program {exit}, but there is no region: {why}"))
+    };
+    let start = first_count(args.start.as_ref().unwrap_or(&Point::Count(0)), &recorded)
+        .map_err(|why| no_region(&why))?;
     // The recorder has filled in any `%p`.
     let dir = path.file_name().map_or(dir.into(), |name| dir.with_file_name(name));
-    let range =
-        (args.start.as_ref().unwrap_or(&Point::Count(0)), args.length.unwrap_or(u64::MAX), 0);
+    let range = (&Point::Count(start), args.length.unwrap_or(u64::MAX), 0);
     let options = slice::Options { origin: "record", fat: false, write: options.write };
-    let region = Recording::open(&path, true)
+    let region = Recording::open(path, true)
         .map_err(Into::into)
         .and_then(|whole| slice::slice(&whole, 0, range, &dir, options))
-        .map_err(|why| failed(&format!("the program {exit}, but there is no region: {why}")))?;
+        .map_err(|why| no_region(&why))?;
     if let Some(problem) = region.shortcomings().first() {
         return Err(failed(problem));
     }

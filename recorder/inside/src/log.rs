@@ -12,7 +12,7 @@ use pinball_format::digest::Chain;
 use pinball_format::event::{Event, Kind, ObjectId};
 use pinball_format::wire;
 use pinball_link::ring::{self, Ring};
-use pinball_link::{Control, Message};
+use pinball_link::{Control, LONGEST_PLACES, Message, Places};
 use pinball_runtime::socket;
 
 use crate::kernel;
@@ -179,6 +179,15 @@ impl Log {
                 self.tell(&Message::Filling(self.stream), None);
             }
         }
+    }
+
+    /// Asks where a file has the symbol at which the log begins.
+    pub fn locate(&mut self, fd: i32, path: &[u8]) -> Places {
+        self.tell(&Message::Locate(path), Some(fd));
+        let mut answer = alloc::vec![0; LONGEST_PLACES];
+        let received = self.is_on().then(|| socket::receive(SOCKET.load(Relaxed), &mut answer));
+        let length = received.and_then(Result::ok).map_or(0, |(length, _)| length);
+        wire::decode(&answer[..length]).map(|(places, _)| places).unwrap_or_default()
     }
 
     fn put(&mut self, kind: u32, id: ObjectId, rest: &[u8]) {

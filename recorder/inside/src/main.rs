@@ -19,6 +19,7 @@ mod program;
 mod recorder;
 mod robust;
 mod schedule;
+mod search;
 mod sharing;
 mod signals;
 mod space;

@@ -21,6 +21,7 @@ use crate::log::Log;
 use crate::mailbox::{Mailbox, Stacks};
 use crate::procfs::Appearance;
 use crate::schedule::Schedule;
+use crate::search::Search;
 use crate::sharing::Sharing;
 use crate::space::Space;
 use crate::visit::Visit;
@@ -105,6 +106,8 @@ pub struct Recorder {
     /// `None` if we started the program.
     pub visit: Option<Visit>,
     pub window: Window,
+    /// For the place where the window begins, until it is reached.
+    pub search: Option<Search>,
 }
 
 impl Recorder {

@@ -19,8 +19,10 @@ pub struct Sharing(pub u64);
 
 impl Recorder {
     fn snapshot_slot(&self) -> Option<&'static AtomicU64> {
-        let (key, slots) =
-            (Some(self.sharing.0).filter(|&key| key != 0)?, &self.log.control.snapshots);
+        // Breakpoints are part of the translations.
+        let key =
+            Some(self.sharing.0).filter(|&key| key != 0 && !self.machine.is_instrumented())?;
+        let slots = &self.log.control.snapshots;
         let mut probed = slots.iter().cycle().skip(key as usize % slots.len()).take(slots.len());
         probed
             .find(|[owner, _]| {

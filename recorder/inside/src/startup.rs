@@ -187,6 +187,7 @@ pub unsafe fn create_task(
             noted: BTreeSet::new(),
             visit: None,
             window: Window::UNBOUNDED,
+            search: None,
         });
         if handoff.task.process == 0 {
             STAMPS.store(page.start as *mut Control, Relaxed);

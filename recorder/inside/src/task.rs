@@ -100,14 +100,20 @@ impl Task {
             if !self.recorder.machine.remarks.is_empty() {
                 self.recorder.note_remarks();
             }
-            match stop {
-                Stop::Syscall => self.system_call(),
-                Stop::Unrepeatable(instruction) => self.unrepeatable(&instruction),
-                Stop::Fault(fault) => self.deliver_fault(fault, true),
-                Stop::Trap(trap) => self.deliver_fault(trap, false),
-                Stop::Spinning => self.give_way(),
-                _ => self.tick(),
-            }
+            self.handle(stop);
+        }
+    }
+
+    #[inline(always)]
+    pub fn handle(&mut self, stop: Stop) {
+        match stop {
+            Stop::Syscall => _ = self.system_call(),
+            Stop::Unrepeatable(instruction) => self.unrepeatable(&instruction),
+            Stop::Fault(fault) => self.deliver_fault(fault, true),
+            Stop::Trap(trap) => self.deliver_fault(trap, false),
+            Stop::Spinning => self.give_way(),
+            Stop::Breakpoint => self.meet_mark(),
+            _ => self.tick(),
         }
     }
 

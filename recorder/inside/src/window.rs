@@ -1,5 +1,6 @@
-//! Logs only a range of the first process. Until shortly before it the guest runs with the log
-//! muted; then its whole state is logged. The supervisor cuts the exact range from that.
+//! Logs only a range of the first process. Until shortly before a count, or until a
+//! [search](crate::search) ends, the guest runs with the log muted; then its whole state is logged.
+//! The supervisor cuts the exact range from that.
 
 use alloc::boxed::Box;
 use alloc::collections::BTreeMap;
@@ -63,7 +64,9 @@ impl Recorder {
             Logged::Range { start, .. } => {
                 (true, Window { edge: start - MARGIN, tasks: Some(BTreeMap::new()) })
             }
+            Logged::From { .. } => (true, Window { edge: u64::MAX, tasks: Some(BTreeMap::new()) }),
         };
+        self.choose_search();
     }
 
     /// Keeps the state of a task that has the machine's vector registers, and is about to wait.
@@ -114,11 +117,18 @@ impl Task {
         let (Logged::Range { end, .. }, 0) = (recorder.settings.logged, self.id.process) else {
             return;
         };
-        let Some(mut tasks) = recorder.window.tasks.take() else {
-            recorder.log(Kind::End(Ending::Unrecorded));
-            recorder.settings.logged = Logged::Nothing;
-            return recorder.choose_window(0);
-        };
+        if recorder.window.tasks.is_some() {
+            return self.begin_log(end);
+        }
+        recorder.log(Kind::End(Ending::Unrecorded));
+        recorder.settings.logged = Logged::Nothing;
+        recorder.choose_window(0);
+    }
+
+    /// Logs the whole state, and all that follows up to the count `end`.
+    pub fn begin_log(&mut self, end: u64) {
+        let recorder = &mut *self.recorder;
+        let mut tasks = recorder.window.tasks.take().unwrap_or_default();
         recorder.settings.logged = Logged::Range { start: 0, end };
         recorder.choose_window(0);
         // What the translator has remarked on must be noted anew.

@@ -48,6 +48,15 @@ pub enum Logged {
         /// The last.
         end: u64,
     },
+    /// The same, from just before the `nth` run of an instruction.
+    From {
+        /// Where it is; `None` for a symbol, which the supervisor finds.
+        address: Option<u64>,
+        /// From 1.
+        nth: u64,
+        /// How many instructions.
+        length: u64,
+    },
     /// Nothing, or nothing more.
     Nothing,
 }

@@ -51,6 +51,9 @@ pub enum Message<'a> {
         /// It may change at any moment, so this process waits until it has been read.
         waiter: Option<u32>,
     },
+    /// The first process has mapped the attached file, which has this path. It waits for
+    /// [`Places`] in answer.
+    Locate(&'a [u8]),
     /// This process's ring is filling up.
     Filling(u32),
     /// This process will log nothing more.
@@ -62,6 +65,12 @@ pub enum Message<'a> {
     /// The running process is stopped, and will be recorded when it is continued.
     Stopped,
 }
+
+/// Where a file has the symbol at which the log begins: offsets, each with whether the code there is
+/// the resolver of an indirect function.
+pub type Places = alloc::vec::Vec<(u64, bool)>;
+/// The most bytes that they may take.
+pub const LONGEST_PLACES: usize = 128 << 10;
 
 /// Why a program cannot be recorded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -95,6 +104,10 @@ pub struct Control {
     pub output_locks: [AtomicU32; 2],
     /// By signal: the time stamp counter when it last reached the first process.
     pub signalled_at: [AtomicU64; 65],
+    /// Whether a file has had the symbol of [`Logged::From`].
+    pub has_places: AtomicBool,
+    /// How often its instruction has been reached, up to the time at which the log began.
+    pub hits: AtomicU64,
     /// The bytes of snapshots so far.
     pub snapshot_bytes: AtomicU64,
     /// A hash table of programs: the key, and `page of the snapshot << 32 | bytes of code`.

@@ -61,7 +61,8 @@ impl Visit {
             };
             child
         };
-        let launch = Launch { pid, program: pid.to_string(), socket, control };
+        let launch =
+            Launch { pid, program: pid.to_string(), symbol: String::new(), socket, control };
         Ok((launch, Self { process, usher, lifeline: Some(lifeline), duration, deadline: None }))
     }
 

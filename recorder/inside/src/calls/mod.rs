@@ -78,7 +78,7 @@ impl Outcome {
 pub type Reply = sys::Result<Outcome>;
 
 impl Task {
-    pub fn system_call(&mut self) {
+    pub fn system_call(&mut self) -> Outcome {
         let recorder = &mut *self.recorder;
         recorder.log.at_call = true;
         recorder.schedule.note_call();
@@ -107,6 +107,7 @@ impl Task {
         ) {
             self.recorder.look_for_changed_files();
         }
+        outcome
     }
 
     #[inline]

@@ -45,7 +45,9 @@ impl Recorder {
             source,
             name: &mapping.name,
         });
-        self.space.insert(range, mapping);
+        let backing = mapping.backing;
+        self.space.insert(range.clone(), mapping);
+        self.follow_mapping(&range, backing);
     }
 
     /// Makes a mapping that a running process has the alias of a new shadow.

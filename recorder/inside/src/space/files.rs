@@ -9,7 +9,7 @@ use pinball_engine::layout::{PAGE, USER_END, overlap, page_of, pages_of};
 use pinball_engine::memory::{Area, Denied, EXECUTE, READ, WRITE};
 use pinball_engine::sys::{self, Sysno};
 use pinball_format::event::{Kind, ObjectId, Source};
-use pinball_link::{Identity, PIECE, RECENT_SECONDS};
+use pinball_link::{Identity, Logged, PIECE, RECENT_SECONDS};
 
 use super::{Backing, KnownFile, Mapping};
 use crate::kernel::{self, bytes_of};
@@ -91,6 +91,7 @@ impl Recorder {
         mapping: Mapping,
     ) -> sys::Result<()> {
         let KnownFile { id, is_whole } = self.announce(request.fd, status, &mapping.name);
+        self.search_file(id, request.fd, &mapping.name);
         let (area, shift) =
             (Area { protection: request.protection, hidden: !is_whole }, mapping.shift);
         self.install(
@@ -118,7 +119,9 @@ impl Recorder {
         self.space.whole_bytes += if is_whole { size } else { 0 };
         let is_reliable = age.abs() > STAMP_RESOLUTION;
         let id = if is_reliable { version } else { ObjectId(version.0 ^ kernel::now() as u128) };
-        self.log.file(fd, id, path, is_whole, age < RECENT);
+        if self.settings.logged != Logged::Nothing {
+            self.log.file(fd, id, path, is_whole, age < RECENT);
+        }
         let known = KnownFile { id, is_whole };
         if is_reliable {
             self.space.files.insert(version, known);

@@ -83,6 +83,10 @@ impl Recorder {
         }
     }
 
+    fn close_shadows(&mut self, opened: &[Range<u64>]) {
+        opened.iter().for_each(|pages| _ = self.machine.memory.set_hidden(pages, true));
+    }
+
     fn shadow(&self, part: &Range<u64>) -> Vec<u8> {
         let mut bytes = alloc::vec![0; (part.end - part.start) as usize];
         let _ = self.machine.memory.peek(part.start, &mut bytes);
@@ -103,6 +107,11 @@ impl Task {
         }
         let (mut opened, mut patience, mut stop) = (Vec::new(), 1, Stop::Limit);
         for _ in 0..MOST_STEPS {
+            let recorder = &*self.recorder;
+            if recorder.detour().is_some() || recorder.is_marked(recorder.machine.registers.rip) {
+                stop = Stop::Breakpoint;
+                break;
+            }
             match self.step_carefully(&mut opened) {
                 Ok(true) => patience = PATIENCE,
                 Ok(false) => patience -= 1,
@@ -112,7 +121,15 @@ impl Task {
                 break;
             }
         }
-        opened.iter().for_each(|pages| _ = self.recorder.machine.memory.set_hidden(pages, true));
+        self.recorder.close_shadows(&opened);
+        stop
+    }
+
+    /// The same for one instruction, breakpoint or not.
+    pub fn step_over_hidden(&mut self) -> Option<Stop> {
+        let mut opened = Vec::new();
+        let stop = self.step_carefully(&mut opened).err();
+        self.recorder.close_shadows(&opened);
         stop
     }
 
@@ -144,9 +161,6 @@ impl Task {
         used_live: &mut bool,
     ) -> Result<(), Stop> {
         let recorder = &mut *self.recorder;
-        if recorder.detour().is_some() {
-            return Err(Stop::Breakpoint);
-        }
         let rip = recorder.machine.registers.rip;
         let code = rip..rip.saturating_add(LONGEST_INSTRUCTION);
         if !recorder.live_parts(&code).is_empty() {
