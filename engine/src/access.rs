@@ -76,6 +76,16 @@ fn is_bit_test_by_register(instruction: &Instruction) -> bool {
     matches!(instruction.mnemonic(), Bt | Bts | Btr | Btc) && instruction.op1_register().is_gpr()
 }
 
+/// Whether a mask chooses the bytes that it writes. The decoder takes some such stores for whole.
+fn is_masked(instruction: &Instruction) -> bool {
+    use Mnemonic::*;
+    instruction.op_mask() != Register::None
+        || matches!(
+            instruction.mnemonic(),
+            Maskmovq | Maskmovdqu | Vmaskmovdqu | Vmaskmovps | Vmaskmovpd | Vpmaskmovd | Vpmaskmovq
+        )
+}
+
 /// Whether each of its accesses is one `lea` away, and at most a cache line long.
 pub(crate) fn has_fixed_operands(instruction: &Instruction) -> bool {
     !(is_repeated(instruction)
@@ -131,6 +141,15 @@ impl Machine {
 
     /// The memory that the instruction at `rip` is about to use.
     pub fn accesses(&mut self, instruction: &Instruction) -> Vec<Access> {
+        self.find_accesses(instruction, true)
+    }
+
+    /// All that a gather or scatter could use. After a fault, its mask lacks the elements done.
+    pub fn unmasked_accesses(&mut self, instruction: &Instruction) -> Vec<Access> {
+        self.find_accesses(instruction, false)
+    }
+
+    fn find_accesses(&mut self, instruction: &Instruction, obeys_mask: bool) -> Vec<Access> {
         let used = used_memory(&mut self.observer.factory, instruction).to_vec();
         let mut found = Vec::new();
         for (used, operand) in used.iter().filter_map(|used| Some((used, describe(used)?))) {
@@ -141,10 +160,11 @@ impl Machine {
                 backwards: false,
                 reads: operand.reads,
                 writes: operand.writes,
-                is_certain: matches!(used.access(), OpAccess::Write | OpAccess::ReadWrite),
+                is_certain: matches!(used.access(), OpAccess::Write | OpAccess::ReadWrite)
+                    && !is_masked(instruction),
             };
             if instruction.is_vsib() {
-                let elements = self.gathered_addresses(instruction, used);
+                let elements = self.gathered_addresses(instruction, used, obeys_mask);
                 found.extend(elements.into_iter().map(|address| Access { address, ..access }));
             } else {
                 found.push(self.refine(instruction, access));
@@ -183,8 +203,13 @@ impl Machine {
         }
     }
 
-    /// The elements of a gather or scatter that its mask selects.
-    fn gathered_addresses(&mut self, instruction: &Instruction, used: &UsedMemory) -> Vec<u64> {
+    /// The elements of a gather or scatter.
+    fn gathered_addresses(
+        &mut self,
+        instruction: &Instruction,
+        used: &UsedMemory,
+        obeys_mask: bool,
+    ) -> Vec<u64> {
         let state = self.vectors();
         let (size, index_size) = (used.memory_size().size(), used.vsib_size() as usize);
         let data = instruction.op0_register().max(instruction.op1_register());
@@ -202,6 +227,9 @@ impl Machine {
                     .or_else(|| Some(state.element(register.number(), element, size)))
             })
         };
-        (0..elements).filter(|&element| is_selected(element)).filter_map(address).collect()
+        (0..elements)
+            .filter(|&element| !obeys_mask || is_selected(element))
+            .filter_map(address)
+            .collect()
     }
 }

@@ -3,6 +3,7 @@
 use alloc::format;
 use alloc::vec::Vec;
 
+use pinball_engine::access::is_repeated;
 use pinball_engine::cpu::{self, Level};
 use pinball_engine::fault::Fault;
 use pinball_engine::registers::{RAX, RBX, RCX, RDX, Registers};
@@ -10,6 +11,7 @@ use pinball_engine::sys::{self, Errno};
 use pinball_engine::{Instruction, Mnemonic, Stop};
 use pinball_format::event::{Assignment, Kind, Topic};
 
+use crate::recorder::Recorder;
 use crate::task::Task;
 
 const RIP: usize = 16;
@@ -83,6 +85,23 @@ impl Task {
             _ => return self.recorder.machine.run_natively(instruction),
         }
         Ok(())
+    }
+}
+
+impl Recorder {
+    /// Logs what the instruction at `rip` has done before its fault, since a replay does not run it.
+    pub fn log_unfinished(&mut self) {
+        let Ok(instruction) = self.machine.decode() else { return };
+        if is_repeated(&instruction) {
+            self.log(Kind::PartialRepeat { remaining: self.machine.registers.general[RCX] });
+        } else if instruction.is_vsib() {
+            for access in self.machine.unmasked_accesses(&instruction) {
+                let bytes = &mut [0; 8][..access.size.min(8) as usize];
+                if access.writes && self.machine.memory.peek(access.address, bytes).is_ok() {
+                    self.log_write(access.address, bytes);
+                }
+            }
+        }
     }
 }
 

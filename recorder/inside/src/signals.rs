@@ -3,9 +3,7 @@
 use core::arch::asm;
 
 use linux_raw_sys::general as k;
-use pinball_engine::access::is_repeated;
 use pinball_engine::fault::{Action, Fault, SignalInfo};
-use pinball_engine::registers::RCX;
 use pinball_engine::sys::{self, Errno, Sysno};
 use pinball_format::event::{Ending, Kind};
 
@@ -116,10 +114,8 @@ impl Task {
 
     /// `is_unfinished` if the instruction at `rip` raised it, and not the one before.
     pub fn deliver_fault(&mut self, fault: Fault, is_unfinished: bool) {
-        let machine = &self.recorder.machine;
-        if is_unfinished && machine.decode().is_ok_and(|instruction| is_repeated(&instruction)) {
-            let remaining = machine.registers.general[RCX];
-            self.recorder.log(Kind::PartialRepeat { remaining });
+        if is_unfinished {
+            self.recorder.log_unfinished();
         }
         let action = &mut self.process.actions[fault.signal as usize];
         if self.mask & bit(fault.signal) != 0 || action.handler == IGNORE {
