@@ -140,7 +140,7 @@ impl Task {
 
     pub fn perform_with(&mut self, row: &Row, given: [u64; 6]) -> Reply {
         let (shares, mut arguments) = (self.must_share(row, given[0]), given);
-        self.prepare_inputs(row, &mut arguments);
+        self.prepare_inputs(row, &mut arguments, false);
         let mut scatter = Scatter::default();
         if let Some(at) = row.gathers.map(usize::from) {
             scatter.vectors = self.gather(given[at], given[at + 1])?;
@@ -165,7 +165,7 @@ impl Task {
 
         // SAFETY: the row lists all that the call writes, and each of those has been lent.
         let mut outcome = unsafe { self.make(row.number, &arguments, shares) };
-        if outcome.is(Errno::EFAULT) && self.recorder.reveal_all_objects() {
+        if outcome.is(Errno::EFAULT) && self.prepare_retry(row, &mut arguments) {
             // SAFETY: as above.
             outcome = unsafe { self.make(row.number, &arguments, shares) };
         }
@@ -179,8 +179,9 @@ impl Task {
     }
 
     /// Lets the kernel read hidden memory. Any argument may be a pointer to a string or a structure.
+    /// One of 32 bits may as well be a number, so only a fault makes us point it at an alias.
     #[inline]
-    fn prepare_inputs(&mut self, row: &Row, arguments: &mut [u64; 6]) {
+    fn prepare_inputs(&mut self, row: &Row, arguments: &mut [u64; 6], has_faulted: bool) {
         let is_output = |at: usize| {
             row.outputs.iter().map_while(Option::as_ref).any(|it| usize::from(it.argument) == at)
         };
@@ -190,9 +191,20 @@ impl Task {
                 let long = row.input.filter(|(pointer, _)| usize::from(*pointer) == at);
                 let length = long
                     .map_or(PAGE, |(_, length)| arguments[usize::from(length)].saturating_add(8));
-                arguments[at] = self.recorder.for_kernel(start..start.saturating_add(length));
+                let pointer = self.recorder.for_kernel(start..start.saturating_add(length));
+                if start >> 32 != 0 || long.is_some() || row.futexes >> at & 1 != 0 || has_faulted {
+                    arguments[at] = pointer;
+                }
             }
         }
+    }
+
+    /// After `EFAULT`: returns whether hidden memory may have been the cause.
+    #[cold]
+    fn prepare_retry(&mut self, row: &Row, arguments: &mut [u64; 6]) -> bool {
+        let tried = *arguments;
+        self.prepare_inputs(row, arguments, true);
+        self.recorder.reveal_all_objects() || tried != *arguments
     }
 
     #[inline]

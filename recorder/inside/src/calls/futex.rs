@@ -17,7 +17,7 @@ pub fn futex(task: &mut Task, call: &Call) -> Reply {
     let is_live = |task: &Task, at| task.recorder.space.live_alias(&(at..at)).is_some();
     let clock = operation & u64::from(k::FUTEX_CLOCK_REALTIME);
     // Few operations use all six arguments, and the rest may look like pointers.
-    let with = |arity| table::row(Sysno::futex, arity);
+    let with = |arity| table::row(Sysno::futex, arity).futex(0).futex(4);
     let row = match operation as u32 & k::FUTEX_CMD_MASK as u32 {
         k::FUTEX_WAIT | k::FUTEX_WAIT_BITSET => with(4).may_block(),
         k::FUTEX_WAKE | k::FUTEX_WAKE_BITSET => with(1),
@@ -61,7 +61,7 @@ impl Task {
     fn sleep(&mut self, word: u64, value: u32, deadline: u64, clock: u64) -> Reply {
         let arguments =
             [word, u64::from(k::FUTEX_WAIT_BITSET) | clock, value.into(), deadline, 0, ANY];
-        self.perform_with(&table::row(Sysno::futex, 4).may_block(), arguments)
+        self.perform_with(&table::row(Sysno::futex, 4).futex(0).may_block(), arguments)
     }
 
     /// `patience` is the deadline and its clock, if the caller will wait at all.

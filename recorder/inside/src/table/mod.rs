@@ -73,6 +73,8 @@ pub struct Row {
     pub path: Option<u8>,
     /// The pointer and the length of an input that can be longer than a page.
     pub input: Option<(u8, u8)>,
+    /// As bits: the arguments that name a futex, which the kernel need not read.
+    pub futexes: u8,
     /// The argument that is an array of `iovec` to read, whose length is the next argument.
     pub gathers: Option<u8>,
     /// The argument that points to a signal mask for the time of the call.
@@ -91,6 +93,7 @@ pub const fn row(number: Sysno, arity: u8) -> Row {
         changes: None,
         path: None,
         input: None,
+        futexes: 0,
         gathers: None,
         mask: None,
         outputs: [None; 4],
@@ -125,6 +128,10 @@ impl Row {
 
     pub const fn reads(self, pointer: u8, length: u8) -> Self {
         Self { input: Some((pointer, length)), ..self }
+    }
+
+    pub const fn futex(self, argument: u8) -> Self {
+        Self { futexes: self.futexes | 1 << argument, ..self }
     }
 
     pub const fn gathers(self, argument: u8) -> Self {
