@@ -53,6 +53,7 @@ impl<'a> Running<'a> {
         let source = format!(
             "#define _GNU_SOURCE\n#include <linux/seccomp.h>\n#include <linux/filter.h>\n\
              #include <sys/mman.h>\n#include <sys/prctl.h>\n#include <sys/ptrace.h>\n\
+             #include <linux/perf_event.h>\n#include <linux/userfaultfd.h>\n#include <pthread.h>\n\
              #include <sys/resource.h>\n#include <sys/syscall.h>\n#include <unistd.h>\n\
              int main(void) {{ {statements}; write(1, \"ready\", 5); return read(0, &(char){{0}}, 1); }}"
         );
@@ -277,12 +278,17 @@ fn the_end_of_the_process_ends_the_recording_with_its_status() {
 fn what_cannot_be_recorded_ends_the_recording_and_is_done_natively() {
     let scratch = Scratch::new();
     let probes = "import ctypes, sys; sys.exit(ctypes.CDLL(None).syscall(317, 9999, 0, 0) + 5)";
+    let locks = "import ctypes, sys; ctypes.CDLL(None).mlockall(2); sys.exit(4)";
     let exec = "exec sh -c 'grep -q pinball- /proc/$$/maps || exit 4'";
     for (command, named) in [
         (["sh", "-c", &format!("echo ready; read line; {exec}")], "before the execve of"),
         (
             ["python3", "-uc", &format!("print('ready'); open(0).read(); {probes}")],
             "before seccomp",
+        ),
+        (
+            ["python3", "-uc", &format!("print('ready'); open(0).read(); {locks}")],
+            "before mlockall",
         ),
     ] {
         let process = Running::start(&scratch, &command);
@@ -352,6 +358,74 @@ fn what_cannot_be_attached_to_is_refused_by_name_and_left_alone() {
         .pinball(&["record", "--attach", "2147483647"])
         .assert_exit(125)
         .assert_says("no such process");
+}
+
+#[test]
+fn what_a_process_uses_is_named_if_this_kernel_has_it() {
+    let scratch = Scratch::new();
+    let page = "(long)mmap(0, 4096, 3, MAP_PRIVATE | MAP_ANON, -1, 0)";
+    let maps = |fd: &str| format!("mmap(0, 4096, 3, MAP_SHARED, {fd}, 0) != MAP_FAILED");
+    let counter =
+        "syscall(298, &(struct perf_event_attr){1, 64, .exclude_kernel = 1}, 0, -1, -1, 0)";
+    let faults = format!(
+        "(fd = syscall(323, 1), !ioctl(fd, UFFDIO_API, &(struct uffdio_api){{UFFD_API}})) \
+         && !ioctl(fd, UFFDIO_REGISTER, &(struct uffdio_register){{{{{page}, 4096}}, 1}})"
+    );
+    for (succeeds, named) in [
+        ("syscall(425, 1, (char[120]){0}) >= 0".into(), "io_uring"),
+        ("!syscall(206, 1, &(long){0})".into(), "kernel AIO"),
+        (faults, "userfaultfd"),
+        (maps(counter), "perf_event_open"),
+        (maps("syscall(447, 0)"), "memfd_secret"),
+        (format!("!syscall(462, {page}, 4096L, 0L)"), "sealed memory"),
+        (
+            format!("!syscall(329, {page}, 4096L, 3L, (fd = syscall(330, 0L, 0L)) < 0 ? 99 : fd)"),
+            "keys",
+        ),
+        ("!mlockall(MCL_FUTURE)".into(), "mlockall"),
+    ] {
+        let statements = format!("long fd; if ({succeeds}) write(1, \"uses \", 5)");
+        let process = Running::after(&scratch, &statements);
+        let before = process.state();
+        match process.printed().contains("uses") {
+            true => process.attach("0.01").assert_exit(125).assert_says(named),
+            false => process.attach("0.01").assert_exit(0),
+        };
+        assert_eq!(process.state(), before, "{named}");
+        process.assert_ends_with(0);
+    }
+}
+
+#[test]
+fn what_is_no_whole_64_bit_process_is_refused() {
+    let scratch = Scratch::new();
+    let refused = |id: &str, named| {
+        let arguments = ["record", "--attach", id.trim(), "--duration", "0.01"];
+        scratch.pinball(&arguments).assert_exit(125).assert_says(named);
+    };
+    let waits = "write(1, \"ready\", 5); _exit(read(0, &(char){0}, 1));";
+    let source = format!("#include <unistd.h>\nint main(void) {{ {waits} }}");
+    let narrow = Running::start(&scratch, &[&scratch.compile("narrow", "-m32", &source)]);
+    refused(&narrow.pid, "32-bit");
+    narrow.assert_ends_with(0);
+
+    let leaves = format!(
+        "void *waits(void *it) {{ {waits} }} pthread_create(&(pthread_t){{0}}, 0, waits, 0); syscall(60, 0)"
+    );
+    let headless = Running::after(&scratch, &leaves);
+    eventually("its main thread ends", || headless.shell("cat status").contains("\tZ ("));
+    refused(&headless.pid, "main thread has ended");
+    refused(&headless.shell(&format!("ls task | grep -vx {}", headless.pid)), "that is a thread");
+    headless.assert_ends_with(0);
+
+    let parent = Running::after(&scratch, "if (vfork()) return 0; dprintf(1, \"%d \", getpid())");
+    refused(parent.printed().trim_end_matches("ready"), "vfork child");
+    drop(parent);
+
+    scratch
+        .shell("exec $PINBALL record --attach $$")
+        .assert_exit(125)
+        .assert_says("command itself");
 }
 
 #[test]

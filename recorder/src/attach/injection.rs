@@ -61,7 +61,8 @@ impl<'a> Injection<'a> {
         let flags = FRESH | libc::MAP_FIXED_NOREPLACE as u32;
         let arguments = [self.layout.high + start, length, READ_WRITE.into(), flags.into(), !0];
         self.call("mmap", libc::SYS_mmap, &arguments).map_err(|obstacle| match obstacle {
-            Obstacle::Call(_, Errno::ENOMEM | Errno::EAGAIN) => Obstacle::NoAddressSpace,
+            Obstacle::Call(_, Errno::ENOMEM) => Obstacle::NoAddressSpace,
+            Obstacle::Call(_, Errno::EAGAIN) => Obstacle::LocksMemory,
             other => other,
         })
     }
@@ -74,6 +75,9 @@ impl<'a> Injection<'a> {
     pub fn load(&self, threads: usize) -> Result<u64, Obstacle> {
         let image = RECORDER.loaded_at(self.layout.high, "pinball_arrive");
         let start = self.map(0, image.bytes.len() as u64)?;
+        if self.is_resident(start)? {
+            return Err(Obstacle::LocksMemory);
+        }
         self.memory.write_all_at(&image.bytes, start)?;
         let Range { start, end } = pages_of(&image.code);
         let rights = (libc::PROT_READ | libc::PROT_EXEC) as u64;
@@ -85,6 +89,14 @@ impl<'a> Injection<'a> {
         self.call("prctl", libc::SYS_prctl, &asked)
             .map_err(|_| Obstacle::Lacks("a kernel with CONFIG_CHECKPOINT_RESTORE"))?;
         Ok(image.entry)
+    }
+
+    /// Whether a new page of ours is in memory before its first use. The answer overwrites it.
+    fn is_resident(&self, page: u64) -> Result<bool, Obstacle> {
+        self.call("mincore", libc::SYS_mincore, &[page, 1, page])?;
+        let mut answer = [0];
+        self.memory.read_exact_at(&mut answer, page)?;
+        Ok(answer[0] & 1 != 0)
     }
 
     /// The far end of the first stack.

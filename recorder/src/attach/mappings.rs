@@ -102,8 +102,6 @@ impl Listed {
             _ if matches!(contents, Contents::Vdso | Contents::Clocks) => return Ok(()),
             Some((_, what)) => what,
             None if self.has_key => "protection keys",
-            // It would lock the engine's reserved gigabytes too.
-            None if *contents == Contents::Stack && self.has("lo") && !self.has("lf") => "mlockall",
             None => return Ok(()),
         };
         Err(Obstacle::Uses(format!("{what} (at {:#x})", range.start)))

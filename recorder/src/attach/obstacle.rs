@@ -49,6 +49,10 @@ pub enum Obstacle {
         "it may not reserve the engine's 6 GB of address space; raise its limits with `prlimit --pid PID --as --data`, or set vm.overcommit_memory to 0"
     )]
     NoAddressSpace,
+    #[error(
+        "it has used mlockall with MCL_FUTURE, which would lock the engine's 6 GB; turn that off, or {FROM_START}"
+    )]
+    LocksMemory,
     #[error("it has too few descriptors left; raise its limit with `prlimit --pid PID --nofile`")]
     NoDescriptors,
     #[error("it is a vfork child that has not executed its program yet; try again")]

@@ -117,7 +117,9 @@ pub fn arch_prctl(task: &mut Task, call: &Call) -> Reply {
             let components = task.recorder.machine.components;
             return task.recorder.put(value, &components).map(|()| Outcome::ZERO);
         }
-        // The rest is about features that the guest's CPU does not have.
+        0x1012 => return task.deny("ARCH_SET_CPUID", Errno::EINVAL, "the engine answers cpuid"),
+        // The rest is about features that the guest's CPU does not have, but a visited one's may.
+        code if task.decline(&format!("arch_prctl {code:#x}")) => return Ok(Outcome::NotStarted),
         _ => return Err(Errno::EINVAL),
     };
     if value >= USER_END {

@@ -342,7 +342,10 @@ pub fn mincore(task: &mut Task, call: &Call) -> Reply {
 }
 
 /// Without `MCL_ONFAULT` it would fill the engine's reserved gigabytes.
-pub fn mlockall(_: &mut Task, call: &Call) -> Reply {
+pub fn mlockall(task: &mut Task, call: &Call) -> Reply {
+    if task.decline("mlockall") {
+        return Ok(Outcome::NotStarted);
+    }
     kernel::plain(Sysno::mlockall, [call.arguments[0] | u64::from(k::MCL_ONFAULT)])
         .map(|_| Outcome::ZERO)
 }

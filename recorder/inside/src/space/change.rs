@@ -246,8 +246,12 @@ impl Recorder {
         page_of(kernel::limit(k::RLIMIT_STACK)[0].clamp(32 * PAGE, LARGEST_STACK))
     }
 
-    /// The whole stack is mapped from the start, so it must follow its limit.
+    /// The whole stack is mapped from the start, so it must follow its limit. The kernel extends
+    /// that of a visited process itself.
     pub fn fit_stack(&mut self) {
+        if self.is_visiting() {
+            return;
+        }
         let Range { start, end } = self.space.stack.clone();
         let rsp = self.machine.registers.general[RSP];
         let in_use = if (start..end).contains(&rsp) { page_of(rsp) - PAGE } else { start };
