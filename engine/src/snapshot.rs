@@ -34,6 +34,11 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
+    /// Whether `code_bytes` of translations are enough more than the `known` ones to be saved.
+    pub fn is_worthwhile(code_bytes: u64, known: u64) -> bool {
+        code_bytes > known + known / 16
+    }
+
     /// The ranges of memory to write.
     pub fn parts(&self) -> impl Iterator<Item = Range<u64>> {
         let index = self.index.as_ptr_range();

@@ -10,8 +10,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use pinball_engine::cpu;
 use pinball_engine::layout::{Layout, PAGE};
+use pinball_engine::{Snapshot, cpu};
 use pinball_format::event::{ObjectId, Topic};
 use pinball_format::{Code, Pinball, Problem, check_files};
 
@@ -154,12 +154,12 @@ impl Recording {
         self.translations.lock().unwrap_or_else(PoisonError::into_inner).get(program).cloned()
     }
 
-    /// Whether this much code is enough more than what is kept for the program to be worth keeping.
+    /// Whether to keep this much code for the program.
     pub(crate) fn wants_translations(&self, program: &[u8], code_bytes: u64) -> bool {
         let kept = self.translations.lock().unwrap_or_else(PoisonError::into_inner);
         let known = kept.get(program).map_or(0, |it| it.code_bytes);
         self.pinball.manifest().processes.len() > 2
-            && code_bytes > known + known / 16
+            && Snapshot::is_worthwhile(code_bytes, known)
             && kept.values().map(|it| it.size).sum::<u64>() < MOST_TRANSLATIONS
     }
 

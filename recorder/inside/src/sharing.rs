@@ -4,6 +4,7 @@ use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use linux_raw_sys::general::RLIMIT_FSIZE;
+use pinball_engine::Snapshot;
 use pinball_engine::layout::PAGE;
 use pinball_link::Control;
 
@@ -46,7 +47,7 @@ impl Recorder {
             return;
         };
         let known = slot.load(Relaxed) & 0xffff_ffff;
-        if code_bytes <= known + known / 16 {
+        if !Snapshot::is_worthwhile(code_bytes, known) {
             return;
         }
         let snapshot = self.machine.snapshot();

@@ -207,7 +207,7 @@ impl Replay {
                 self.machine.set_vectors(&state);
             }
             Kind::Map { range, protection, source, name } => {
-                self.map(range.range(), protection, source, name)?;
+                self.map(nonempty(range)?, protection, source, name)?;
                 if goal.code && protection & EXECUTE != 0 {
                     return Err(Reason::Code);
                 }
@@ -325,26 +325,32 @@ impl Replay {
             protection: protection & 7,
             hidden: source.is_some() && self.space.is_tracking(),
         };
+        let filled = source.map_or(Ok(range.start), |it| self.map_object(&range, area, it))?;
         let memory = &mut self.machine.memory;
-        memory.map(range.clone(), area, sys::FRESH, None).map_err(impossible("a mapping"))?;
-        if let Some(Source { object, offset }) = source {
-            // The caller says how long the object is. The rest of the range stays zeros.
-            let answer = self.channel.ask(&Reply::NeedObject(object));
-            let size = answer.supply().try_into().map_or(0, u64::from_le_bytes);
-            let filled =
-                range.start..range.end.min(range.start.saturating_add(size.saturating_sub(offset)));
-            let fd = answer.fd.ok_or("no descriptor").map_err(impossible("mapping an object"))?;
-            let mapped = (!filled.is_empty())
-                .then(|| memory.map(filled, area, MAP_PRIVATE | MAP_NORESERVE, Some((fd, offset))));
-            sys::close(fd);
-            mapped.transpose().map_err(impossible("mapping an object"))?;
-            if protection & (EXECUTE | WRITE) == EXECUTE {
-                memory
-                    .set_origin(range.clone(), object.0 as u64 ^ offset.wrapping_sub(range.start));
-            }
+        if filled < range.end {
+            memory
+                .map(filled..range.end, area, sys::FRESH, None)
+                .map_err(impossible("a mapping"))?;
+        }
+        if let (Some(Source { object, offset }), EXECUTE) = (source, protection & (EXECUTE | WRITE))
+        {
+            memory.set_origin(range.clone(), object.0 as u64 ^ offset.wrapping_sub(range.start));
         }
         self.space.map(range, source, name);
         Ok(())
+    }
+
+    /// Maps an object at the start of `range`, and returns how far it reaches.
+    fn map_object(&mut self, range: &Range<u64>, area: Area, source: Source) -> Step<u64> {
+        let answer = self.channel.ask(&Reply::NeedObject(source.object));
+        let size = answer.supply().try_into().map_or(0, u64::from_le_bytes);
+        let end = range.end.min(range.start.saturating_add(size.saturating_sub(source.offset)));
+        let fd = answer.fd.ok_or("no descriptor").map_err(impossible("mapping an object"))?;
+        let (flags, file) = (MAP_PRIVATE | MAP_NORESERVE, Some((fd, source.offset)));
+        let mapped = (end > range.start)
+            .then(|| self.machine.memory.map(range.start..end, area, flags, file));
+        sys::close(fd);
+        mapped.transpose().map(|_| end).map_err(impossible("mapping an object"))
     }
 
     fn change_mapping(&mut self, kind: &Kind) -> Step {

@@ -1,6 +1,7 @@
 //! Mappings of files and of shared memory, and the storing of what the guest uses of them.
 
 use alloc::vec::Vec;
+use core::mem::MaybeUninit;
 use core::ops::Range;
 
 use linux_raw_sys::general as k;
@@ -28,6 +29,8 @@ const LONGEST_RUN: u64 = 256 << 10;
 /// at once. That keeps the kernel's mappings well under `vm.max_map_count`.
 const TOUCHES_PER_DOUBLING: u32 = 2048;
 const PAGES_CHECKED_PER_TICK: usize = 32;
+
+pub(super) type Page = [u64; PAGE as usize / 8];
 
 /// What the guest asks `mmap` for, other than private zeros.
 pub struct Request {
@@ -333,7 +336,7 @@ impl Recorder {
                 let _ = sys::protect(&aliased, sys::READ_WRITE);
                 for (page, bytes) in changed {
                     let _ =
-                        copy_or_fault(page.wrapping_add(alias), sys::input(&bytes), bytes.len());
+                        copy_or_fault(page.wrapping_add(alias), sys::input(&bytes), PAGE as usize);
                 }
                 let _ = sys::protect(&aliased, (area.protection & WRITE | READ).into());
             }
@@ -341,10 +344,9 @@ impl Recorder {
     }
 
     /// The guest's copy of a page, if it differs from the file.
-    fn changed_copy(&self, page: u64, alias: u64) -> Option<[u8; PAGE as usize]> {
-        let mut copy = [0; PAGE as usize];
-        self.machine.memory.peek(page, &mut copy).ok()?;
-        (read_alias(page.wrapping_add(alias), PAGE) != copy).then_some(copy)
+    fn changed_copy(&self, page: u64, alias: u64) -> Option<Page> {
+        let copy = kernel::filled(|bytes| self.machine.memory.peek(page, bytes)).ok()?;
+        (!alias_holds(page.wrapping_add(alias), &copy)).then_some(copy)
     }
 
     /// Checks a few more pages of the shared files that we took for unchanging.
@@ -369,6 +371,16 @@ impl Recorder {
                 self.enliven(file);
             }
         }
+    }
+}
+
+/// Whether a page of an alias lies inside its file, and has these contents.
+pub(super) fn alias_holds(address: u64, page: &Page) -> bool {
+    let mut real = MaybeUninit::<Page>::uninit();
+    // SAFETY: `real` is ours to write, and whole if the copy succeeds.
+    unsafe {
+        copy_or_fault(sys::output(&mut real), address, PAGE as usize).is_ok()
+            && real.assume_init_ref().iter().zip(page).fold(0, |bits, (a, b)| bits | a ^ b) == 0
     }
 }
 

@@ -8,12 +8,11 @@
 use alloc::vec::Vec;
 use core::ops::Range;
 
-use pinball_engine::fault::copy_or_fault;
 use pinball_engine::layout::{PAGE, overlap, page_of, pages_of};
 use pinball_engine::memory::{Area, EXECUTE, WRITE};
-use pinball_engine::sys;
 
 use super::Mapping;
+use super::files::{Page, alias_holds};
 use crate::recorder::Recorder;
 
 /// A change to one page may announce one to a page that was compared just before it.
@@ -88,16 +87,9 @@ impl Recorder {
     }
 
     fn refresh_page(&mut self, page: u64, alias: u64) -> bool {
-        type Words = [u64; PAGE as usize / 8];
-        let mut real = core::mem::MaybeUninit::<Words>::uninit();
-        // SAFETY: `real` is ours, and whole if the copy succeeds. An open shadow is readable,
-        // private and backed by no file, and no guest code is running.
-        let is_same = unsafe {
-            copy_or_fault(sys::output(&mut real), alias, PAGE as usize).is_ok() && {
-                let pairs = real.assume_init_ref().iter().zip(&*(page as *const Words));
-                pairs.fold(0, |bits, (real, shadow)| bits | real ^ shadow) == 0
-            }
-        };
+        // SAFETY: an open shadow is readable, private and backed by no file, and no guest code is
+        // running.
+        let is_same = alias_holds(alias, unsafe { &*(page as *const Page) });
         if !is_same && self.refresh(&(page..page + PAGE)).is_err() {
             self.close_pages(&(page..page + PAGE));
         }
