@@ -7,6 +7,7 @@ extern crate alloc;
 mod calls;
 mod descriptors;
 mod exec;
+mod exit;
 mod frame;
 mod instructions;
 mod kernel;

@@ -6,7 +6,7 @@ use pinball_engine::sys::Sysno::*;
 
 use super::{INT, Len, Row, TIME, WORD, returned, row, size};
 use crate::calls::{clock, control, futex as waiting};
-use crate::{exec, frame, limits, robust, signals, spawn, visit};
+use crate::{exec, exit as ending, frame, limits, robust, signals, spawn, visit};
 
 const INTERVAL: Len = Len::Fixed(32);
 const USAGE: Len = size::<k::rusage>();
@@ -19,10 +19,10 @@ pub const ROWS: &[Row] = &[
     row(fork, 0).by(spawn::clone), row(vfork, 0).by(spawn::clone),
     row(clone, 5).by(spawn::clone), row(clone3, 2).by(spawn::clone),
     row(execve, 3).path(0).by(exec::execve), row(execveat, 5).path(1).by(exec::execve),
-    row(exit, 1).by(spawn::exit), row(exit_group, 1).by(spawn::exit),
+    row(exit, 1).by(ending::exit), row(exit_group, 1).by(ending::exit),
     row(wait4, 4).may_block().writes(1, INT).writes(3, USAGE),
     row(waitid, 5).may_block().always_writes(2, SIGNAL_INFO).writes(4, USAGE),
-    row(set_tid_address, 1).by(spawn::set_tid_address),
+    row(set_tid_address, 1).by(ending::set_tid_address),
     row(set_robust_list, 2).by(robust::set_robust_list),
     row(get_robust_list, 3).by(robust::get_robust_list),
     row(futex, 6).by(waiting::futex),

@@ -1,15 +1,17 @@
 //! The replay of one process, under the caller's control.
 
-use std::os::fd::{AsFd, BorrowedFd};
+mod listener;
+mod requests;
+mod serve;
+
+use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use pinball_format::event::{Ending, Event, Registers, Source, Span, Standard, Task, Vectors};
-use pinball_format::{EventReader, Process, wire};
-use pinball_protocol::{
-    Difference, Goal, Halt, Mapping, Moment, Observation, Reason, Reply, Request, Thread, Touches,
-    Translation, Watchpoint,
-};
+use pinball_format::event::{Ending, Task};
+use pinball_format::{EventReader, Process};
+use pinball_protocol::{Difference, Goal, Halt, Reason, Reply, Request};
 
+pub use self::listener::Listener;
 use crate::channel::Sender;
 use crate::recording::{Translations, memory_file, seal};
 use crate::sandbox::Sandbox;
@@ -17,44 +19,6 @@ use crate::symbols::describe;
 use crate::{Divergence, Error, Recording};
 
 const MOST_BYTES_AT_ONCE: usize = 1 << 20;
-
-/// Hears what a run reports, in the order in which it happened. An error ends the run, and the
-/// session with it.
-pub trait Listener {
-    /// Output of any process of the stream. One output may come in several parts.
-    fn output(
-        &mut self,
-        _process: u32,
-        _sequence: u64,
-        _stream: Standard,
-        _data: &[u8],
-    ) -> Result<(), Error> {
-        Ok(())
-    }
-
-    /// Whole records of the trace (see `pinball_engine::observe`), as little-endian words.
-    fn trace(&mut self, _words: &[[u8; 8]]) -> Result<(), Error> {
-        Ok(())
-    }
-
-    /// The bounds of the functions that reach into a page, in rising order.
-    fn function_bounds(&mut self, _page: u64) -> Vec<u64> {
-        Vec::new()
-    }
-
-    /// An event that is about to be applied.
-    fn event(&mut self, _at: Moment, _event: &Event) -> Result<(), Error> {
-        Ok(())
-    }
-
-    /// A task is about to run a probed instruction.
-    fn probe(&mut self, _task: Task, _count: u64, _registers: &Registers) -> Result<(), Error> {
-        Ok(())
-    }
-}
-
-/// Hears nothing.
-impl Listener for () {}
 
 /// Ends a session's run from another thread.
 #[derive(Clone)]
@@ -274,49 +238,6 @@ impl Session {
         if process == self.stream { self.save_translations(halt.translated) } else { Ok(()) }
     }
 
-    /// Answers the sandbox's needs until it halts.
-    fn serve(&mut self, listener: &mut dyn Listener) -> Result<Halt, Error> {
-        let Self { recording, sandbox: Sandbox { sender, receiver, .. }, events, .. } = self;
-        loop {
-            match receiver.receive()? {
-                Reply::Halted(halt) => return Ok(halt),
-                Reply::Output { process, sequence, stream, data } => {
-                    listener.output(process, sequence, stream, data)?
-                }
-                Reply::Trace(words) => listener.trace(receiver.trace(words)?)?,
-                Reply::Event(at, bytes) => {
-                    listener.event(at, &wire::decode(bytes).map_err(Error::sandbox)?.0)?
-                }
-                Reply::NeedFunctions(page) => {
-                    let bounds = listener.function_bounds(page).into_iter();
-                    let words = Vec::from_iter(bounds.map(u64::to_le_bytes));
-                    sender.send(&Request::Supply(words.as_flattened()), None)?;
-                }
-                Reply::Probe(task, count, registers) => listener.probe(task, count, &registers)?,
-                Reply::NeedEvents => {
-                    let frame = events.next_frame().or_else(|problem| {
-                        if recording.partial { Ok(None) } else { Err(problem) }
-                    })?;
-                    sender.send(&Request::Supply(frame.unwrap_or_default()), None)?;
-                }
-                Reply::NeedObject(id) => {
-                    let (file, size) = &*recording.object(id)?;
-                    sender.send(&Request::Supply(&size.to_le_bytes()), Some(file.as_fd()))?;
-                }
-                Reply::NeedBytes(Source { object, offset }, length) => {
-                    let pages = recording.pinball().pages()?;
-                    let mut bytes = vec![0; MOST_BYTES_AT_ONCE.min(length as usize)];
-                    if !pages.covers(object, offset, bytes.len() as u64) {
-                        return Err(recording.not_stored(object));
-                    }
-                    pages.read(object, offset, &mut bytes)?;
-                    sender.send(&Request::Supply(&bytes), None)?;
-                }
-                _ => return out_of_turn(),
-            }
-        }
-    }
-
     fn divergence(&mut self, halt: &Halt, difference: Difference) -> Error {
         let address = halt.registers.0[16];
         let symbol = self.symbols().ok().and_then(|symbols| describe(&symbols, address));
@@ -347,16 +268,6 @@ impl Session {
         Ok(())
     }
 
-    fn ask(&mut self, request: &Request) -> Result<Reply<'_>, Error> {
-        self.sandbox.sender.send(request, None)?;
-        self.sandbox.receiver.receive()
-    }
-
-    fn tell(&mut self, request: &Request, attached: Option<BorrowedFd>) -> Result<(), Error> {
-        self.sandbox.sender.send(request, attached)?;
-        self.sandbox.receiver.receive().map(drop)
-    }
-
     /// A checkpoint: a session that goes on from here by itself, with the same settings. It costs
     /// the pages that either of the two goes on to write.
     pub fn fork(&mut self) -> Result<Self, Error> {
@@ -378,111 +289,5 @@ impl Session {
     /// A handle for ending this session's runs.
     pub fn interrupter(&self) -> Interrupter {
         Interrupter(self.sandbox.sender.clone())
-    }
-
-    /// Reads guest memory, whatever its protection, and returns how much of it is mapped.
-    pub fn read_memory(&mut self, address: u64, buffer: &mut [u8]) -> Result<usize, Error> {
-        let mut done = 0;
-        for part in buffer.chunks_mut(MOST_BYTES_AT_ONCE) {
-            let span = Span { start: address.wrapping_add(done as u64), length: part.len() as u64 };
-            let Reply::Memory(bytes) = self.ask(&Request::ReadMemory(span))? else {
-                return out_of_turn();
-            };
-            part.get_mut(..bytes.len()).map_or_else(out_of_turn, Ok)?.copy_from_slice(bytes);
-            done += bytes.len();
-            if bytes.len() < part.len() {
-                break;
-            }
-        }
-        Ok(done)
-    }
-
-    /// The live tasks of the stream.
-    pub fn threads(&mut self) -> Result<Vec<Thread>, Error> {
-        let Reply::Threads(threads) = self.ask(&Request::Threads)? else { return out_of_turn() };
-        Ok(threads)
-    }
-
-    /// A task's x87, vector and mask registers.
-    pub fn vectors(&mut self, task: Task) -> Result<Vectors<'_>, Error> {
-        let Reply::Vectors(vectors) = self.ask(&Request::Vectors(task))? else {
-            return out_of_turn();
-        };
-        Ok(vectors)
-    }
-
-    /// The guest's mappings, in rising order.
-    pub fn mappings(&mut self) -> Result<Vec<Mapping>, Error> {
-        let Reply::Mappings(mappings) = self.ask(&Request::Mappings)? else { return out_of_turn() };
-        Ok(mappings)
-    }
-
-    /// What the translator makes of the code at `rip`, if there is any.
-    pub fn translation(&mut self) -> Result<Option<Translation>, Error> {
-        let Reply::Translation(made) = self.ask(&Request::Translation)? else {
-            return out_of_turn();
-        };
-        Ok(made)
-    }
-
-    /// Chooses what runs report from here on.
-    pub fn observe(&mut self, observation: Observation) -> Result<(), Error> {
-        self.tell(&Request::Observe(observation), None)
-    }
-
-    /// Replaces the breakpoints. The first `ignored` hits of any of them do not stop.
-    pub fn set_breakpoints(&mut self, addresses: Vec<u64>, ignored: u64) -> Result<(), Error> {
-        self.tell(&Request::Breakpoints { addresses, ignored }, None)
-    }
-
-    /// Replaces the addresses at which [`Listener::probe`] is called.
-    pub fn set_probes(&mut self, addresses: Vec<u64>) -> Result<(), Error> {
-        self.tell(&Request::Probes(addresses), None)
-    }
-
-    /// Replaces the watchpoints.
-    pub fn set_watchpoints(&mut self, watchpoints: Vec<Watchpoint>) -> Result<(), Error> {
-        self.tell(&Request::Watchpoints(watchpoints), None)
-    }
-
-    /// With tallied blocks: gives `listener` the trace with all their runs so far.
-    pub(crate) fn tally(&mut self, listener: &mut dyn Listener) -> Result<(), Error> {
-        self.sandbox.sender.send(&Request::Tally, None)?;
-        while let Reply::Trace(words) = self.sandbox.receiver.receive()? {
-            listener.trace(self.sandbox.receiver.trace(words)?)?;
-        }
-        Ok(())
-    }
-
-    /// With counted blocks: the instructions since the last call, by block number in rising order.
-    pub fn take_counts(&mut self) -> Result<Vec<(u32, u64)>, Error> {
-        let Reply::Counts(counts) = self.ask(&Request::TakeCounts)? else { return out_of_turn() };
-        Ok(counts)
-    }
-
-    /// With counted blocks: stretches of code that have run since the last call.
-    /// An instruction's runs are the sum over the stretches that hold its address.
-    pub fn take_runs(&mut self) -> Result<Vec<(Span, u64)>, Error> {
-        let Reply::Runs(runs) = self.ask(&Request::TakeRuns)? else { return out_of_turn() };
-        Ok(runs)
-    }
-
-    /// With modelled blocks: the misses of the cache and of the predictor since the last call.
-    pub fn take_misses(&mut self) -> Result<(u64, u64), Error> {
-        let Reply::Misses(cache, branch) = self.ask(&Request::TakeMisses)? else {
-            return out_of_turn();
-        };
-        Ok((cache, branch))
-    }
-
-    /// Notes from here on which memory the guest and its outputs use.
-    pub fn track_touches(&mut self) -> Result<(), Error> {
-        self.tell(&Request::TrackTouches, None)
-    }
-
-    /// What has been used since [`Self::track_touches`].
-    pub fn touches(&mut self) -> Result<Touches, Error> {
-        let Reply::Touches(touches) = self.ask(&Request::Touches)? else { return out_of_turn() };
-        Ok(touches)
     }
 }

@@ -1,0 +1,44 @@
+//! What a run reports to its caller.
+
+use pinball_format::event::{Event, Registers, Standard, Task};
+use pinball_protocol::Moment;
+
+use crate::Error;
+
+/// Hears what a run reports, in the order in which it happened. An error ends the run, and the
+/// session with it.
+pub trait Listener {
+    /// Output of any process of the stream. One output may come in several parts.
+    fn output(
+        &mut self,
+        _process: u32,
+        _sequence: u64,
+        _stream: Standard,
+        _data: &[u8],
+    ) -> Result<(), Error> {
+        Ok(())
+    }
+
+    /// Whole records of the trace (see `pinball_engine::observe`), as little-endian words.
+    fn trace(&mut self, _words: &[[u8; 8]]) -> Result<(), Error> {
+        Ok(())
+    }
+
+    /// The bounds of the functions that reach into a page, in rising order.
+    fn function_bounds(&mut self, _page: u64) -> Vec<u64> {
+        Vec::new()
+    }
+
+    /// An event that is about to be applied.
+    fn event(&mut self, _at: Moment, _event: &Event) -> Result<(), Error> {
+        Ok(())
+    }
+
+    /// A task is about to run a probed instruction.
+    fn probe(&mut self, _task: Task, _count: u64, _registers: &Registers) -> Result<(), Error> {
+        Ok(())
+    }
+}
+
+/// Hears nothing.
+impl Listener for () {}

@@ -1,0 +1,133 @@
+//! What can be asked of a sandbox, or told to it, between two runs.
+
+use std::os::fd::BorrowedFd;
+
+use pinball_format::event::{Span, Task, Vectors};
+use pinball_protocol::{
+    Mapping, Observation, Reply, Request, Thread, Touches, Translation, Watchpoint,
+};
+
+use super::{Listener, MOST_BYTES_AT_ONCE, Session, out_of_turn};
+use crate::Error;
+
+impl Session {
+    fn ask(&mut self, request: &Request) -> Result<Reply<'_>, Error> {
+        self.sandbox.sender.send(request, None)?;
+        self.sandbox.receiver.receive()
+    }
+
+    pub(super) fn tell(
+        &mut self,
+        request: &Request,
+        attached: Option<BorrowedFd>,
+    ) -> Result<(), Error> {
+        self.sandbox.sender.send(request, attached)?;
+        self.sandbox.receiver.receive().map(drop)
+    }
+
+    /// Reads guest memory, whatever its protection, and returns how much of it is mapped.
+    pub fn read_memory(&mut self, address: u64, buffer: &mut [u8]) -> Result<usize, Error> {
+        let mut done = 0;
+        for part in buffer.chunks_mut(MOST_BYTES_AT_ONCE) {
+            let span = Span { start: address.wrapping_add(done as u64), length: part.len() as u64 };
+            let Reply::Memory(bytes) = self.ask(&Request::ReadMemory(span))? else {
+                return out_of_turn();
+            };
+            part.get_mut(..bytes.len()).map_or_else(out_of_turn, Ok)?.copy_from_slice(bytes);
+            done += bytes.len();
+            if bytes.len() < part.len() {
+                break;
+            }
+        }
+        Ok(done)
+    }
+
+    /// The live tasks of the stream.
+    pub fn threads(&mut self) -> Result<Vec<Thread>, Error> {
+        let Reply::Threads(threads) = self.ask(&Request::Threads)? else { return out_of_turn() };
+        Ok(threads)
+    }
+
+    /// A task's x87, vector and mask registers.
+    pub fn vectors(&mut self, task: Task) -> Result<Vectors<'_>, Error> {
+        let Reply::Vectors(vectors) = self.ask(&Request::Vectors(task))? else {
+            return out_of_turn();
+        };
+        Ok(vectors)
+    }
+
+    /// The guest's mappings, in rising order.
+    pub fn mappings(&mut self) -> Result<Vec<Mapping>, Error> {
+        let Reply::Mappings(mappings) = self.ask(&Request::Mappings)? else { return out_of_turn() };
+        Ok(mappings)
+    }
+
+    /// What the translator makes of the code at `rip`, if there is any.
+    pub fn translation(&mut self) -> Result<Option<Translation>, Error> {
+        let Reply::Translation(made) = self.ask(&Request::Translation)? else {
+            return out_of_turn();
+        };
+        Ok(made)
+    }
+
+    /// Chooses what runs report from here on.
+    pub fn observe(&mut self, observation: Observation) -> Result<(), Error> {
+        self.tell(&Request::Observe(observation), None)
+    }
+
+    /// Replaces the breakpoints. The first `ignored` hits of any of them do not stop.
+    pub fn set_breakpoints(&mut self, addresses: Vec<u64>, ignored: u64) -> Result<(), Error> {
+        self.tell(&Request::Breakpoints { addresses, ignored }, None)
+    }
+
+    /// Replaces the addresses at which [`Listener::probe`] is called.
+    pub fn set_probes(&mut self, addresses: Vec<u64>) -> Result<(), Error> {
+        self.tell(&Request::Probes(addresses), None)
+    }
+
+    /// Replaces the watchpoints.
+    pub fn set_watchpoints(&mut self, watchpoints: Vec<Watchpoint>) -> Result<(), Error> {
+        self.tell(&Request::Watchpoints(watchpoints), None)
+    }
+
+    /// With tallied blocks: gives `listener` the trace with all their runs so far.
+    pub(crate) fn tally(&mut self, listener: &mut dyn Listener) -> Result<(), Error> {
+        self.sandbox.sender.send(&Request::Tally, None)?;
+        while let Reply::Trace(words) = self.sandbox.receiver.receive()? {
+            listener.trace(self.sandbox.receiver.trace(words)?)?;
+        }
+        Ok(())
+    }
+
+    /// With counted blocks: the instructions since the last call, by block number in rising order.
+    pub fn take_counts(&mut self) -> Result<Vec<(u32, u64)>, Error> {
+        let Reply::Counts(counts) = self.ask(&Request::TakeCounts)? else { return out_of_turn() };
+        Ok(counts)
+    }
+
+    /// With counted blocks: stretches of code that have run since the last call.
+    /// An instruction's runs are the sum over the stretches that hold its address.
+    pub fn take_runs(&mut self) -> Result<Vec<(Span, u64)>, Error> {
+        let Reply::Runs(runs) = self.ask(&Request::TakeRuns)? else { return out_of_turn() };
+        Ok(runs)
+    }
+
+    /// With modelled blocks: the misses of the cache and of the predictor since the last call.
+    pub fn take_misses(&mut self) -> Result<(u64, u64), Error> {
+        let Reply::Misses(cache, branch) = self.ask(&Request::TakeMisses)? else {
+            return out_of_turn();
+        };
+        Ok((cache, branch))
+    }
+
+    /// Notes from here on which memory the guest and its outputs use.
+    pub fn track_touches(&mut self) -> Result<(), Error> {
+        self.tell(&Request::TrackTouches, None)
+    }
+
+    /// What has been used since [`Self::track_touches`].
+    pub fn touches(&mut self) -> Result<Touches, Error> {
+        let Reply::Touches(touches) = self.ask(&Request::Touches)? else { return out_of_turn() };
+        Ok(touches)
+    }
+}

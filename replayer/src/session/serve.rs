@@ -1,0 +1,56 @@
+//! Gives a running sandbox the events and pages that it needs, and passes on what it reports.
+
+use std::os::fd::AsFd;
+
+use pinball_format::event::Source;
+use pinball_format::wire;
+use pinball_protocol::{Halt, Reply, Request};
+
+use super::{Listener, MOST_BYTES_AT_ONCE, Session, out_of_turn};
+use crate::Error;
+use crate::sandbox::Sandbox;
+
+impl Session {
+    /// Answers the sandbox's needs until it halts.
+    pub(super) fn serve(&mut self, listener: &mut dyn Listener) -> Result<Halt, Error> {
+        let Self { recording, sandbox: Sandbox { sender, receiver, .. }, events, .. } = self;
+        loop {
+            match receiver.receive()? {
+                Reply::Halted(halt) => return Ok(halt),
+                Reply::Output { process, sequence, stream, data } => {
+                    listener.output(process, sequence, stream, data)?
+                }
+                Reply::Trace(words) => listener.trace(receiver.trace(words)?)?,
+                Reply::Event(at, bytes) => {
+                    listener.event(at, &wire::decode(bytes).map_err(Error::sandbox)?.0)?
+                }
+                Reply::NeedFunctions(page) => {
+                    let bounds = listener.function_bounds(page).into_iter();
+                    let words = Vec::from_iter(bounds.map(u64::to_le_bytes));
+                    sender.send(&Request::Supply(words.as_flattened()), None)?;
+                }
+                Reply::Probe(task, count, registers) => listener.probe(task, count, &registers)?,
+                Reply::NeedEvents => {
+                    let frame = events.next_frame().or_else(|problem| {
+                        if recording.partial { Ok(None) } else { Err(problem) }
+                    })?;
+                    sender.send(&Request::Supply(frame.unwrap_or_default()), None)?;
+                }
+                Reply::NeedObject(id) => {
+                    let (file, size) = &*recording.object(id)?;
+                    sender.send(&Request::Supply(&size.to_le_bytes()), Some(file.as_fd()))?;
+                }
+                Reply::NeedBytes(Source { object, offset }, length) => {
+                    let pages = recording.pinball().pages()?;
+                    let mut bytes = vec![0; MOST_BYTES_AT_ONCE.min(length as usize)];
+                    if !pages.covers(object, offset, bytes.len() as u64) {
+                        return Err(recording.not_stored(object));
+                    }
+                    pages.read(object, offset, &mut bytes)?;
+                    sender.send(&Request::Supply(&bytes), None)?;
+                }
+                _ => return out_of_turn(),
+            }
+        }
+    }
+}
