@@ -175,6 +175,8 @@ fn a_range_from_a_count_needs_no_room_for_the_rest_of_the_run() {
     pinball(&scratch, "record -o no --start 9G -- ./busy")
         .assert_exit(125)
         .assert_says("its log ends at count");
+    let killed = "$PINBALL record -o no --start 9G -- sh -c 'kill -9 $$'";
+    scratch.shell(killed).assert_exit(125).assert_says("never came to the range");
 
     // The limit on the size of files is far below the random bytes that it and its child read.
     let reads = "import os\nos.system('head -c 50M /dev/urandom >/dev/null')\n\

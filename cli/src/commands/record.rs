@@ -147,6 +147,8 @@ fn logged(args: &Args) -> Logged {
 fn first_count(start: &Point, recorded: &Recorded) -> Result<u64, String> {
     let manifest = recorded.manifest.as_ref().map_err(ToString::to_string);
     let process = manifest.as_ref().ok().and_then(|manifest| manifest.process(0));
+    // One that was killed before the range has logged nothing.
+    let process = process.filter(|process| process.instructions != 0);
     let lost = manifest.iter().flat_map(|it| &it.notes).find(|note| note.topic == Topic::Lost);
     match (start, process, lost) {
         (.., Some(note)) => Err(note.text.clone()),
