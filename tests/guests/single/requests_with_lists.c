@@ -23,11 +23,24 @@ static void list_extents(void) {
     SAY("extents %016lx", hash_bytes(&list, sizeof list));
 }
 
-static void ask_for_the_link(void) {
-    struct ethtool_value link = {.cmd = ETHTOOL_GLINK, .data = 7};
-    struct ifreq request = {.ifr_name = "lo", .ifr_data = (void *)&link};
-    CHECK(ioctl(socket(AF_INET, SOCK_DGRAM, 0), SIOCETHTOOL, &request) == 0 && link.data <= 1);
-    SAY("link %u", link.data);
+static void ask_for_the_link(struct ethtool_value *link) {
+    *link = (struct ethtool_value){.cmd = ETHTOOL_GLINK, .data = 7};
+    struct ifreq request = {.ifr_name = "lo", .ifr_data = (void *)link};
+    request.ifr_name[IFNAMSIZ - 1] = 'x';
+    CHECK(ioctl(socket(AF_INET, SOCK_DGRAM, 0), SIOCETHTOOL, &request) == 0 && link->data <= 1);
+    CHECK(request.ifr_name[IFNAMSIZ - 1] == 0 && request.ifr_data == (void *)link);
+    SAY("link %u", link->data);
+}
+
+// With no list, the kernel says how long it would be.
+static void list_interfaces(uint8_t *page) {
+    int fd = socket(AF_INET, SOCK_DGRAM, 0);
+    struct ifconf all = {0}, listed = {.ifc_len = PAGE - 1, .ifc_buf = memset(page, 7, PAGE)};
+    CHECK(ioctl(fd, SIOCGIFCONF, &all) == 0 && ioctl(fd, SIOCGIFCONF, &listed) == 0);
+    CHECK(listed.ifc_len == all.ifc_len || all.ifc_len >= PAGE);
+    CHECK(listed.ifc_buf == (char *)page && page[listed.ifc_len] == 7);
+    CHECK(listed.ifc_len == 0 || if_nametoindex(listed.ifc_req->ifr_name) != 0);
+    SAY("interfaces %016lx", hash_bytes(page, PAGE));
 }
 
 // Linux 6.4 and later have it.
@@ -42,6 +55,10 @@ static void read_auxiliary_vector(void) {
 
 int main(void) {
     list_extents();
-    ask_for_the_link();
+    uint8_t *pages[] = {map(PAGE, RW, MAP_PRIVATE, -1), map(PAGE, RW, MAP_SHARED, create_file("shared", PAGE))};
+    for (int at = 0; at < LENGTH(pages); at++) {
+        ask_for_the_link((void *)pages[at]);
+        list_interfaces(pages[at]);
+    }
     read_auxiliary_vector();
 }

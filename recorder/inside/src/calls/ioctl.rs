@@ -3,12 +3,12 @@
 use alloc::format;
 
 use linux_raw_sys::ioctl::{FIDEDUPERANGE, FS_IOC_FIEMAP, SIOCGIFCONF};
-use pinball_engine::sys::Errno;
+use pinball_engine::sys::{self, Errno, Sysno};
 
 use super::control::UNKNOWN;
-use super::{Call, Reply};
+use super::{Call, Outcome, Reply};
 use crate::kernel;
-use crate::table::{self, INT, Len};
+use crate::table::{self, Len};
 use crate::task::Task;
 
 const SIOCETHTOOL: u32 = 0x8946;
@@ -42,14 +42,31 @@ pub fn ioctl(task: &mut Task, call: &Call) -> Reply {
 fn list_interfaces(task: &mut Task, call: &Call) -> Reply {
     let [length, list]: [u64; 2] = task.recorder.get(call.arguments[2])?;
     let buffer = task.lend(list, u64::from(length as u32), false, true);
-    let outcome = task.perform_with(&call.row.writes(2, INT), call.arguments);
-    task.collect(&buffer, buffer.capacity);
-    outcome
+    let mut header = [length, buffer.pointer()];
+    // SAFETY: the header names the buffer, and no more than its length is written.
+    let outcome = unsafe { ask_with(task, call, &mut header) };
+    if outcome.value().is_none() {
+        task.collect(&buffer, buffer.capacity);
+        return Ok(outcome);
+    }
+    task.collect(&buffer, u64::from(header[0] as u32));
+    task.recorder.put(call.arguments[2], &(header[0] as u32)).map(|()| outcome)
+}
+
+/// Makes a request with our copy of its argument, whose pointer can then lead to scratch.
+///
+/// # Safety
+/// The request must write only to `argument` and to buffers that have been lent.
+unsafe fn ask_with(task: &mut Task, call: &Call, argument: &mut [u64]) -> Outcome {
+    let [fd, request, ..] = call.arguments;
+    // SAFETY: the caller's promise.
+    unsafe { task.make(Sysno::ioctl, &[fd, request, sys::output(argument), 0, 0, 0], false) }
 }
 
 /// The questions of `ethtool` that libraries ask to learn a link's speed and driver.
 fn ask_driver(task: &mut Task, call: &Call) -> Reply {
-    let data: u64 = task.recorder.get(call.arguments[2].wrapping_add(16))?;
+    let mut interface: [u64; 5] = task.recorder.get(call.arguments[2])?;
+    let data = interface[2];
     let bytes = match task.recorder.get::<u32>(data)? {
         // GSET, GDRVINFO, GLINK and GET_TS_INFO.
         0x1 | 0x41 => 44,
@@ -62,7 +79,14 @@ fn ask_driver(task: &mut Task, call: &Call) -> Reply {
         }
     };
     let buffer = task.lend(data, bytes, false, true);
-    let outcome = task.perform_with(&call.row.writes(2, Len::Fixed(40)), call.arguments);
+    interface[2] = buffer.pointer();
+    // SAFETY: the `ifreq` names the buffer, which has the size of this command's answer.
+    let outcome = unsafe { ask_with(task, call, &mut interface) };
     task.collect(&buffer, buffer.capacity);
-    outcome
+    if outcome.value().is_some() {
+        // The kernel has put an end to the name.
+        interface[2] = data;
+        task.recorder.put(call.arguments[2], &interface)?;
+    }
+    Ok(outcome)
 }
