@@ -171,6 +171,28 @@ fn system_v_memory_is_shared_with_a_child() {
 }
 
 #[test]
+fn a_file_is_not_cloned_into_stdout() {
+    let scratch = Scratch::new();
+    let source = r#"#include "guest.h"
+        #include <linux/fs.h>
+        #include <sys/ioctl.h>
+        int main(void) {
+            int fd = create_file("original", PAGE);
+            CHECK(ioctl(1, FICLONE, fd) == -1);
+            CHECK(ioctl(1, FICLONERANGE, &(struct file_clone_range){.src_fd = fd}) == -1);
+            SAY("%d", errno);
+        }"#;
+    let guest = scratch.compile("clone", "", source);
+    let is_denied = || scratch.pinball(&["info", "run"]).stdout().contains("FICLONE into stdout");
+    assert_eq!(scratch.round_trip(&[&guest], 0), scratch.run(&guest, &[]).stdout());
+    assert!(!is_denied(), "a pipe is the kernel's to refuse");
+    let script =
+        "$PINBALL record --force -o run -- ./clone > out && $PINBALL replay run | cmp - out";
+    scratch.shell(script).assert_exit(0);
+    assert!(is_denied());
+}
+
+#[test]
 fn a_jit_runtime_replays() {
     let program =
         "let s = 0; for (let i = 0; i < 3e7; i++) s += i % 7; console.log(s, Math.random())";

@@ -2,11 +2,12 @@
 
 use alloc::format;
 
-use linux_raw_sys::ioctl::{FIDEDUPERANGE, FS_IOC_FIEMAP, SIOCGIFCONF};
+use linux_raw_sys::ioctl::{FICLONE, FICLONERANGE, FIDEDUPERANGE, FS_IOC_FIEMAP, SIOCGIFCONF};
 use pinball_engine::sys::{self, Errno, Sysno};
 
 use super::control::UNKNOWN;
 use super::{Call, Outcome, Reply};
+use crate::descriptors::Target;
 use crate::kernel;
 use crate::table::{self, Len};
 use crate::task::Task;
@@ -22,6 +23,14 @@ pub fn ioctl(task: &mut Task, call: &Call) -> Reply {
     let row = match request as u32 {
         SIOCGIFCONF => return list_interfaces(task, call),
         SIOCETHTOOL => return ask_driver(task, call),
+        // Into a pipe or a terminal, the kernel refuses it.
+        FICLONE | FICLONERANGE
+            if matches!(task.target_of(fd as i32), Target::Standard(_))
+                && kernel::is_regular(&kernel::status(fd as i32)?) =>
+        {
+            let why = "a replay could not make that output again";
+            return task.deny("FICLONE into stdout or stderr", Errno::EOPNOTSUPP, why);
+        }
         FS_IOC_FIEMAP => list(32, task.recorder.get(argument.wrapping_add(24))?, 56),
         FIDEDUPERANGE => {
             list(24, task.recorder.get::<u32>(argument.wrapping_add(16))? & 0xffff, 32)
