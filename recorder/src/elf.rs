@@ -16,9 +16,7 @@ pub fn tables(file: &File, size: u64) -> Option<Vec<Range<u64>>> {
     for section in sections.iter() {
         match sections.section_name(LE, section).unwrap_or_default() {
             b".debug_info" | b".zdebug_info" => ranges.push(0..size),
-            b".symtab" | b".strtab" | b".dynsym" | b".dynstr" | b".shstrtab" | b".dynamic"
-            | b".eh_frame" | b".eh_frame_hdr" | b".gnu.version" | b".rela.plt" | b".plt"
-            | b".plt.sec" | b".gnu_debuglink" => {
+            name if pinball_symbols::is_table(section, name) => {
                 ranges.extend(
                     section
                         .file_range(LE)

@@ -18,6 +18,6 @@ pub use image::{Image, MOST_IMAGE_BYTES, NotElf};
 pub use lines::SourceLine;
 pub use names::Entry;
 pub use space::{AddressSpace, FunctionId, Location};
-pub use tables::tables;
+pub use tables::{is_table, tables};
 
 type Elf<'data> = object::read::elf::ElfFile64<'data, object::LittleEndian>;

@@ -3,13 +3,23 @@
 use std::ops::Range;
 
 use object::LittleEndian;
-use object::elf::{SHT_NOBITS, SHT_PROGBITS};
+use object::elf::{SHF_ALLOC, SHT_NOBITS, SHT_PROGBITS, SHT_RELA, SectionHeader64};
 use object::read::elf::{FileHeader, SectionHeader};
 
 use crate::Elf;
 
 /// Sections of plain bytes that are tables all the same, by how their names begin.
 const NAMED: [&[u8]; 5] = [b".eh_frame", b".plt", b".interp", b".gnu_debug", b".debug_frame"];
+
+/// Whether names or stack frames are found from a section.
+pub fn is_table(section: &SectionHeader64<LittleEndian>, name: &[u8]) -> bool {
+    match section.sh_type(LittleEndian) {
+        SHT_PROGBITS | SHT_NOBITS => NAMED.iter().any(|start| name.starts_with(start)),
+        // Those that `--emit-relocs` leaves for other tools can outweigh the program.
+        SHT_RELA => section.sh_flags(LittleEndian).contains(SHF_ALLOC),
+        _ => true,
+    }
+}
 
 /// The offsets of the headers and of the symbol and unwind tables; not of DWARF's lines and types.
 pub fn tables(bytes: &[u8]) -> Vec<Range<u64>> {
@@ -22,9 +32,7 @@ pub fn tables(bytes: &[u8]) -> Vec<Range<u64>> {
     ];
     for section in sections.iter() {
         let name = sections.section_name(endian, section).unwrap_or_default();
-        let is_table = ![SHT_PROGBITS, SHT_NOBITS].contains(&section.sh_type(endian))
-            || NAMED.iter().any(|start| name.starts_with(start));
-        parts.extend(section.file_range(endian).filter(|_| is_table));
+        parts.extend(section.file_range(endian).filter(|_| is_table(section, name)));
     }
     parts.into_iter().map(|(start, length)| start..start.saturating_add(length)).collect()
 }

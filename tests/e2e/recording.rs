@@ -77,6 +77,19 @@ fn of_a_large_file_only_what_is_touched_is_stored() {
 }
 
 #[test]
+fn of_a_large_program_the_tables_are_stored_but_not_the_linkers_relocations() {
+    let scratch = Scratch::new();
+    let source = "int main(void) {} void *unused[400000] = {[0 ... 399999] = main};";
+    let guest = scratch.compile("large", "-static -Wl,--emit-relocs", source);
+    // A program is stored whole until it is ten seconds old.
+    let script = "head -c 3M /dev/urandom > names
+        objcopy --add-section .gnu_debugdata=names large && sleep 10.1";
+    scratch.shell(script).assert_exit(0);
+    scratch.pinball(&["record", "--compress", "none", "-o", "run", "--", &guest]).assert_exit(0);
+    assert!((3 << 20..6 << 20).contains(&bytes_of_run(&scratch)), "{}", bytes_of_run(&scratch));
+}
+
+#[test]
 fn what_cannot_be_recorded_gets_one_line_and_no_pinball() {
     let scratch = Scratch::new();
     scratch.compile("narrow", "-m32 -nostdlib -static", "void _start(void) {}");
