@@ -78,11 +78,13 @@ impl Recorder {
         Ok(())
     }
 
-    /// Writes whatever the protection, as the loader and `/proc/self/mem` do.
+    /// Writes private memory whatever its protection, as the loader and `/proc/self/mem` do.
     pub fn force(&mut self, address: u64, bytes: &[u8]) -> sys::Result<()> {
         let range = address..address.saturating_add(bytes.len() as u64);
         if self.extent(&range, WRITE).0 == range.end {
             return self.write(address, bytes);
+        } else if self.space.mappings.overlapping(&range).any(|(_, it)| it.is_shared) {
+            return Err(Errno::EIO);
         }
         self.reveal(&range);
         self.machine.memory.poke(address, bytes).map_err(|_| Errno::EIO)?;
