@@ -36,7 +36,7 @@ int main(int count, char **words) {
     on_signal(SIGSEGV, allow, 0);
     set_alarm(200, 200);
     join(spawn(calls_plain, 0));
-    shared = (long *)map(PAGE, RW, MAP_SHARED, -1);
+    shared = (long *)map_memory_file(PAGE, MAP_SHARED);
     for (long number = 1; number <= 100; number++)
         stores(number, number % 10 ? shared : (long *)map(PAGE, PROT_NONE, MAP_PRIVATE, -1));
     for (long round = 0; round < 3; round++) {

@@ -49,7 +49,7 @@ HANDLER(allow) {
 }
 
 static void forbid_second_page(int flags) {
-    pages = (int *)map(2 * PAGE, RW, flags, -1);
+    pages = (int *)(flags == MAP_SHARED ? map_memory_file(2 * PAGE, flags) : map(2 * PAGE, RW, flags, -1));
     fill_random(pages, 2 * PAGE);
     CHECK(mprotect((char *)pages + PAGE, PAGE, PROT_NONE) == 0);
 }

@@ -11,7 +11,7 @@ THREAD(waits) {
 }
 
 int main(void) {
-    char *low = (char *)map(PAGE, RW, MAP_SHARED | MAP_32BIT, -1);
+    char *low = (char *)map_memory_file(PAGE, MAP_SHARED | MAP_32BIT);
     int fd = create_file("sparse", (long)low);
     CHECK(lseek(fd, 0, SEEK_END) == (long)low && lseek(fd, (long)low, SEEK_SET) == (long)low);
     CHECK(access(strcpy(low, "sparse"), R_OK) == 0);
