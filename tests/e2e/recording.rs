@@ -184,6 +184,28 @@ fn system_v_memory_is_shared_with_a_child() {
 }
 
 #[test]
+fn a_region_begins_before_or_after_anonymous_memory_is_shared() {
+    let scratch = Scratch::new();
+    let source = r#"#include "guest.h"
+        NOINLINE void report(uint64_t *word) { SAY("%lu", *word); }
+        int main(void) {
+            uint64_t *word = (void *)map(PAGE, RW, MAP_SHARED, -1);
+            for (*word = 40; *word < 44; ++*word) {
+                report(word);
+                if (checked_fork() == 0) _exit(++*word);
+                CHECK(wait(NULL) > 0);
+            }
+        }"#;
+    let guest = scratch.compile("count", "-O1", source);
+    for (start, output) in [("report:1", "40\n42\n"), ("report:2", "42\n")] {
+        scratch
+            .pinball(&["record", "--force", "-o", "run", "--start", start, "--", &guest])
+            .assert_exit(0);
+        assert_eq!(scratch.pinball(&["replay", "run"]).assert_exit(0).stdout(), output);
+    }
+}
+
+#[test]
 fn a_file_is_not_cloned_into_stdout() {
     let scratch = Scratch::new();
     let source = r#"#include "guest.h"

@@ -61,7 +61,9 @@ impl Task {
         let mut next = sys::input(head);
         for link in self.robust_words() {
             let word = link & !INHERITS;
-            let alias = self.recorder.space.live_alias(&(word..word));
+            let mapping = self.recorder.space.mappings.get(&word);
+            let shared = mapping.filter(|it| it.is_live() || it.is_sole());
+            let alias = shared.and_then(|it| it.alias_of(&(word..word)));
             if let Some(node) = alias.map(|alias| alias.start + ALIASES_SIZE)
                 && self.make_node(node).is_ok()
             {
@@ -73,6 +75,15 @@ impl Task {
         if head[0].swap(next, Release) == 0 {
             head[1].store(ALIASES_SIZE.wrapping_neg(), Release);
             let _ = kernel::plain(Sysno::set_robust_list, [sys::input(head), HEAD_SIZE]);
+        }
+    }
+
+    /// Must come before this or another thread can fork: we do not see a thread take a mutex in
+    /// sole memory.
+    #[inline]
+    pub fn mirror_sole_mutexes(&mut self) {
+        if self.recorder.space.has_had_sole && self.robust_list != 0 {
+            self.mirror_robust_list();
         }
     }
 

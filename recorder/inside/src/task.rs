@@ -166,6 +166,7 @@ impl Task {
     }
 
     pub fn end_turn(&mut self) {
+        self.mirror_sole_mutexes();
         let recorder = &mut *self.recorder;
         self.saved = (recorder.machine.registers, *recorder.machine.xmm());
         recorder.remember(self.id, self.tid, recorder.machine.count, &self.saved.0);

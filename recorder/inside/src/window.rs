@@ -5,21 +5,16 @@
 use alloc::boxed::Box;
 use alloc::collections::BTreeMap;
 
-use linux_raw_sys::general::O_RDONLY;
 use pinball_engine::Limit;
 use pinball_engine::layout::USER_END;
 use pinball_engine::registers::Registers;
-use pinball_engine::sys::{self, Errno};
 use pinball_engine::vector::VectorState;
 use pinball_format::event::{self, Ending, Kind};
 use pinball_link::Logged;
-use pinball_link::pagemap::written_pages;
 use pinball_runtime::convert::name_vectors;
 
-use crate::kernel;
-use crate::limits::Lifted;
 use crate::recorder::Recorder;
-use crate::space::Backing;
+use crate::space::{Backing, Pagemap};
 use crate::task::Task;
 
 /// More than a guest can run past a limit.
@@ -92,19 +87,12 @@ impl Recorder {
     }
 
     fn log_all_memory(&mut self) {
-        let _lifted = Lifted::new();
-        let pagemap = kernel::open(kernel::HERE, c"/proc/thread-self/pagemap", O_RDONLY);
-        let read = |buffer: &mut [u8], offset| {
-            let got = sys::read_at(pagemap.as_ref().map_err(|errno| *errno)?.0, buffer, offset)?;
-            if got == buffer.len() { Ok(()) } else { Err(Errno::EIO) }
-        };
+        let pagemap = Pagemap::open();
         for (range, mapping) in self.space.parts(&(0..USER_END)) {
             for (part, area) in self.machine.memory.areas(&range) {
                 self.note_mapping(part.clone(), area.protection, mapping.clone());
                 let is_zeros = !matches!(mapping.backing, Backing::Object(_));
-                // A process that is not dumpable may not read the list.
-                let written = written_pages(&part, read).unwrap_or_else(|_| [part].into());
-                written.into_iter().for_each(|pages| self.log_pages(pages, is_zeros));
+                pagemap.written(part).into_iter().for_each(|pages| self.log_pages(pages, is_zeros));
             }
         }
     }

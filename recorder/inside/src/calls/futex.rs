@@ -14,6 +14,8 @@ const ANY: u64 = k::FUTEX_BITSET_MATCH_ANY as u64;
 
 pub fn futex(task: &mut Task, call: &Call) -> Reply {
     let [word, operation, value, timeout, other, _] = call.arguments;
+    // The kernel knows a futex by the real memory.
+    task.recorder.share(&(word..word.saturating_add(1)));
     let is_live = |task: &Task, at| task.recorder.space.live_alias(&(at..at)).is_some();
     let clock = operation & u64::from(k::FUTEX_CLOCK_REALTIME);
     // Few operations use all six arguments, and the rest may look like pointers.

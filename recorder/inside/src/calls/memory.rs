@@ -1,5 +1,6 @@
 //! The calls that change the address space.
 
+use alloc::vec::Vec;
 use core::ops::Range;
 
 use linux_raw_sys::general as k;
@@ -203,6 +204,7 @@ pub fn mremap(task: &mut Task, call: &Call) -> Reply {
 
 /// Shared memory gets a second view. Private memory moves, and leaves zeros behind.
 fn remap_and_keep(task: &mut Task, old: Range<u64>, length: u64, flags: u32, target: u64) -> Reply {
+    task.recorder.share(&(old.start..old.start.saturating_add(1)));
     let recorder = &*task.recorder;
     let (whole, mapping) =
         recorder.space.mappings.get_key_value(&old.start).ok_or(Errno::EFAULT)?;
@@ -268,6 +270,10 @@ fn pass_on(call: &Call, part: Range<u64>, mapping: &Mapping) -> sys::Result<()> 
 
 pub fn madvise(task: &mut Task, call: &Call) -> Reply {
     let advice = call.arguments[2] as u32;
+    // One acts on the real memory, and the other would cut a sole mapping in parts.
+    if matches!(advice, k::MADV_REMOVE | k::MADV_DONTFORK) {
+        task.recorder.share(&range_at(call.arguments[0], call.arguments[1])?);
+    }
     for_each_part(task, call, |task, part, mut mapping| {
         match advice {
             k::MADV_FREE | k::MADV_WIPEONFORK if mapping.backing != Backing::Zeros => {
@@ -325,18 +331,22 @@ pub fn on_each_part(task: &mut Task, call: &Call) -> Reply {
     )
 }
 
+fn residence(range: &Range<u64>) -> sys::Result<Vec<u8>> {
+    let length = range.end - range.start;
+    let mut pages = alloc::vec![0u8; (length / PAGE) as usize];
+    // SAFETY: the kernel writes a byte for each page.
+    unsafe { sys::call(Sysno::mincore, [range.start, length, sys::output(&mut *pages)]) }?;
+    Ok(pages)
+}
+
 pub fn mincore(task: &mut Task, call: &Call) -> Reply {
     let [start, _, vector, ..] = call.arguments;
     for_each_part(task, call, |task, part, mapping| {
-        let real = mapping.alias_of(&part).unwrap_or(part.clone());
-        let mut resident = alloc::vec![0u8; ((real.end - real.start) / PAGE) as usize];
-        // SAFETY: the kernel writes a byte for each page.
-        unsafe {
-            sys::call(
-                Sysno::mincore,
-                [real.start, real.end - real.start, sys::output(&mut *resident)],
-            )
-        }?;
+        let mut resident = residence(&mapping.alias_of(&part).unwrap_or(part.clone()))?;
+        // Its alias has the pages that are locked, and the guest those that are used.
+        if mapping.is_sole() {
+            resident.iter_mut().zip(residence(&part)?).for_each(|(page, used)| *page |= used);
+        }
         task.recorder.write(vector.wrapping_add((part.start - start) / PAGE), &resident)
     })
 }
@@ -408,7 +418,7 @@ pub fn process_vm(task: &mut Task, call: &Call) -> Reply {
     let (from, to) = if is_writing { (local, remote) } else { (remote, local) };
     let (mut bytes, mut done) = (task.read_vectors_of(&from, u64::MAX), 0);
     for [start, length] in to {
-        let part: alloc::vec::Vec<u8> = bytes.drain(..bytes.len().min(length as usize)).collect();
+        let part: Vec<u8> = bytes.drain(..bytes.len().min(length as usize)).collect();
         if task.recorder.write(start, &part).is_err() {
             break;
         }

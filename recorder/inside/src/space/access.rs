@@ -155,6 +155,7 @@ impl Recorder {
     /// Where the kernel finds what the guest has at the start of `range`, which it is about to read.
     #[inline]
     pub fn for_kernel(&mut self, range: Range<u64>) -> u64 {
+        self.share_with_kernel(&range);
         if !matches!(self.machine.memory.check(&range, READ), Err(Denied::Hidden(_))) {
             return range.start;
         }

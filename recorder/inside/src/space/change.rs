@@ -25,6 +25,7 @@ impl Recorder {
     ) -> sys::Result<()> {
         let offset = mapping.offset_of(range.start);
         let flags = flags | k::MAP_PRIVATE | if fd.is_none() { k::MAP_ANONYMOUS } else { 0 };
+        self.share_what_is_cut(&range);
         self.machine.memory.map(range.clone(), area, flags, fd.map(|fd| (fd, offset)))?;
         self.release_aliases(&range);
         self.note_mapping(range, area.protection, mapping);
@@ -98,6 +99,7 @@ impl Recorder {
     }
 
     pub fn unmap(&mut self, range: &Range<u64>) -> sys::Result<()> {
+        self.share_what_is_cut(range);
         self.machine.memory.unmap(range)?;
         self.release_aliases(range);
         self.space.remove(range);
@@ -125,6 +127,7 @@ impl Recorder {
 
     pub fn relocate(&mut self, range: &Range<u64>, to: u64) -> sys::Result<()> {
         let by = to.wrapping_sub(range.start);
+        self.share_what_is_cut(range);
         self.machine.memory.relocate(range, to)?;
         self.release_aliases(&(to..range.end.wrapping_add(by)));
         let (parts, was_presumed_still) =
@@ -143,6 +146,7 @@ impl Recorder {
 
     /// Extends the mapping that is `range` into the vacant addresses up to `end`.
     pub fn extend(&mut self, range: &Range<u64>, end: u64) -> sys::Result<()> {
+        self.share(range);
         let last = range.end - 1;
         let (mapping, area) = self
             .space
@@ -198,7 +202,7 @@ impl Recorder {
         if let Some(alias) = mapping.alias_of(part) {
             // SAFETY: the alias is the guest's memory.
             let advised = unsafe { sys::advise(&alias, k::MADV_DONTNEED) };
-            if mapping.is_live() {
+            if mapping.is_live() || mapping.is_sole() {
                 return advised.map(drop);
             }
         }

@@ -165,9 +165,17 @@ impl Recorder {
         let alias = self.make_alias(range.clone(), |at| unsafe {
             sys::map_over(at, protection, flags, Some((request.fd, request.offset)))
         })?;
+        // A visit must be able to leave at any time, and large pages have rules of their own.
+        let is_sole =
+            request.status.is_none() && flags & k::MAP_HUGETLB == 0 && !self.is_visiting();
+        self.space.has_had_sole |= is_sole;
         let (file, is_shared) = (mapping.file, mapping.is_shared);
-        let backing = if is_live { Backing::Live { alias } } else { Backing::Copied { alias } };
-        let area = Area { protection: request.protection, hidden: true };
+        let backing = match is_live {
+            true if is_sole => Backing::Sole { alias },
+            true => Backing::Live { alias },
+            false => Backing::Copied { alias },
+        };
+        let area = Area { protection: request.protection, hidden: !is_sole };
         self.install(range.clone(), area, k::MAP_NORESERVE, Mapping { backing, ..mapping }, None)?;
         if is_shared && is_writable {
             self.enliven(file);
@@ -228,7 +236,7 @@ impl Recorder {
                 revealed |= match mapping.backing {
                     Backing::Object(id) => self.reveal_object(&part, &mapping, id),
                     Backing::Copied { alias } => self.reveal_copy(&part, alias),
-                    Backing::Zeros | Backing::Live { .. } => false,
+                    Backing::Zeros | Backing::Live { .. } | Backing::Sole { .. } => false,
                 };
             }
         }

@@ -7,7 +7,9 @@ mod access;
 mod change;
 mod files;
 mod live;
+mod pagemap;
 mod shared_code;
+mod sole;
 
 use alloc::collections::BTreeMap;
 use alloc::rc::Rc;
@@ -19,6 +21,7 @@ use pinball_link::Identity;
 use rangemap::{RangeMap, RangeSet};
 
 pub use self::files::Request;
+pub use self::pagemap::Pagemap;
 use self::shared_code::SharedCode;
 
 /// Programs and libraries go here while there is room: near the code cache, and with return
@@ -44,6 +47,9 @@ pub enum Backing {
     /// Memory that others can change. The guest's pages are a hidden shadow, which each instruction
     /// that uses them brings up to date from the alias, and writes through to it.
     Live { alias: u64 },
+    /// Anonymous shared memory that nothing else can reach yet. The guest's pages are private, and
+    /// the alias is empty.
+    Sole { alias: u64 },
 }
 
 /// What `fork` does with a range.
@@ -91,7 +97,9 @@ impl Mapping {
 
     /// Our own mapping of a part of the range.
     pub fn alias_of(&self, part: &Range<u64>) -> Option<Range<u64>> {
-        let (Backing::Copied { alias } | Backing::Live { alias }) = self.backing else {
+        let (Backing::Copied { alias } | Backing::Live { alias } | Backing::Sole { alias }) =
+            self.backing
+        else {
             return None;
         };
         Some(part.start.wrapping_add(alias)..part.end.wrapping_add(alias))
@@ -101,12 +109,17 @@ impl Mapping {
         matches!(self.backing, Backing::Live { .. })
     }
 
+    pub fn is_sole(&self) -> bool {
+        matches!(self.backing, Backing::Sole { .. })
+    }
+
     /// The same mapping, `by` bytes further on.
     fn moved(&self, by: u64) -> Self {
         let backing = match self.backing {
             Backing::Zeros => return self.clone(),
             Backing::Copied { alias } => Backing::Copied { alias: alias.wrapping_sub(by) },
             Backing::Live { alias } => Backing::Live { alias: alias.wrapping_sub(by) },
+            Backing::Sole { alias } => Backing::Sole { alias: alias.wrapping_sub(by) },
             object => object,
         };
         Self { backing, shift: self.shift.wrapping_sub(by), ..self.clone() }
@@ -158,6 +171,7 @@ pub struct Space {
     pub last_look: u64,
     /// Whether there has ever been an alias.
     has_aliases: bool,
+    pub has_had_sole: bool,
     pub shared_code: SharedCode,
     pub robust_nodes: RangeSet<u64>,
 }
@@ -184,6 +198,7 @@ impl Space {
             next_check: 0,
             last_look: 0,
             has_aliases: false,
+            has_had_sole: false,
             shared_code: SharedCode::default(),
             robust_nodes: RangeSet::new(),
         }

@@ -2,6 +2,7 @@
 
 use core::sync::atomic::Ordering::Relaxed;
 
+use pinball_engine::layout::USER_END;
 use pinball_engine::sys::{self, Sysno};
 use pinball_format::event::{self, Kind, Topic};
 
@@ -22,6 +23,8 @@ impl Task {
         if self.recorder.is_visiting() {
             return self.fork_natively(request, pidfd);
         }
+        self.mirror_sole_mutexes();
+        self.recorder.share(&(0..USER_END));
         let process = self.new_process_number();
         self.recorder.log(Kind::Fork { process });
         // SAFETY: the child has a copy of all our memory, and it is our turn.
