@@ -88,13 +88,8 @@ impl Machine {
     /// Does what the start of a called fragment would have done.
     fn finish_call(&mut self) {
         let raw = self.context().raw;
-        let slot = self.mirror_slot(raw[RSP].wrapping_add(8));
-        // SAFETY: the host's `call` has just written the stack's top, and the slot is in the mirror.
-        unsafe {
-            let top = raw[RSP] as *mut u64;
-            slot.write_unaligned(top.read_unaligned());
-            top.write_unaligned(raw[R10]);
-        }
+        // SAFETY: the host's `call` has just written the stack's top.
+        unsafe { (raw[RSP] as *mut u64).write_unaligned(raw[R10]) };
     }
 
     fn after_indirect(&mut self, exit: u32) -> Next {
@@ -117,7 +112,8 @@ impl Machine {
     /// return through this slot there.
     fn after_empty_mirror(&mut self) -> Next {
         let (rsp, landing) = (self.context().raw[RSP], self.cache.routines.any_landing);
-        let slot = self.mirror_slot(rsp);
+        let mirror = self.target.layout.high + high::MIRROR_BASE;
+        let slot = (mirror + u64::from(rsp as u32)) as *mut u64;
         let context = self.context();
         // SAFETY: the return has just written below the stack, and the slot is in the mirror.
         unsafe {
@@ -126,10 +122,6 @@ impl Machine {
         }
         context.raw.swap(R10, RCX);
         self.after_indirect(BRANCHED)
-    }
-
-    fn mirror_slot(&self, rsp: u64) -> *mut u64 {
-        (self.target.layout.high + high::MIRROR_BASE + u64::from(rsp as u32)) as *mut u64
     }
 
     fn after_fault(&mut self) -> Next {

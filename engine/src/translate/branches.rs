@@ -1,7 +1,7 @@
 //! Emits jumps, calls and returns. None of the sequences here touches a flag.
 //!
-//! A guest call is a host call, so that the CPU predicts its return. The callee moves the host's
-//! return address to the *mirror*, a slot at `gs:[esp]`, and puts the guest's on the stack. A return
+//! A guest call is a host call, so that the CPU predicts its return. The caller leaves the host's
+//! return address in the *mirror*, a slot at `gs:[esp]`, and the callee puts the guest's on the stack. A return
 //! takes the mirror as a guess, and the place where it lands checks that it was the one meant.
 
 use iced_x86::{OpKind, Register};
@@ -13,8 +13,10 @@ use crate::classify::{Class, general_number};
 use crate::emit::{ADDRESS_32, CALL, FS, GS, Host, JMP, MOVZX_WORD, Mem, R10, RCX, RSP, Reg, Size};
 use crate::layout::low;
 
-/// `pop gs:[esp]`: the address is formed after the pop.
-const POP_TO_MIRROR: &[u8] = &[GS, ADDRESS_32, 0x8f, 0x04, 0x24];
+/// `mov qword gs:[esp], imm32`. A `pop gs:[esp]` in the callee would be shorter, and far slower.
+const SET_MIRROR: &[u8] = &[GS, ADDRESS_32, 0x48, 0xc7, 0x04, 0x24, 0, 0, 0, 0];
+/// `mov [rsp], r10`
+const SET_STACK_TOP: &[u8] = &[0x4c, 0x89, 0x14, 0x24];
 /// `push gs:[esp]`: the address is formed before the push.
 const PUSH_FROM_MIRROR: &[u8] = &[GS, ADDRESS_32, 0xff, 0x34, 0x24];
 const JRCXZ_OVER_JUMP: &[u8] = &[0xe3, 5];
@@ -29,8 +31,7 @@ impl Translator<'_> {
     /// indirect call:  mov rcx, [target]   indirect jump:  mov rcx, r10
     ///                 check pc                            check pc
     ///                 mov rcx, [spill]                    mov rcx, [spill]
-    /// call:           pop gs:[esp]
-    ///                 push r10
+    /// call:           mov [rsp], r10
     /// ```
     pub(super) fn emit_head(&mut self) {
         let (pc, way, routines) = (self.plan.pc, self.plan.way, self.cache.routines);
@@ -46,8 +47,7 @@ impl Translator<'_> {
         }
         if way == Way::INDIRECT_CALL || way == Way::CALL {
             self.add_entry(pc, Way::CALL);
-            self.out().extend(POP_TO_MIRROR);
-            self.out().push_register(R10);
+            self.out().extend(SET_STACK_TOP);
         }
         self.add_entry(pc, if self.plan.is_linked() { Way(self.state.0) } else { way });
     }
@@ -108,10 +108,7 @@ impl Translator<'_> {
             _ if !self.plan.is_linked() => self.emit_unlinked_transfer(item),
             Class::Call => {
                 self.convert_to(State::USUAL);
-                self.out().set(R10, instruction.next_ip());
-                self.mark(item, Detour::None);
-                self.leave_by(CALL, target, Reason::CALL);
-                self.emit_landing(instruction.next_ip());
+                self.emit_call(item, Detour::None, |it| it.leave_by(CALL, target, Reason::CALL));
             }
             Class::IndirectCall => self.emit_indirect_call(item),
             Class::Return if instruction.op_count() == 0 => self.emit_return(item),
@@ -183,15 +180,31 @@ impl Translator<'_> {
         self.out().with_memory(Size::Default, &[0xff], 4, slot);
     }
 
-    /// As a jump, and before it `mov [target], r10; mov r10, return_address`. The push can fault.
+    /// As a jump, and before it `mov [target], r10`.
     fn emit_indirect_call(&mut self, item: &Item) {
         self.load_target(item);
         let slot = self.emit_table_index(low::CALL_TABLE.start);
         let target = self.cache.routines.target();
         self.out().store(target, R10);
+        self.emit_call(item, Detour::Spilled(RCX), |it| {
+            it.out().with_memory(Size::Default, &[0xff], 2, slot)
+        });
+    }
+
+    /// ```text
+    /// mov  r10, return_address
+    /// mov  gs:[esp], landing
+    /// call ...                    ; can fault
+    /// landing:
+    /// ```
+    fn emit_call(&mut self, item: &Item, detour: Detour, call: impl FnOnce(&mut Self)) {
         self.out().set(R10, item.instruction.next_ip());
-        self.mark(item, Detour::Spilled(RCX));
-        self.out().with_memory(Size::Default, &[0xff], 2, slot);
+        self.out().extend(SET_MIRROR);
+        let operand = self.out().here() - 4;
+        self.mark(item, detour);
+        call(self);
+        let landing = self.out().here();
+        self.out().patch(operand, &landing.to_le_bytes());
         self.emit_landing(item.instruction.next_ip());
     }
 
