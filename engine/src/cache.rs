@@ -94,6 +94,8 @@ impl Reason {
     pub const SYSCALL: Self = Self(5);
     /// The next instruction needs the engine.
     pub const SPECIAL: Self = Self(6);
+    /// A rare exit from the middle of a group, taken for the first time.
+    pub const ASIDE: Self = Self(7);
 }
 
 #[derive(Clone, Copy)]
@@ -104,6 +106,7 @@ pub(crate) struct Exit {
     /// The end of the branch that leads here.
     pub branch: Host,
     next_incoming: u32,
+    pub fragment: u32,
     pub reason: Reason,
     pub state: State,
     /// Instructions completed, minus those in the counter.
@@ -127,7 +130,7 @@ pub(crate) struct Fragment {
 #[repr(C)]
 pub(crate) struct Site {
     pub host: Host,
-    /// From the start of the fragment to the guest instruction.
+    /// From the start of the fragment's page to the guest instruction.
     pub offset: u16,
     /// As in [`Exit`].
     pub pending: i8,
@@ -308,7 +311,7 @@ impl Cache {
         self.stubs.address() as Host + 16 * exit
     }
 
-    /// Makes the branch that ends at `branch` come back to the engine.
+    /// Makes the open fragment's branch that ends at `branch` come back to the engine.
     pub fn add_exit(
         &mut self,
         pc: u64,
@@ -317,8 +320,9 @@ impl Cache {
         state: State,
         pending: i8,
     ) -> u32 {
+        let (next_incoming, fragment) = (NONE, self.fragments.len() as u32 - 1);
         let index =
-            self.exits.push(Exit { pc, branch, next_incoming: NONE, reason, state, pending });
+            self.exits.push(Exit { pc, branch, next_incoming, fragment, reason, state, pending });
         let stub = self.routines.emit_exit(&mut self.stubs, index);
         self.code.retarget(branch, stub);
         index
@@ -430,6 +434,6 @@ impl Cache {
     /// The guest address and the site for a host instruction that can fault.
     pub fn site_at(&self, host: Host) -> (u64, Site) {
         let site = self.sites[self.sites.partition_point(|site| site.host <= host) - 1];
-        (self.fragment_at(host).pc + u64::from(site.offset), site)
+        (page_of(self.fragment_at(host).pc) + u64::from(site.offset), site)
     }
 }

@@ -52,7 +52,7 @@ pub(crate) const FS: u8 = 0x64;
 pub(crate) const GS: u8 = 0x65;
 pub(crate) const CALL: &[u8] = &[0xe8];
 pub(crate) const JMP: &[u8] = &[0xe9];
-pub(crate) const JNS: &[u8] = &[0x0f, 0x89];
+pub(crate) const JGE: &[u8] = &[0x0f, 0x8d];
 pub(crate) const MOVZX_BYTE: &[u8] = &[0x0f, 0xb6];
 pub(crate) const MOVZX_WORD: &[u8] = &[0x0f, 0xb7];
 

@@ -4,6 +4,7 @@ use alloc::vec::Vec;
 
 use crate::Machine;
 use crate::cache::Way;
+use crate::layout::page_of;
 
 /// The code that the translator makes of the guest's code at one address.
 pub struct Listing {
@@ -27,8 +28,8 @@ impl Machine {
         let entry = self.entry(Way::USUAL);
         self.target.marks_all = false;
         entry.ok()?;
-        let (pc, sites) = (self.plan.pc, self.cache.sites[first_site..].iter());
-        let sites = sites.map(|site| (site.host.into(), pc + u64::from(site.offset))).collect();
+        let (page, sites) = (page_of(self.plan.pc), self.cache.sites[first_site..].iter());
+        let sites = sites.map(|site| (site.host.into(), page + u64::from(site.offset))).collect();
         Some(Listing {
             guest_end: self.plan.end,
             host,

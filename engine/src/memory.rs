@@ -353,8 +353,8 @@ impl Memory {
         result
     }
 
-    /// The code from `address` to the end of its page, and a little of the next page if that is
-    /// code too; otherwise why not.
+    /// The page of code that holds `address`, and a little of the next page if that is code too;
+    /// otherwise why not.
     pub(crate) fn fetch(&self, address: u64) -> Result<(&[u8], Result<(), Denied>), Denied> {
         let fetchable = |at: u64| {
             self.check(&span(at, 1)?, EXECUTE)?;
@@ -364,9 +364,10 @@ impl Memory {
         fetchable(address)?;
         let page_end = page_of(address) + PAGE;
         let next_page = fetchable(page_end);
-        let length = page_end - address + if next_page.is_ok() { 16 } else { 0 };
+        let length = PAGE + if next_page.is_ok() { 16 } else { 0 };
         // SAFETY: both pages have just been read, and the guest does not run while `self` is borrowed.
-        let code = unsafe { core::slice::from_raw_parts(address as *const u8, length as usize) };
+        let code =
+            unsafe { core::slice::from_raw_parts(page_of(address) as *const u8, length as usize) };
         Ok((code, next_page))
     }
 }

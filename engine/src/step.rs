@@ -6,6 +6,7 @@ use linux_raw_sys::general as kernel;
 use crate::cache::Way;
 use crate::classify::{Class, Remark, classify, general_number, uses_gs};
 use crate::fault::Fault;
+use crate::layout::PAGE;
 use crate::machine::{Machine, Next, Stop, stop_for};
 use crate::observe::Single;
 use crate::registers::{RAX, RCX, RDX, RSP, flags};
@@ -20,7 +21,8 @@ impl Machine {
         let pc = self.registers.rip;
         let (code, next_page) =
             self.memory.fetch(pc).map_err(|denied| stop_for(denied, Fault::FETCHING))?;
-        let mut decoder = Decoder::with_ip(64, code, pc, DecoderOptions::NONE);
+        let mut decoder =
+            Decoder::with_ip(64, &code[(pc % PAGE) as usize..], pc, DecoderOptions::NONE);
         let instruction = decoder.decode();
         match (decoder.last_error(), next_page) {
             (DecoderError::NoMoreBytes, Err(denied)) => Err(stop_for(denied, Fault::FETCHING)),

@@ -29,6 +29,6 @@ pub use self::error::{Divergence, Error};
 pub use self::output::Sink;
 pub use self::point::{Point, PointError};
 pub use self::recording::Recording;
-pub use self::session::{Interrupter, Listener, Session};
+pub use self::session::{Interrupter, Listener, Session, SliceCounts};
 pub use self::symbols::Symbols;
 pub use self::tree::{replay_all, replay_one};

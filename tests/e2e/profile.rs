@@ -111,6 +111,20 @@ fn a_function_is_left_by_any_branch_and_by_running_on() {
 }
 
 #[test]
+fn lines_stay_exact_when_hot_code_is_laid_out_anew() {
+    let scratch = Scratch::new();
+    record(&scratch, "turns.s", "-nostdlib -static");
+    let report = view(&scratch, "hotspots");
+    let functions = report["functions"].as_array().unwrap().iter();
+    let lines = functions.flat_map(|function| function["lines"].as_array().unwrap());
+    let counted = Vec::from_iter(lines.map(|it| figures(it, ["line", "self"])));
+    let numbered = (1..).zip(include_str!("programs/turns.s").lines());
+    let expected = numbered
+        .filter_map(|(line, text)| Some([line, text.split_once("  # ")?.1.parse().unwrap()]));
+    assert_eq!(expected.filter(|line| counted.contains(line)).count(), 27, "{counted:?}");
+}
+
+#[test]
 fn a_call_that_writes_beside_running_code_counts_once() {
     let scratch = Scratch::new();
     // The stack's page has been translated, so the engine sees each push fault, and runs it again.

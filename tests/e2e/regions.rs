@@ -234,6 +234,29 @@ fn block_vectors_have_exact_slices_that_add_up() {
 }
 
 #[test]
+fn a_block_keeps_its_number_when_hot_code_is_laid_out_anew() {
+    let scratch = Scratch::new();
+    crate::profile::record(&scratch, "turns.s", "-nostdlib -static");
+    let total = info(&scratch, "run")["instructions"].as_u64().unwrap();
+    pinball(&scratch, "bbv run --slice-size 30011 -o run.bb").assert_exit(0);
+    let text = fs::read_to_string(scratch.path("run.bb")).unwrap();
+    assert_eq!(text.lines().count() as u64, total.div_ceil(30_011));
+    let mut sums = [0u64; 100];
+    for pair in text.split_whitespace() {
+        let mut fields = pair.rsplit(':').map(|field| field.parse::<usize>().unwrap());
+        let instructions = fields.next().unwrap() as u64;
+        sums[fields.next().unwrap()] += instructions;
+    }
+    assert_eq!(sums.iter().sum::<u64>(), total);
+    sums.sort_unstable();
+    // The few instructions that are stepped at the end of each slice count as blocks of their own.
+    let expected = [6 << 21, 3 << 21, 151 << 15, 9 << 19, 2 << 21, 6 << 19];
+    for (sum, expected) in sums.into_iter().rev().zip(expected) {
+        assert!(sum <= expected && sum > expected - 10_000, "{sum} is not {expected}");
+    }
+}
+
+#[test]
 fn the_good_part_of_an_incomplete_pinball_makes_a_complete_region() {
     let scratch = Scratch::new();
     let record = "$PINBALL record -o run --max-size 6M -- head -c 20M /dev/urandom >/dev/null";

@@ -3,14 +3,14 @@
 use linux_raw_sys::general as kernel;
 
 use super::{Machine, Next, Stop};
-use crate::cache::{Reason, Way};
+use crate::cache::{Exit, Reason, Way};
 use crate::emit::Host;
 use crate::fault::Fault;
 use crate::layout::{PAGE, high};
 use crate::memory::{Denied, READ, WRITE};
 use crate::registers::{R10, RCX, RSP, Registers, flags};
 use crate::switch::{BRANCHED, CALL_MISSED, Context, FAULTED, JUMP_MISSED};
-use crate::translate::{Detour, State};
+use crate::translate::{Detour, State, Translator};
 
 impl Machine {
     /// Runs translated code from `host`, and turns what comes back into the guest's state.
@@ -77,12 +77,28 @@ impl Machine {
             Reason::JUMP | Reason::BRANCH => Next::Link(Some(index), Way(exit.state.0)),
             Reason::CALL => Next::Link(Some(index), Way::CALL),
             Reason::SPECIAL => Next::Step,
+            Reason::ASIDE => self.after_side_exit(exit),
             Reason::BUDGET => {
                 self.observer.cut_block(exit.branch - 1, exit.pc, exit.pending);
                 Next::StepAtOnce
             }
             _ => Next::Continue,
         }
+    }
+
+    #[cold]
+    fn after_side_exit(&mut self, exit: Exit) -> Next {
+        let block =
+            self.observer.block_at(exit.branch - 1).expect("only counted blocks form groups");
+        self.observer.add_pass(block);
+        if !self.cache.has_room() {
+            self.flush();
+            return Next::Continue;
+        }
+        let Self { cache, observer, plan, target, .. } = self;
+        let onwards =
+            Translator::new(cache, observer, plan, &[], *target).emit_side_way(exit, block);
+        Next::Link(Some(onwards), Way(self.cache.exits[onwards as usize].state.0))
     }
 
     /// Does what the start of a called fragment would have done.

@@ -18,7 +18,7 @@ use crate::observe::{Misses, Observer, Wanted, Watchpoint};
 use crate::registers::{Registers, flags};
 use crate::switch::Context;
 use crate::sys::{self, Sysno};
-use crate::translate::{Barriers, MAX_OVERSHOOT, Plan, State, Target, Translator};
+use crate::translate::{Barriers, Plan, State, Target, Translator, max_overshoot};
 
 /// A smaller budget could be spent before the first instruction, since segments count ahead.
 const LEAST_BUDGET: u64 = 256;
@@ -230,9 +230,9 @@ impl Machine {
     }
 
     /// With counted blocks: the instructions since the last call, by block number in rising order.
-    /// Blocks that start at the same address have the same number, from 1.
-    pub fn take_counts(&mut self) -> Vec<(u32, u64)> {
-        self.observer.take_counts()
+    /// Blocks that lead to the same branch have the same number, from 1.
+    pub fn take_counts(&mut self, each: impl FnMut(u32, u64)) {
+        self.observer.take_counts(each);
     }
 
     /// With counted blocks: the stretches of code that have run since the last call, and how often.
@@ -299,24 +299,35 @@ impl Machine {
                 next = Next::Step;
                 continue;
             } else if matches!(limit, Limit::Exactly(_)) {
-                if remaining < MAX_OVERSHOOT + LEAST_BUDGET {
+                if remaining < self.overshoot() + LEAST_BUDGET {
                     next = self.run_block(remaining);
                     continue;
                 }
-                remaining -= MAX_OVERSHOOT;
+                remaining -= self.overshoot();
             }
             next = self.run_linked(link, remaining);
         }
     }
 
-    #[inline]
+    fn overshoot(&self) -> u64 {
+        max_overshoot(self.observer.counts_blocks())
+    }
+
     /// Whether the trace must be taken before the guest goes on.
+    #[inline]
     pub fn is_trace_full(&self) -> bool {
         self.observer.trace.is_full()
     }
 
     #[inline(always)]
     fn run_linked(&mut self, link: Option<(Option<u32>, Way)>, budget: u64) -> Next {
+        let mut budget = budget.clamp(LEAST_BUDGET, MOST_BUDGET);
+        if self.observer.counts_blocks() {
+            for page in self.observer.review(self.count) {
+                self.cache.invalidate_page(page);
+            }
+            budget = budget.min(self.observer.review_interval());
+        }
         let mut way = Way::USUAL;
         if let Some((exit, wanted)) = link {
             let generation = self.cache.generation;
@@ -334,17 +345,14 @@ impl Machine {
             Ok(entry) => self.cache.entries[entry as usize].host,
             Err(stop) => return Next::Stop(stop),
         };
-        self.observer.keep_counters_low(self.count);
-        let mut budget = budget.clamp(LEAST_BUDGET, MOST_BUDGET);
         if self.observer.is_tracing() {
-            budget = budget.min(self.observer.trace.room().saturating_sub(MAX_OVERSHOOT));
+            budget = budget.min(self.observer.trace.room().saturating_sub(self.overshoot()));
         }
         self.enter(entry, State(way.0), budget)
     }
 
     fn link(&mut self, exit: u32, entry: u32) {
-        let from = self.cache.exits[exit as usize].branch - 1;
-        let source = self.cache.fragment_at(from).pc;
+        let source = self.cache.fragments[self.cache.exits[exit as usize].fragment as usize].pc;
         if self.memory.origin(self.registers.rip).is_none_or(|(range, _)| !range.contains(&source))
         {
             self.cache.foreign_links.push(entry);
@@ -384,16 +392,17 @@ impl Machine {
         let pc = self.registers.rip;
         let (code, next_page) =
             self.memory.fetch(pc).map_err(|denied| stop_for(denied, Fault::FETCHING))?;
-        let end = match self.observer.wanted.transfers && way != Way::SINGLE {
-            true => self.observer.functions.at(pc).ok_or(Stop::NeedsFunctions(page_of(pc)))?.end,
-            false => u64::MAX,
+        let bounds = match self.observer.wanted.transfers && way != Way::SINGLE {
+            true => self.observer.functions.at(pc).ok_or(Stop::NeedsFunctions(page_of(pc)))?,
+            false => 0..u64::MAX,
         };
         let barriers = Barriers {
             breakpoints: &self.breakpoints,
             counts_pauses: self.reports_spinning,
             counts_blocks: self.observer.counts_blocks(),
             observes_memory: self.observer.observes_memory(),
-            end,
+            odds: self.observer.odds_at(pc),
+            bounds,
         };
         self.plan.make(pc, way, code, &self.cache, &barriers);
         if let (true, Err(Denied::Hidden(address))) = (self.plan.ran_out, next_page) {

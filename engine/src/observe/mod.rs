@@ -7,6 +7,7 @@ mod captures;
 mod counts;
 mod functions;
 mod models;
+mod odds;
 mod trace;
 mod watch;
 
@@ -22,6 +23,7 @@ use self::functions::Functions;
 pub(crate) use self::models::BRANCH;
 pub use self::models::Misses;
 use self::models::Models;
+pub(crate) use self::odds::Odds;
 use self::trace::Trace;
 pub use self::trace::{Transfer, tag};
 pub use self::watch::Watchpoint;
@@ -58,11 +60,24 @@ pub struct Wanted {
     pub transfers: bool,
 }
 
+/// Where a block stands among the others.
+#[derive(Clone, Copy)]
+pub(crate) struct Place {
+    pub host: Host,
+    /// The address of the branch that it leads to, which is the same however it was translated.
+    pub name: u64,
+    pub opens_fragment: bool,
+    /// The instructions of its group that come before it, and all of them.
+    pub before: u8,
+    pub group_length: u8,
+}
+
 /// One translation of instructions that run together.
 #[derive(Clone, Copy)]
 struct Block {
     pc: u64,
-    host: Host,
+    place: Place,
+    counter: u32,
     /// How far into its translation it has been counted.
     counted_at: u16,
     /// See [`Observer::recorded_at`].
@@ -79,10 +94,10 @@ pub(crate) struct Observer {
     pub functions: Functions,
     pub trace: Trace,
     blocks: Vec<Block>,
-    /// One for each block. They are small, since they compete with the guest for the CPU's cache.
+    /// They are small and dense, since they compete with the guest for the CPU's cache.
     counters: Table<u32>,
-    /// The count at which they were last kept from overflowing.
-    emptied_at: u64,
+    /// The count at the last [`Self::review`].
+    reviewed_at: u64,
     sums: Sums,
     models: Option<Box<Models>>,
 }
@@ -128,7 +143,7 @@ impl Observer {
                 trace: Trace::new(Table::new(layout.in_low(low::TRACE))),
                 blocks: Vec::new(),
                 counters: Table::new(layout.in_low(low::COUNTERS)),
-                emptied_at: 0,
+                reviewed_at: 0,
                 sums: Sums::default(),
                 models: None,
             }
@@ -180,7 +195,7 @@ impl Observer {
     }
 
     pub fn has_room(&self) -> bool {
-        self.counters.room() > 1 << 10
+        self.blocks.len() + (1 << 10) < self.counters.len() + self.counters.room()
     }
 
     pub fn operands(&mut self, instruction: &Instruction) -> Vec<Operand> {
@@ -191,17 +206,19 @@ impl Observer {
     /// code must write after it in each record.
     pub fn add_block<'a>(
         &mut self,
-        host: Host,
+        place: Place,
         instructions: impl ExactSizeIterator<Item = &'a Instruction>,
         (pc, code): (u64, &[u8]),
     ) -> (u32, Vec<Capture>) {
         let (length, bytes) = (instructions.len() as u8, code.len() as u16);
         let (counted_at, recorded_at, record_words) = (u16::MAX, u16::MAX, 0);
-        self.blocks.push(Block { pc, host, counted_at, recorded_at, record_words, length, bytes });
-        if self.wanted.blocks == Blocks::Counted {
-            self.sums.add_block(length);
+        let (id, counter) = (self.blocks.len() as u32, 0);
+        let block =
+            Block { pc, place, counter, counted_at, recorded_at, record_words, length, bytes };
+        if self.counts_blocks() {
+            self.sums.add_block(&block);
         }
-        let id = self.counters.push(0);
+        self.blocks.push(block);
         let (captures, uses) = match self.wanted.addresses {
             true => captures::plan(&mut self.factory, id, instructions),
             false if self.models.is_some() => {
@@ -218,36 +235,40 @@ impl Observer {
     /// The newest block has been counted from `host` on.
     pub fn counted_at(&mut self, host: Host) {
         if let Some(block) = self.blocks.last_mut() {
-            block.counted_at = (host - block.host) as u16;
+            block.counted_at = (host - block.place.host) as u16;
         }
     }
 
     /// From `host` on, the trace ends in words that hold only if the newest block completes.
     pub fn recorded_at(&mut self, host: Host, words: u8) {
         if let Some(block) = self.blocks.last_mut() {
-            (block.recorded_at, block.record_words) = ((host - block.host) as u16, words);
+            (block.recorded_at, block.record_words) = ((host - block.place.host) as u16, words);
         }
+    }
+
+    pub fn block_at(&self, host: Host) -> Option<u32> {
+        (self.blocks.partition_point(|block| block.place.host <= host) as u32).checked_sub(1)
     }
 
     /// Takes note that a block stopped short at `host` and `rip`, with `pending` as in its site.
     pub fn cut_block(&mut self, host: Host, rip: u64, pending: i8) {
-        let Some(id) = self.blocks.partition_point(|block| block.host <= host).checked_sub(1)
-        else {
-            return;
-        };
-        let block = &mut self.blocks[id];
-        let ran =
-            if pending < 0 { block.length.wrapping_add_signed(pending) } else { pending as u8 };
-        if host - block.host >= block.recorded_at.into() {
+        let Some(id) = self.block_at(host) else { return };
+        let block = self.blocks[id as usize];
+        let Place { before, group_length, .. } = block.place;
+        let ran = if pending < 0 { group_length } else { 0 }.wrapping_add_signed(pending) - before;
+        if before > 0 {
+            self.add_pass(id - 1);
+        }
+        if host - block.place.host >= block.recorded_at.into() {
             self.trace.take_back(block.record_words.into());
         }
-        if host - block.host >= block.counted_at.into() {
-            self.counters[id] -= 1;
+        if host - block.place.host >= block.counted_at.into() {
+            self.counters[block.counter as usize] -= 1;
         }
         match self.wanted.blocks {
             Blocks::Ignored | Blocks::Modelled => {}
-            Blocks::Counted => self.sums.add_part(block.pc..rip, ran),
-            Blocks::Tallied => self.trace.add_runs(id, ran, 1),
+            Blocks::Counted => self.sums.add_part(block.place.name, block.pc..rip, ran),
+            Blocks::Tallied => self.trace.add_runs(id as usize, ran, 1),
             Blocks::Traced => self.trace.cut(ran),
         }
     }
@@ -256,7 +277,7 @@ impl Observer {
     pub fn add_single(&mut self, single: &Single) {
         if self.wanted.blocks == Blocks::Counted {
             let pc = single.instruction.ip();
-            self.sums.add_part(pc..pc.saturating_add(1), 1);
+            self.sums.add_part(pc, pc..pc.saturating_add(1), 1);
         }
         if let Some(models) = &mut self.models {
             if !single.accesses.is_empty() {

@@ -1,8 +1,9 @@
 //! Emits jumps, calls and returns. None of the sequences here touches a flag.
 //!
 //! A guest call is a host call, so that the CPU predicts its return. The caller leaves the host's
-//! return address in the *mirror*, a slot at `gs:[esp]`, and the callee puts the guest's on the stack. A return
-//! takes the mirror as a guess, and the place where it lands checks that it was the one meant.
+//! return address in the *mirror*, a slot at `gs:[esp]`, and the callee puts the guest's on the
+//! stack. A return takes the mirror as a guess, and the place where it lands checks that it was the
+//! one meant.
 
 use iced_x86::{OpKind, Register};
 
@@ -84,19 +85,22 @@ impl Translator<'_> {
         self.cache.add_entry(Entry { check, check_end, ..entry });
     }
 
-    pub(super) fn emit_transfer(&mut self, item: &Item) {
+    pub(super) fn emit_transfer(&mut self, item: &Item, ends_group: bool) {
         let instruction = &item.instruction;
         let target = instruction.near_branch_target();
         match item.class {
+            Class::Jump if item.is_followed => {}
             Class::Jump => self.leave_by(JMP, target, Reason::JUMP),
             Class::Branch => {
-                let condition = instruction.condition_code() as u8 - 1;
-                let (condition, target) = if item.is_unrolled {
-                    (condition ^ 1, instruction.next_ip())
+                let condition =
+                    (instruction.condition_code() as u8 - 1) ^ u8::from(item.is_followed);
+                let (opcode, exit) = ([0x0f, 0x80 | condition], item.exit().unwrap_or(target));
+                if ends_group {
+                    self.leave_by(&opcode, exit, Reason::BRANCH);
                 } else {
-                    (condition, target)
-                };
-                self.leave_by(&[0x0f, 0x80 | condition], target, Reason::BRANCH);
+                    let branch = self.out().branch(&opcode, 0);
+                    self.cache.add_exit(exit, branch, Reason::ASIDE, self.state, self.pending + 1);
+                }
             }
             Class::ShortBranch => {
                 // loop taken; jmp short not_taken; taken: jmp target; not_taken:

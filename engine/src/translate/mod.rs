@@ -1,4 +1,4 @@
-//! Translates a fragment: a straight run of guest code inside one page, through its conditional
+//! Translates a fragment: a path of guest code inside one page, through its conditional
 //! branches and calls.
 //!
 //! Instructions are copied as they are. Two registers are borrowed: one counts instructions, from
@@ -9,20 +9,24 @@
 
 mod branches;
 mod counting;
+mod loops;
 mod plan;
 mod probes;
+mod segments;
 mod transfers;
 
 use alloc::vec::Vec;
 
 use iced_x86::{Instruction, Mnemonic, Register};
 
-pub(crate) use self::plan::{Barriers, MAX_OVERSHOOT, Plan};
-use self::plan::{Item, Segment};
+use self::plan::Item;
+pub(crate) use self::plan::{Barriers, Plan};
+use self::segments::Segment;
+pub(crate) use self::segments::max_overshoot;
 use crate::cache::{Cache, Entry, Reason, Site, Way};
 use crate::classify::{Class, general_number, is_harmless};
 use crate::emit::{Emitter, Host, JMP, R10, R11, RBX, RDI, RSI, Reg};
-use crate::layout::{Layout, page_of};
+use crate::layout::{Layout, PAGE, page_of};
 use crate::observe::Observer;
 
 /// Which of the guest's registers are borrowed. Their values are in the context's `home`.
@@ -89,7 +93,7 @@ pub(crate) struct Translator<'a> {
     cache: &'a mut Cache,
     observer: &'a mut Observer,
     plan: &'a Plan,
-    /// The guest's code from the start of the fragment.
+    /// The guest's code from the start of the fragment's page.
     code: &'a [u8],
     layout: Layout,
     has_bmi2: bool,
@@ -178,10 +182,10 @@ impl<'a> Translator<'a> {
         }
         let mut observed = self.open_block(segment);
         for (index, item) in segment.items.clone().zip(items) {
-            if index == segment.count_before {
+            if segment.count_before == Some(index) {
                 // The moves would part the test from the instruction that makes the flags right.
                 self.free_registers(index);
-                self.emit_count(segment);
+                self.emit_count(segment, index);
             }
             self.free_registers(index);
             if let Some(block) = &mut observed {
@@ -195,7 +199,7 @@ impl<'a> Translator<'a> {
             }
             match item.class {
                 Class::Plain => self.emit_copy(item),
-                _ => self.emit_transfer(item),
+                _ => self.emit_transfer(item, segment.ends_group()),
             }
             self.pending += 1;
         }
@@ -211,14 +215,14 @@ impl<'a> Translator<'a> {
         let state_and_detour = *self.marked.insert(detour << 5 | self.state.0);
         self.cache.sites.push(Site {
             host: self.cache.code.here(),
-            offset: (item.instruction.ip() - self.plan.pc) as u16,
+            offset: (item.instruction.ip() % PAGE) as u16,
             pending: self.pending,
             state_and_detour,
         });
     }
 
     fn bytes_of(&self, instruction: &Instruction) -> &'a [u8] {
-        &self.code[(instruction.ip() - self.plan.pc) as usize..][..instruction.len()]
+        &self.code[(instruction.ip() % PAGE) as usize..][..instruction.len()]
     }
 
     fn emit_copy(&mut self, item: &Item) {

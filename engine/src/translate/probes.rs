@@ -5,14 +5,15 @@ use alloc::vec::Vec;
 
 use iced_x86::{Instruction, Mnemonic, Register, RflagsBits};
 
-use super::plan::{Item, Segment};
+use super::plan::Item;
+use super::segments::Segment;
 use super::{Detour, Translator};
 use crate::access::Operand;
 use crate::cache::Way;
 use crate::classify::{Class, general_number, kills_flags};
 use crate::emit::{Host, MOVZX_BYTE, MOVZX_WORD, Mem, R10, RAX, Size};
-use crate::layout::low;
-use crate::observe::{BRANCH, Blocks, Capture, SMALL_ACCESS};
+use crate::layout::{PAGE, low};
+use crate::observe::{BRANCH, Blocks, Capture, Place, SMALL_ACCESS};
 
 /// Instructions on `dword [rip + x]`, which is the shortest form, and is encoded like a branch.
 const INCREMENT: &[u8] = &[0xff, 0x05];
@@ -21,10 +22,9 @@ const STORE_R10D: &[u8] = &[0x44, 0x89, 0x15];
 
 /// A segment that is being observed.
 pub(super) struct OpenBlock {
-    id: u32,
     first: usize,
-    /// The item before which it is counted, and whether the flags are dead there.
-    counted_before: Option<(usize, bool)>,
+    /// The item before which it is counted, its counter, and whether the flags are dead there.
+    counted_before: Option<(usize, u32, bool)>,
     /// The words of its trace record that are still to be written, the next one last.
     captures: Vec<Capture>,
     /// After those comes a word for its conditional branch.
@@ -57,10 +57,10 @@ impl Translator<'_> {
         }
         let (first, items) = (segment.items.start, &self.plan.items[segment.items.clone()]);
         let (pc, end) = (items[0].instruction.ip(), items[items.len() - 1].instruction.next_ip());
-        let code = &self.code[(pc - self.plan.pc) as usize..(end - self.plan.pc) as usize];
+        let code = &self.code[(pc % PAGE) as usize..][..(end - pc) as usize];
         let instructions = items.iter().map(|item| &item.instruction);
-        let (id, mut captures) =
-            self.observer.add_block(self.cache.code.here(), instructions, (pc, code));
+        let place = self.place_of(segment);
+        let (id, mut captures) = self.observer.add_block(place, instructions, (pc, code));
         if self.observer.wanted.blocks == Blocks::Traced {
             self.load_cursor();
             self.out().store_value(Size::Wide, Mem::based(R10, 0), id);
@@ -76,11 +76,26 @@ impl Translator<'_> {
             self.observer.recorded_at(self.cache.code.here(), words as u8);
         }
         captures.reverse();
-        let counted_before = self.observer.counts_blocks().then(|| {
-            let dead = self.dead_flags_in(items).map(|at| (first + at, true));
-            dead.unwrap_or((first, false))
+        let counted_before = (self.observer.counts_blocks() && segment.ends_group()).then(|| {
+            let last = &items[items.len() - 1];
+            let has_unknown_odds = last.class == Class::Branch && last.exit_odds.is_none();
+            let counter = self.observer.add_counter(id, has_unknown_odds && self.plan.is_linked());
+            let dead = self.dead_flags_in(items);
+            (first + dead.unwrap_or(0), counter, dead.is_some())
         });
-        Some(OpenBlock { id, first, counted_before, captures, has_outcome })
+        Some(OpenBlock { first, counted_before, captures, has_outcome })
+    }
+
+    fn place_of(&self, segment: &Segment) -> Place {
+        let onwards = &self.plan.items[segment.items.end - 1..];
+        let transfer = onwards.iter().find(|it| it.class != Class::Plain);
+        Place {
+            host: self.cache.code.here(),
+            name: transfer.unwrap_or(&onwards[onwards.len() - 1]).instruction.ip(),
+            opens_fragment: segment.items.start == 0,
+            before: (segment.items.start - segment.group.start) as u8,
+            group_length: segment.group.len() as u8,
+        }
     }
 
     /// An instruction that faults would show the wrong flags. But a replay nears each of the
@@ -105,8 +120,8 @@ impl Translator<'_> {
     /// ```text
     /// inc dword [counter]     ; where the flags are live: load r10, lea, store
     /// ```
-    fn count_block(&mut self, id: u32, flags_are_dead: bool) {
-        let counter = (self.layout.low + low::COUNTERS.start) as Host + 4 * id;
+    pub(super) fn count_block(&mut self, counter: u32, flags_are_dead: bool) {
+        let counter = (self.layout.low + low::COUNTERS.start) as Host + 4 * counter;
         if flags_are_dead {
             self.out().branch(INCREMENT, counter);
         } else {
@@ -115,7 +130,6 @@ impl Translator<'_> {
             self.out().with_memory(Size::Default, &[0x8d], R10, Mem::based(R10, 1));
             self.out().branch(STORE_R10D, counter);
         }
-        self.observer.counted_at(self.cache.code.here());
     }
 
     /// Emits what must come just before an item.
@@ -136,8 +150,9 @@ impl Translator<'_> {
         if block.has_outcome && item.class == Class::Branch {
             self.capture_outcome(&item.instruction);
         }
-        if let Some((_, are_dead)) = block.counted_before.filter(|&(at, _)| at == index) {
-            self.count_block(block.id, are_dead);
+        if let Some((_, counter, are_dead)) = block.counted_before.filter(|it| it.0 == index) {
+            self.count_block(counter, are_dead);
+            self.observer.counted_at(self.cache.code.here());
         }
         if self.observer.wanted.transfers {
             self.record_branch(index);

@@ -13,6 +13,8 @@ const BATCH: usize = 128 << 10;
 
 pub struct Channel {
     unsent: Vec<u8>,
+    /// Some of that should not wait for long.
+    is_awaited: bool,
     interrupted: bool,
 }
 
@@ -47,10 +49,16 @@ pub fn fail(why: &str) -> ! {
 
 impl Channel {
     pub fn new() -> Self {
-        Self { unsent: Vec::new(), interrupted: false }
+        Self { unsent: Vec::new(), is_awaited: false, interrupted: false }
     }
 
     pub fn send(&mut self, reply: &Reply) {
+        self.is_awaited = true;
+        self.send_at_leisure(reply);
+    }
+
+    /// Sends what can wait until a batch is full.
+    pub fn send_at_leisure(&mut self, reply: &Reply) {
         frame(reply, &mut self.unsent);
         if self.unsent.len() >= BATCH {
             self.flush();
@@ -59,6 +67,7 @@ impl Channel {
 
     pub fn send_trace(&mut self, words: &[u64]) {
         frame(&Reply::Trace(words.len() as u32), &mut self.unsent);
+        self.is_awaited = true;
         // SAFETY: any words are valid bytes.
         let bytes = unsafe { words.align_to::<u8>().1 };
         if self.unsent.len() + bytes.len() < BATCH {
@@ -71,6 +80,7 @@ impl Channel {
     pub fn flush(&mut self) {
         write(&self.unsent);
         self.unsent.clear();
+        self.is_awaited = false;
     }
 
     /// Waits for the next message that is no interrupt. Ends the process if the caller has left.
@@ -96,7 +106,9 @@ impl Channel {
 
     /// Whether the caller wants the run to end. Nothing else can arrive during one.
     pub fn is_interrupted(&mut self) -> bool {
-        self.flush();
+        if self.is_awaited {
+            self.flush();
+        }
         let mut watched = [CHANNEL as u32, POLLIN];
         // SAFETY: the kernel writes to `watched`.
         if unsafe { sys::call(Sysno::poll, [sys::output(&mut watched), 1, 0]) } == Ok(1) {

@@ -49,6 +49,8 @@ pub struct Replay {
     /// The caller has been told that the next event replaces the program.
     pub announced: bool,
     pub observation: Observation,
+    /// Processes' counts at which the block counts are sent, the next one last.
+    pub slice_ends: Vec<(u32, u64)>,
     pub breakpoints: BTreeSet<u64>,
     pub ignored_hits: u64,
     pub probes: BTreeSet<u64>,
@@ -86,6 +88,7 @@ impl Replay {
             ran: 0,
             announced: false,
             observation: Observation::default(),
+            slice_ends: Vec::new(),
             breakpoints: BTreeSet::new(),
             ignored_hits: 0,
             probes: BTreeSet::new(),

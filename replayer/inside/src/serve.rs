@@ -9,7 +9,8 @@ use pinball_engine::observe::{self, Wanted};
 use pinball_engine::sys::{self, Sysno};
 use pinball_format::event::{Registers, Span, Task};
 use pinball_protocol::{
-    Blocks, CHANNEL, Halt, Observation, Reason, Reply, Request, Thread, Translation,
+    Blocks, CHANNEL, Goal, Halt, Observation, Reason, Reply, Request, Thread, Translation,
+    pack_count,
 };
 use pinball_runtime::convert::name_vectors;
 
@@ -30,7 +31,7 @@ impl Replay {
     fn answer(&mut self, request: Request, fd: i32) {
         let reply = match request {
             Request::Run(goal) => {
-                let reason = self.run(goal);
+                let reason = self.run_through_slices(goal);
                 Reply::Halted(self.halt(reason))
             }
             Request::Fork => self.fork(fd),
@@ -43,7 +44,7 @@ impl Replay {
                 return self.channel.send(&Reply::Vectors(name_vectors(&state)));
             }
             Request::Mappings => Reply::Mappings(self.space.mappings(&self.machine.memory)),
-            Request::TakeCounts => Reply::Counts(self.machine.take_counts()),
+            Request::TakeCounts => return self.send_counts(),
             Request::TakeRuns => {
                 Reply::Runs(self.machine.take_runs().map(|(code, n)| (code.into(), n)).collect())
             }
@@ -72,12 +73,33 @@ impl Replay {
         self.channel.send(&reply);
     }
 
+    /// The caller is not woken for each slice: that would cost the guest its place in the caches.
+    fn run_through_slices(&mut self, goal: Goal) -> Reason {
+        while let Some(&end) = self.slice_ends.last() {
+            match self.run(Goal { count: Some(end), ..goal }) {
+                Reason::Reached => self.send_counts(),
+                other => return other,
+            }
+            self.slice_ends.pop();
+        }
+        self.run(goal)
+    }
+
+    fn send_counts(&mut self) {
+        let mut packed = Vec::new();
+        self.machine.take_counts(|block, sum| packed.push(pack_count(block, sum)));
+        self.channel.send_at_leisure(&Reply::Counts(self.machine.count, packed.as_flattened()));
+    }
+
     fn configure(&mut self, request: Request, fd: i32) {
         match request {
             Request::ChangeStream => {
                 (self.offset, self.applied, self.is_ready) = (self.frame.len(), 0, false)
             }
             Request::Observe(observation) => self.observe(observation),
+            Request::SliceEnds(process, ends) => {
+                self.slice_ends = ends.into_iter().rev().map(|end| (process, end)).collect()
+            }
             Request::Tally => {
                 self.machine.tally();
                 self.send_trace();

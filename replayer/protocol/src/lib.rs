@@ -29,6 +29,20 @@ pub fn frame<T: Serialize>(message: &T, out: &mut Vec<u8>) {
     out[start..start + 4].copy_from_slice(&length.to_le_bytes());
 }
 
+/// A block's number and its instructions. They come by the million, so they have a fixed size.
+#[inline]
+pub fn pack_count(block: u32, instructions: u64) -> [u8; 12] {
+    let [bytes @ .., _, _, _, _] =
+        (u128::from(instructions) << 32 | u128::from(block)).to_le_bytes();
+    bytes
+}
+
+/// Undoes [`pack_count`].
+#[inline]
+pub fn unpack_count(&[a, b, c, d, instructions @ ..]: &[u8; 12]) -> (u32, u64) {
+    (u32::from_le_bytes([a, b, c, d]), u64::from_le_bytes(instructions))
+}
+
 /// From the caller.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request<'a> {
@@ -73,6 +87,8 @@ pub enum Request<'a> {
     Watchpoints(Vec<Watchpoint>),
     /// Takes the block counts.
     TakeCounts,
+    /// Makes runs do so by themselves as a process passes each of these counts, which must rise.
+    SliceEnds(u32, Vec<u64>),
     /// Takes how often each instruction has run.
     TakeRuns,
     /// Takes the misses of the models.
@@ -195,8 +211,8 @@ pub enum Reply<'a> {
     Vectors(#[serde(borrow)] Vectors<'a>),
     /// Answers [`Request::Mappings`].
     Mappings(Vec<Mapping>),
-    /// Instructions by block number, in rising order.
-    Counts(Vec<(u32, u64)>),
+    /// The count at a slice's end, and its instructions by block number: see [`pack_count`].
+    Counts(u64, #[serde(serialize_with = "bytes")] &'a [u8]),
     /// Answers [`Request::TakeRuns`].
     Runs(Vec<(Span, u64)>),
     /// Answers [`Request::TakeMisses`]: those of the cache, and of the predictor.

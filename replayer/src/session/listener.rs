@@ -1,7 +1,7 @@
 //! What a run reports to its caller.
 
 use pinball_format::event::{Event, Registers, Standard, Task};
-use pinball_protocol::Moment;
+use pinball_protocol::{Moment, unpack_count};
 
 use crate::Error;
 
@@ -34,9 +34,28 @@ pub trait Listener {
         Ok(())
     }
 
+    /// With counted blocks: a slice that has ended at `count`.
+    fn slice(&mut self, _count: u64, _blocks: SliceCounts) -> Result<(), Error> {
+        Ok(())
+    }
+
     /// A task is about to run a probed instruction.
     fn probe(&mut self, _task: Task, _count: u64, _registers: &Registers) -> Result<(), Error> {
         Ok(())
+    }
+}
+
+/// The instructions of one slice by block number, in rising order.
+pub struct SliceCounts<'a>(&'a [[u8; 12]]);
+
+impl<'a> SliceCounts<'a> {
+    pub(super) fn new(packed: &'a [u8]) -> Self {
+        Self(packed.as_chunks().0)
+    }
+
+    /// Each number, with its instructions.
+    pub fn iter(&self) -> impl Iterator<Item = (u32, u64)> {
+        self.0.iter().map(unpack_count)
     }
 }
 

@@ -11,7 +11,7 @@ use pinball_format::event::{Ending, Task};
 use pinball_format::{EventReader, Process};
 use pinball_protocol::{Difference, Goal, Halt, Reason, Reply, Request};
 
-pub use self::listener::Listener;
+pub use self::listener::{Listener, SliceCounts};
 use crate::channel::Sender;
 use crate::recording::{Translations, memory_file, seal};
 use crate::sandbox::Sandbox;

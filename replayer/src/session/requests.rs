@@ -7,7 +7,7 @@ use pinball_protocol::{
     Mapping, Observation, Reply, Request, Thread, Touches, Translation, Watchpoint,
 };
 
-use super::{Listener, MOST_BYTES_AT_ONCE, Session, out_of_turn};
+use super::{Listener, MOST_BYTES_AT_ONCE, Session, SliceCounts, out_of_turn};
 use crate::Error;
 
 impl Session {
@@ -99,10 +99,18 @@ impl Session {
         Ok(())
     }
 
-    /// With counted blocks: the instructions since the last call, by block number in rising order.
-    pub fn take_counts(&mut self) -> Result<Vec<(u32, u64)>, Error> {
-        let Reply::Counts(counts) = self.ask(&Request::TakeCounts)? else { return out_of_turn() };
-        Ok(counts)
+    /// With counted blocks: runs end a slice at each of these counts of the process, and go on.
+    /// They must rise, and the next run's goal must not come before the last.
+    pub fn set_slice_ends(&mut self, ends: Vec<u64>) -> Result<(), Error> {
+        self.tell(&Request::SliceEnds(self.process, ends), None)
+    }
+
+    /// With counted blocks: ends a slice here.
+    pub fn end_slice(&mut self, listener: &mut dyn Listener) -> Result<(), Error> {
+        let Reply::Counts(count, packed) = self.ask(&Request::TakeCounts)? else {
+            return out_of_turn();
+        };
+        listener.slice(count, SliceCounts::new(packed))
     }
 
     /// With counted blocks: stretches of code that have run since the last call.

@@ -6,7 +6,7 @@ use pinball_format::event::Source;
 use pinball_format::wire;
 use pinball_protocol::{Halt, Reply, Request};
 
-use super::{Listener, MOST_BYTES_AT_ONCE, Session, out_of_turn};
+use super::{Listener, MOST_BYTES_AT_ONCE, Session, SliceCounts, out_of_turn};
 use crate::Error;
 use crate::sandbox::Sandbox;
 
@@ -30,6 +30,7 @@ impl Session {
                     sender.send(&Request::Supply(words.as_flattened()), None)?;
                 }
                 Reply::Probe(task, count, registers) => listener.probe(task, count, &registers)?,
+                Reply::Counts(count, packed) => listener.slice(count, SliceCounts::new(packed))?,
                 Reply::NeedEvents => {
                     let frame = events.next_frame().or_else(|problem| {
                         if recording.partial { Ok(None) } else { Err(problem) }
