@@ -1,6 +1,8 @@
 //! Futexes. With priority inheritance the kernel writes the word while its caller sleeps, so for
 //! private memory we do that part ourselves, during turns, and sleep on a plain futex.
 
+use alloc::vec::Vec;
+
 use linux_raw_sys::general as k;
 use pinball_engine::sys::{self, Errno, Sysno};
 
@@ -101,19 +103,29 @@ impl Task {
     }
 }
 
-/// `futex_waitv`, whose words are named inside an array.
-pub fn wait_for_any(task: &mut Task, call: &Call) -> Reply {
-    let mut arguments = call.arguments;
-    let count = u64::from(arguments[1] as u32);
-    if arguments[0] == 0 || count > k::FUTEX_WAITV_MAX.into() {
+/// The array in which a call names its words, as the kernel must get it.
+fn waiters(task: &mut Task, array: u64, count: u64) -> sys::Result<Vec<[u64; 3]>> {
+    if array == 0 || count > k::FUTEX_WAITV_MAX.into() {
         return Err(Errno::EINVAL);
     }
-    let read = |index| task.recorder.get::<[u64; 3]>(arguments[0].wrapping_add(24 * index));
-    let mut waiters = (0..count).map(read).collect::<sys::Result<alloc::vec::Vec<_>>>()?;
-    waiters
-        .iter_mut()
-        .for_each(|[_, word, _]| *word = task.recorder.for_kernel(*word..word.saturating_add(4)));
-    (arguments[0], arguments[1]) = (sys::input(&*waiters), count);
+    let translate = |index| {
+        let [value, word, flags]: [u64; 3] = task.recorder.get(array.wrapping_add(24 * index))?;
+        Ok([value, task.recorder.for_kernel(word..word.saturating_add(4)), flags])
+    };
+    (0..count).map(translate).collect()
+}
+
+pub fn wait_for_any(task: &mut Task, call: &Call) -> Reply {
+    let mut arguments = call.arguments;
+    let waiters = waiters(task, arguments[0], u64::from(arguments[1] as u32))?;
+    (arguments[0], arguments[1]) = (sys::input(&*waiters), waiters.len() as u64);
+    task.perform_with(call.row, arguments)
+}
+
+pub fn requeue(task: &mut Task, call: &Call) -> Reply {
+    let mut arguments = call.arguments;
+    let both = waiters(task, arguments[0], 2)?;
+    arguments[0] = sys::input(&*both);
     task.perform_with(call.row, arguments)
 }
 

@@ -26,7 +26,8 @@ pub const ROWS: &[Row] = &[
     row(set_robust_list, 2).by(robust::set_robust_list),
     row(get_robust_list, 3).by(robust::get_robust_list),
     row(futex, 6).by(waiting::futex),
-    row(futex_wake, 4).futex(0), row(futex_wait, 6).futex(0).may_block(), row(futex_requeue, 4),
+    row(futex_wake, 4).futex(0), row(futex_wait, 6).futex(0).may_block(),
+    row(futex_requeue, 4).by(waiting::requeue),
     row(futex_waitv, 5).may_block().by(waiting::wait_for_any),
     // Denied, except during a visit.
     row(rseq, 0).by(visit::rseq::rseq), row(restart_syscall, 0).by(visit::waits::restart_syscall),
