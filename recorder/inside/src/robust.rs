@@ -31,48 +31,52 @@ impl Task {
         .ok()
     }
 
-    /// The futex word of each mutex on the guest's list, or about to be, with the bit [`INHERITS`].
-    fn robust_words(&mut self) -> Vec<u64> {
+    /// The futex word of each mutex on the guest's list, and of one that is about to be, with the bit
+    /// [`INHERITS`].
+    fn robust_words(&mut self) -> (Vec<u64>, Option<u64>) {
         let head = self.robust_list;
         let [Some(first), Some(offset), Some(pending)] =
             [0, 8, 16].map(|at| self.glance(head.wrapping_add(at)))
         else {
-            return Vec::new();
+            return (Vec::new(), None);
         };
-        let mut links: Vec<u64> =
+        let word_of = |link: u64| Some(link.wrapping_add(offset)).filter(|word| word & 2 == 0);
+        let listed: Vec<u64> =
             core::iter::successors(Some(first), |link| self.glance(link & !INHERITS))
                 .take_while(|link| link & !INHERITS != head)
                 .take(ROBUST_LIST_LIMIT as usize)
+                .filter_map(word_of)
                 .collect();
-        if pending != 0 && !links.contains(&pending) {
-            links.push(pending);
-        }
-        links
-            .into_iter()
-            .map(|link| link.wrapping_add(offset))
-            .filter(|word| word & 2 == 0)
-            .collect()
+        let pending = word_of(pending).filter(|word| pending != 0 && !listed.contains(word));
+        (listed, pending)
     }
 
-    /// Tells the kernel of this thread's shared mutexes. Our node for one lies at a fixed distance
-    /// from its alias. A node too many does no harm, since the kernel checks the owner.
+    /// Our link to a shared mutex. Its node lies at a fixed distance from its alias.
+    fn link_to(&self, word: u64) -> Option<u64> {
+        let mapping = self.recorder.space.mappings.get(&(word & !INHERITS))?;
+        let alias =
+            mapping.alias_of(&(word..word)).filter(|_| mapping.is_live() || mapping.is_sole());
+        alias.map(|alias| alias.start + ALIASES_SIZE)
+    }
+
+    /// Tells the kernel of this thread's shared mutexes. One too many does no harm, since the kernel
+    /// checks the owner. The node of a pending one is left alone: it may be on another thread's list.
     pub fn mirror_robust_list(&mut self) {
         let head = &self.mailbox.robust;
+        let (listed, pending) = self.robust_words();
         let mut next = sys::input(head);
-        for link in self.robust_words() {
-            let word = link & !INHERITS;
-            let mapping = self.recorder.space.mappings.get(&word);
-            let shared = mapping.filter(|it| it.is_live() || it.is_sole());
-            let alias = shared.and_then(|it| it.alias_of(&(word..word)));
-            if let Some(node) = alias.map(|alias| alias.start + ALIASES_SIZE)
-                && self.make_node(node).is_ok()
+        for word in listed {
+            if let Some(link) = self.link_to(word)
+                && self.make_node(link & !INHERITS).is_ok()
             {
                 // SAFETY: the node is in a page that `make_node` has mapped for the purpose.
-                unsafe { (node as *mut u64).write_unaligned(next) };
-                next = node | link & INHERITS;
+                unsafe { ((link & !INHERITS) as *mut u64).write_unaligned(next) };
+                next = link;
             }
         }
-        if head[0].swap(next, Release) == 0 {
+        let is_new = head[0].swap(next, Release) == 0;
+        head[2].store(pending.and_then(|word| self.link_to(word)).unwrap_or(0), Release);
+        if is_new {
             head[1].store(ALIASES_SIZE.wrapping_neg(), Release);
             let _ = kernel::plain(Sysno::set_robust_list, [sys::input(head), HEAD_SIZE]);
         }
@@ -104,7 +108,8 @@ impl Task {
             return;
         }
         self.mirror_robust_list();
-        for word in self.robust_words().into_iter().map(|link| link & !INHERITS) {
+        let (listed, pending) = self.robust_words();
+        for word in listed.into_iter().chain(pending).map(|link| link & !INHERITS) {
             let is_private =
                 self.recorder.space.mappings.get(&word).is_some_and(|it| !it.is_live());
             if let (true, Ok(value)) = (is_private, self.recorder.get::<u32>(word)) {
