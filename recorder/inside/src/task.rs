@@ -41,6 +41,8 @@ pub struct Task {
     pub robust_list: u64,
     /// The path, arguments and environment of an `execve` in progress.
     pub launching: [Strings; 3],
+    /// Guest memory that the call in progress reads from a copy.
+    pub input_copies: Vec<Vec<u8>>,
     /// During a visit: the registration that the kernel is to get, and an interrupted call.
     pub rseq: Option<Rseq>,
     pub suspended: Option<Suspended>,
@@ -68,6 +70,7 @@ impl Task {
             clear_tid: 0,
             robust_list: 0,
             launching: Default::default(),
+            input_copies: Vec::new(),
             rseq: None,
             suspended: None,
             last_progress: 0,

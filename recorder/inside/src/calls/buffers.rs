@@ -6,7 +6,6 @@
 use alloc::vec::Vec;
 
 use linux_raw_sys::general::UIO_MAXIOV;
-use pinball_engine::layout::PAGE;
 use pinball_engine::memory::WRITE;
 use pinball_engine::sys::{self, Errno};
 
@@ -16,8 +15,6 @@ use crate::task::Task;
 
 /// A call that waits may always deliver less than it was asked for.
 const MOST_SCRATCH: u64 = 64 << 20;
-/// No mapping lies below this, so a smaller argument is no pointer.
-const LEAST_POINTER: u64 = 1 << 16;
 
 /// A start and a length, as in an `iovec`.
 pub type Vector = [u64; 2];
@@ -96,15 +93,6 @@ impl Task {
         (0..count).map(|index| self.recorder.get(address.wrapping_add(16 * index))).collect()
     }
 
-    /// The same vectors, for the kernel to read through.
-    pub(super) fn gather(&mut self, address: u64, count: u64) -> sys::Result<Vec<Vector>> {
-        let mut vectors = self.vectors(address, count)?;
-        for [start, length] in &mut vectors {
-            *start = self.recorder.for_kernel(*start..start.saturating_add(*length));
-        }
-        Ok(vectors)
-    }
-
     pub(super) fn scatter(
         &mut self,
         address: u64,
@@ -176,35 +164,6 @@ impl Task {
             self.collect_outputs(row, &given, &buffers, &scatter, outcome);
         }
         Ok(outcome)
-    }
-
-    /// Lets the kernel read hidden memory. Any argument may be a pointer to a string or a structure.
-    /// One of 32 bits may as well be a number, so only a fault makes us point it at an alias.
-    #[inline]
-    fn prepare_inputs(&mut self, row: &Row, arguments: &mut [u64; 6], has_faulted: bool) {
-        let is_output = |at: usize| {
-            row.outputs.iter().map_while(Option::as_ref).any(|it| usize::from(it.argument) == at)
-        };
-        for at in 0..usize::from(row.arity) {
-            let start = arguments[at];
-            if start >= LEAST_POINTER && !is_output(at) {
-                let long = row.input.filter(|(pointer, _)| usize::from(*pointer) == at);
-                let length = long
-                    .map_or(PAGE, |(_, length)| arguments[usize::from(length)].saturating_add(8));
-                let pointer = self.recorder.for_kernel(start..start.saturating_add(length));
-                if start >> 32 != 0 || long.is_some() || row.futexes >> at & 1 != 0 || has_faulted {
-                    arguments[at] = pointer;
-                }
-            }
-        }
-    }
-
-    /// After `EFAULT`: returns whether hidden memory may have been the cause.
-    #[cold]
-    fn prepare_retry(&mut self, row: &Row, arguments: &mut [u64; 6]) -> bool {
-        let tried = *arguments;
-        self.prepare_inputs(row, arguments, true);
-        self.recorder.reveal_all_objects() || tried != *arguments
     }
 
     #[inline]

@@ -77,8 +77,7 @@ pub fn send(task: &mut Task, call: &Call) -> Reply {
         for (pointer, length) in
             [(NAME, header[NAME_LENGTH] & 0xffff_ffff), (CONTROL, header[CONTROL_LENGTH])]
         {
-            header[pointer] =
-                task.recorder.for_kernel(header[pointer]..header[pointer].saturating_add(length));
+            header[pointer] = task.input(header[pointer]..header[pointer].saturating_add(length));
         }
     }
     arguments[1] = sys::output(&mut *headers);

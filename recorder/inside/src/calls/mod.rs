@@ -4,6 +4,7 @@ mod buffers;
 pub mod clock;
 pub mod control;
 pub mod futex;
+mod inputs;
 pub mod ioctl;
 pub mod memory;
 pub mod message;
@@ -98,6 +99,7 @@ impl Task {
         };
         let outcome =
             if self.recorder.is_visiting() { self.attend(&call, make) } else { make(self) };
+        self.input_copies.clear();
         self.finish(&call, outcome);
         self.recorder.space.shared_code.is_doubted |= call.can_bring_news();
         // A guest that polls a file between sleeps has few ticks.

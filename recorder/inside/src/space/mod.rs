@@ -229,6 +229,19 @@ impl Space {
         self.mappings.get(&part.start).filter(|mapping| mapping.is_live())?.alias_of(part)
     }
 
+    /// Whether the real memory of `range` is in several pieces.
+    #[inline]
+    pub fn is_torn(&self, range: &Range<u64>) -> bool {
+        let distance = |(_, it): (_, &Mapping)| match it.backing {
+            Backing::Live { alias } => alias,
+            _ => 0,
+        };
+        self.has_aliases && !range.is_empty() && {
+            let mut distances = self.mappings.overlapping(range).map(distance);
+            distances.next().is_some_and(|first| distances.any(|other| other != first))
+        }
+    }
+
     pub fn place_code(&mut self, length: u64, alignment: u64) -> Option<u64> {
         self.vacant
             .find(&CODE_ZONE, length, alignment)

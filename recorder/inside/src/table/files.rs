@@ -129,7 +129,7 @@ pub const ROWS: &[Row] = &[
     row(shmget, 3), row(semget, 3), row(msgget, 2),
     row(shmctl, 3).by(control::ipc), row(semctl, 4).by(control::ipc), row(msgctl, 3).by(control::ipc),
     row(semop, 3).may_block(), row(semtimedop, 4).may_block(),
-    row(msgsnd, 4).may_block().reads(1, 2),
+    row(msgsnd, 4).may_block().reads_with_header(1, 2, 8),
     // The message's type comes before its text.
     row(msgrcv, 5).may_block().writes(1, Len::Returned(2, 1, 8)),
     row(mq_open, 4).path(0), row(mq_unlink, 1).path(0), row(mq_notify, 2).fd(),

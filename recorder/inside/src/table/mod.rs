@@ -71,8 +71,9 @@ pub struct Row {
     pub changes: Option<u8>,
     /// The argument that is a path worth showing.
     pub path: Option<u8>,
-    /// The pointer and the length of an input that can be longer than a page.
-    pub input: Option<(u8, u8)>,
+    /// The pointer and the length of an input that can be longer than a page, and the bytes of a
+    /// header that the length leaves out.
+    pub input: Option<(u8, u8, u8)>,
     /// As bits: the arguments that name a futex, which the kernel need not read.
     pub futexes: u8,
     /// The argument that is an array of `iovec` to read, whose length is the next argument.
@@ -127,7 +128,11 @@ impl Row {
     }
 
     pub const fn reads(self, pointer: u8, length: u8) -> Self {
-        Self { input: Some((pointer, length)), ..self }
+        self.reads_with_header(pointer, length, 0)
+    }
+
+    pub const fn reads_with_header(self, pointer: u8, length: u8, header: u8) -> Self {
+        Self { input: Some((pointer, length, header)), ..self }
     }
 
     pub const fn futex(self, argument: u8) -> Self {
