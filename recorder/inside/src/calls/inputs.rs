@@ -17,26 +17,29 @@ const LEAST_POINTER: u64 = 1 << 16;
 const MOST_COPIED: usize = 256 << 20;
 
 impl Task {
-    /// Where the kernel finds all of `range`, until the call ends. An alias has other neighbours
-    /// than the guest's mapping, so what runs over its edge is copied.
+    /// Where the kernel finds all of `range`, until the call ends.
     #[inline]
     pub(super) fn input(&mut self, range: Range<u64>) -> u64 {
         let pointer = self.recorder.for_kernel(range.clone());
+        self.copy_if_torn(range).unwrap_or(pointer)
+    }
+
+    /// An alias has other neighbours than the guest's mapping, so what runs over its edge is copied.
+    #[inline]
+    fn copy_if_torn(&mut self, range: Range<u64>) -> Option<u64> {
         if !self.recorder.space.is_torn(&range) || self.recorder.extent(&range, READ).0 < range.end
         {
-            return pointer;
+            return None;
         }
         let length = (range.end - range.start) as usize;
         if self.input_copies.iter().map(Vec::len).sum::<usize>() + length > MOST_COPIED {
-            return 0;
+            return Some(0);
         }
         let mut copy = alloc::vec![0u8; length];
-        if self.recorder.read(range.start, &mut copy).is_err() {
-            return pointer;
-        }
+        self.recorder.read(range.start, &mut copy).ok()?;
         let pointer = sys::input(&*copy);
         self.input_copies.push(copy);
-        pointer
+        Some(pointer)
     }
 
     /// The same vectors, for the kernel to read through.
@@ -65,19 +68,17 @@ impl Task {
             if start < LEAST_POINTER || is_output(at) {
                 continue;
             }
-            let page = start..start.saturating_add(PAGE);
-            arguments[at] = match row.input.filter(|(pointer, ..)| usize::from(*pointer) == at) {
-                Some((_, length, header)) => {
-                    let length = arguments[usize::from(length)].saturating_add(header.into());
-                    self.input(start..start.saturating_add(length))
-                }
-                None if row.futexes >> at & 1 != 0 => self.recorder.for_kernel(page),
-                None if has_faulted => self.input(page),
-                None => match self.recorder.for_kernel(page.clone()) {
-                    alias if alias != start && start >> 32 != 0 => self.input(page),
-                    _ => start,
-                },
-            };
+            let long = row.input.filter(|(pointer, ..)| usize::from(*pointer) == at);
+            let length = long.map_or(PAGE, |(_, length, header)| {
+                arguments[usize::from(length)].saturating_add(header.into())
+            });
+            let range = start..start.saturating_add(length);
+            let pointer = self.recorder.for_kernel(range.clone());
+            if row.futexes >> at & 1 != 0 {
+                arguments[at] = pointer;
+            } else if long.is_some() || has_faulted || pointer != start && start >> 32 != 0 {
+                arguments[at] = self.copy_if_torn(range).unwrap_or(pointer);
+            }
         }
     }
 
