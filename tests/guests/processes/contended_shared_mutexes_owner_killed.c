@@ -12,12 +12,8 @@ THREAD(contend) {
 
 int main(void) {
     shared = (void *)map(PAGE, RW, MAP_SHARED, -1);
-    pthread_mutexattr_t attributes;
-    pthread_mutexattr_init(&attributes);
-    pthread_mutexattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
-    pthread_mutexattr_setrobust(&attributes, PTHREAD_MUTEX_ROBUST);
     for (int i = 0; i < LENGTH(shared->locks); i++)
-        CHECK(pthread_mutex_init(&shared->locks[i], &attributes) == 0);
+        init_shared_mutex(&shared->locks[i], PTHREAD_PRIO_NONE);
 
     pid_t child = checked_fork();
     if (child == 0) {

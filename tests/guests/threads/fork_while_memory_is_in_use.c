@@ -47,12 +47,7 @@ static void a_write_goes_on(int advice) {
 
 static pthread_mutex_t *new_mutex(int protocol) {
     pthread_mutex_t *mutex = (void *)map(PAGE, RW, MAP_SHARED, -1);
-    pthread_mutexattr_t attributes;
-    pthread_mutexattr_init(&attributes);
-    pthread_mutexattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
-    pthread_mutexattr_setrobust(&attributes, PTHREAD_MUTEX_ROBUST);
-    pthread_mutexattr_setprotocol(&attributes, protocol);
-    CHECK(pthread_mutex_init(mutex, &attributes) == 0);
+    init_shared_mutex(mutex, protocol);
     return mutex;
 }
 
