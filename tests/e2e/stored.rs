@@ -1,5 +1,5 @@
 //! Pinballs that earlier releases stored replay, whole, for good. Never record these again: add new
-//! ones beside them. Each is of a static guest at `--cpu x86-64-v2`, and its output lies beside it.
+//! ones beside them. Each needs no more than `x86-64-v2`, and its output lies beside it.
 
 use crate::support::{Scratch, tests_dir};
 
@@ -9,7 +9,7 @@ fn stored_pinballs_replay_to_their_output() {
         .unwrap()
         .map(|entry| entry.unwrap().path());
     let pinballs: Vec<_> = entries.filter(|path| path.is_dir()).collect();
-    assert_eq!(pinballs.len(), 4);
+    assert_eq!(pinballs.len(), 7);
     for pinball in pinballs {
         let (scratch, dir) = (Scratch::new(), pinball.to_str().unwrap());
         scratch.pinball(&["verify", dir]).assert_exit(0);
