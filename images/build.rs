@@ -7,12 +7,13 @@ use std::{env, fs};
 
 const IMAGES: [&str; 2] = ["pinball-recorder-inside", "pinball-replayer-inside"];
 const TARGET: &str = "x86_64-unknown-linux-gnu";
-const SOURCES: [&str; 10] = [
+const SOURCES: [&str; 11] = [
     "Cargo.toml",
     "engine",
     "format/src/digest.rs",
     "format/src/event.rs",
     "format/src/wire",
+    "guest",
     "images/runtime",
     "recorder/inside",
     "recorder/link",

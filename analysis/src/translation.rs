@@ -5,17 +5,16 @@ use std::io::{self, Write};
 use iced_x86::{Decoder, DecoderOptions, Formatter, Instruction};
 use pinball_replayer::{Error, Session, Translation};
 
-const RIP: usize = 16;
 /// More guest code than one translation takes.
 const MOST_BYTES: u64 = 1 << 16;
 
 /// Lists the code at which `session` stands, as translated for what it observes.
 pub fn write(session: &mut Session, out: &mut impl Write) -> Result<(), Error> {
-    let start = session.position().map_or(0, |halt| halt.registers.0[RIP]);
+    let start = session.position().map_or(0, |halt| halt.registers.pc().0);
     let translation = session.translation()?.ok_or_else(|| {
         Error::NoSuchPoint(format!("no code can run at {start:#x}; give an earlier point"))
     })?;
-    let mut code = vec![0; translation.guest_end.wrapping_sub(start).min(MOST_BYTES) as usize];
+    let mut code = vec![0; translation.guest_end.0.wrapping_sub(start).min(MOST_BYTES) as usize];
     session.read_memory(start, &mut code)?;
     side_by_side(&decode(&code, start), &translation, out).map_err(Error::Output)
 }
@@ -40,7 +39,8 @@ fn side_by_side(
     row("original", "translated")?;
     let mut original = original.iter().peekable();
     for translated in decode(code, *host) {
-        let site = sites.iter().find(|(host, _)| *host == translated.ip()).map(|&(_, guest)| guest);
+        let site =
+            sites.iter().find(|(host, _)| *host == translated.ip()).map(|&(_, guest)| guest.0);
         while let Some(passed) = original.next_if(|it| site.is_some_and(|site| it.ip() < site)) {
             row(&show(passed), "")?;
         }

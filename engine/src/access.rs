@@ -1,4 +1,6 @@
 //! Which memory an instruction reads and writes.
+//!
+//! An `Operand` is known from the encoding alone. An [`Access`] also depends on the registers.
 
 use alloc::vec::Vec;
 use core::ops::Range;
@@ -7,11 +9,11 @@ use iced_x86::{
     Instruction, InstructionInfoFactory, InstructionInfoOptions, Mnemonic, OpAccess, Register,
     UsedMemory,
 };
+use pinball_guest::registers::{RCX, flags};
+use pinball_guest::{GuestAddr, Registers};
 
-use crate::Machine;
 use crate::classify::general_number;
-use crate::registers::{RCX, flags};
-use crate::vector;
+use crate::vector::{self, VectorState};
 
 /// A memory operand, as the instruction's encoding gives it.
 #[derive(Clone, Copy)]
@@ -37,7 +39,7 @@ impl Operand {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Access {
     /// The first address.
-    pub address: u64,
+    pub address: GuestAddr,
     /// The bytes in one element.
     pub size: u64,
     /// How many elements: 1, except under `rep`. For one that can stop early, the most.
@@ -48,19 +50,19 @@ pub struct Access {
     pub reads: bool,
     /// It may be written.
     pub writes: bool,
-    /// If it is written at all, then every byte.
+    /// If any of it is written, all of it is: no mask or condition leaves bytes out.
     pub is_certain: bool,
 }
 
 impl Access {
     /// All of its bytes.
-    pub fn range(&self) -> Range<u64> {
+    pub fn range(&self) -> Range<GuestAddr> {
         let length = self.size.saturating_mul(self.repeats);
         if self.backwards {
             let end = self.address.saturating_add(self.size);
             end.saturating_sub(length)..end
         } else {
-            self.address..self.address.saturating_add(length)
+            self.address.span(length)
         }
     }
 }
@@ -125,111 +127,139 @@ pub(crate) fn operands(
     used_memory(factory, instruction).iter().filter_map(describe).collect()
 }
 
-impl Machine {
-    /// The value of a register inside an address.
-    pub(crate) fn address_part(&self, register: Register) -> Option<u64> {
-        Some(match register {
-            Register::FS => self.registers.fs_base,
-            Register::GS => self.registers.gs_base,
-            _ if register.is_segment_register() => 0,
-            _ => {
-                let value = self.registers.general[usize::from(general_number(register)?)];
-                value & u64::MAX >> (64 - 8 * register.size())
-            }
-        })
-    }
+/// The operand of a prefetch, as one byte that is neither read nor written.
+pub(crate) fn prefetched(instruction: &Instruction) -> Option<Operand> {
+    use Mnemonic::*;
+    let is_prefetch = matches!(
+        instruction.mnemonic(),
+        Prefetch | Prefetchnta | Prefetcht0 | Prefetcht1 | Prefetcht2 | Prefetchw | Prefetchwt1
+    );
+    // For an operand relative to `rip`, the decoder's displacement is the whole address.
+    let is_absolute = instruction.is_ip_rel_memory_operand();
+    is_prefetch.then(|| Operand {
+        segment: instruction.memory_segment(),
+        base: if is_absolute { Register::None } else { instruction.memory_base() },
+        index: instruction.memory_index(),
+        scale: instruction.memory_index_scale(),
+        offset: instruction.memory_displacement64(),
+        size: 1,
+        reads: false,
+        writes: false,
+    })
+}
 
-    /// The memory that the instruction at `rip` is about to use.
-    pub fn accesses(&mut self, instruction: &Instruction) -> Vec<Access> {
-        self.find_accesses(instruction, true)
-    }
+/// [`prefetched`], with its address worked out.
+pub(crate) fn prefetch(instruction: &Instruction, registers: &Registers) -> Option<Access> {
+    let Operand { size, reads, writes, .. } = prefetched(instruction)?;
+    let address = instruction.virtual_address(0, 0, |part, _, _| address_part(registers, part))?;
+    let address = GuestAddr(address);
+    Some(Access { address, size, repeats: 1, backwards: false, reads, writes, is_certain: false })
+}
 
-    /// All that a gather or scatter could use. After a fault, its mask lacks the elements done.
-    pub fn unmasked_accesses(&mut self, instruction: &Instruction) -> Vec<Access> {
-        self.find_accesses(instruction, false)
-    }
-
-    fn find_accesses(&mut self, instruction: &Instruction, obeys_mask: bool) -> Vec<Access> {
-        let used = used_memory(&mut self.observer.factory, instruction).to_vec();
-        let mut found = Vec::new();
-        for (used, operand) in used.iter().filter_map(|used| Some((used, describe(used)?))) {
-            let access = Access {
-                address: used.virtual_address(0, |part, _, _| self.address_part(part)).unwrap_or(0),
-                size: operand.size,
-                repeats: 1,
-                backwards: false,
-                reads: operand.reads,
-                writes: operand.writes,
-                is_certain: matches!(used.access(), OpAccess::Write | OpAccess::ReadWrite)
-                    && !is_masked(instruction),
-            };
-            if instruction.is_vsib() {
-                let elements = self.gathered_addresses(instruction, used, obeys_mask);
-                found.extend(elements.into_iter().map(|address| Access { address, ..access }));
-            } else {
-                found.push(self.refine(instruction, access));
-            }
+/// The value of a register inside an address.
+pub(crate) fn address_part(registers: &Registers, register: Register) -> Option<u64> {
+    Some(match register {
+        Register::FS => registers.fs_base,
+        Register::GS => registers.gs_base,
+        _ if register.is_segment_register() => 0,
+        _ => {
+            let value = registers.general[usize::from(general_number(register)?)];
+            value & u64::MAX >> (64 - 8 * register.size())
         }
-        found.retain(|access| access.repeats != 0);
-        found
-    }
+    })
+}
 
-    /// Adds what depends on more than the operand.
-    fn refine(&self, instruction: &Instruction, access: Access) -> Access {
-        if is_repeated(instruction) {
-            Access {
-                size: instruction.memory_size().size() as u64,
-                repeats: self.registers.general[RCX],
-                backwards: self.registers.rflags & flags::DIRECTION != 0,
-                is_certain: true,
-                ..access
-            }
-        } else if is_bit_test_by_register(instruction) {
-            let unused = 64 - 8 * access.size as u32;
-            let bit = self.address_part(instruction.op1_register()).unwrap_or(0);
-            let words = ((bit << unused) as i64 >> unused).div_euclid(8 * access.size as i64);
-            Access {
-                address: access.address.wrapping_add_signed(words * access.size as i64),
-                ..access
-            }
-        } else if access.size == 0 {
-            Access {
-                size: vector::standard_size(self.components) as u64,
-                is_certain: false,
-                ..access
-            }
+/// What the elements of a gather or scatter depend on.
+pub(crate) struct Gather {
+    pub vectors: VectorState,
+    /// Elements that the mask does not select are left out.
+    pub obeys_mask: bool,
+}
+
+/// The memory that an instruction is about to use. `components` are the guest's bits of `XCR0`.
+pub(crate) fn accesses(
+    factory: &mut InstructionInfoFactory,
+    instruction: &Instruction,
+    registers: &Registers,
+    components: u64,
+    gather: Option<&Gather>,
+) -> Vec<Access> {
+    let mut found = Vec::new();
+    for used in used_memory(factory, instruction) {
+        let Some(operand) = describe(used) else { continue };
+        let address = used.virtual_address(0, |part, _, _| address_part(registers, part));
+        let access = Access {
+            address: GuestAddr(address.unwrap_or(0)),
+            size: operand.size,
+            repeats: 1,
+            backwards: false,
+            reads: operand.reads,
+            writes: operand.writes,
+            is_certain: matches!(used.access(), OpAccess::Write | OpAccess::ReadWrite)
+                && !is_masked(instruction),
+        };
+        if let Some(gather) = gather {
+            let elements = gathered_addresses(instruction, used, registers, gather);
+            found.extend(elements.into_iter().map(|address| Access { address, ..access }));
         } else {
-            access
+            found.push(refine(instruction, access, registers, components));
         }
     }
+    found.retain(|access| access.repeats != 0);
+    found
+}
 
-    /// The elements of a gather or scatter.
-    fn gathered_addresses(
-        &mut self,
-        instruction: &Instruction,
-        used: &UsedMemory,
-        obeys_mask: bool,
-    ) -> Vec<u64> {
-        let state = self.vectors();
-        let (size, index_size) = (used.memory_size().size(), used.vsib_size() as usize);
-        let data = instruction.op0_register().max(instruction.op1_register());
-        let is_selected = |element: usize| match instruction.op_mask() {
-            Register::None => {
-                state.element(instruction.op2_register().number(), element, size) >> (8 * size - 1)
-                    != 0
-            }
-            mask => state.mask(mask.number()) >> element & 1 != 0,
-        };
-        let elements = (used.index().size() / index_size).min(data.size() / size);
-        let address = |element| {
-            used.virtual_address(element, |register, element, size| {
-                self.address_part(register)
-                    .or_else(|| Some(state.element(register.number(), element, size)))
-            })
-        };
-        (0..elements)
-            .filter(|&element| !obeys_mask || is_selected(element))
-            .filter_map(address)
-            .collect()
+/// Adds what depends on more than the operand.
+fn refine(
+    instruction: &Instruction,
+    access: Access,
+    registers: &Registers,
+    components: u64,
+) -> Access {
+    if is_repeated(instruction) {
+        Access {
+            size: instruction.memory_size().size() as u64,
+            repeats: registers.general[RCX],
+            backwards: registers.rflags & flags::DIRECTION != 0,
+            is_certain: true,
+            ..access
+        }
+    } else if is_bit_test_by_register(instruction) {
+        let unused = 64 - 8 * access.size as u32;
+        let bit = address_part(registers, instruction.op1_register()).unwrap_or(0);
+        let words = ((bit << unused) as i64 >> unused).div_euclid(8 * access.size as i64);
+        Access { address: access.address.wrapping_add_signed(words * access.size as i64), ..access }
+    } else if access.size == 0 {
+        Access { size: vector::standard_size(components) as u64, is_certain: false, ..access }
+    } else {
+        access
     }
+}
+
+fn gathered_addresses(
+    instruction: &Instruction,
+    used: &UsedMemory,
+    registers: &Registers,
+    Gather { vectors: state, obeys_mask }: &Gather,
+) -> Vec<GuestAddr> {
+    let (size, index_size) = (used.memory_size().size(), used.vsib_size() as usize);
+    let data = instruction.op0_register().max(instruction.op1_register());
+    let is_selected = |element: usize| match instruction.op_mask() {
+        Register::None => {
+            state.element(instruction.op2_register().number(), element, size) >> (8 * size - 1) != 0
+        }
+        mask => state.mask(mask.number()) >> element & 1 != 0,
+    };
+    let elements = (used.index().size() / index_size).min(data.size() / size);
+    let address = |element| {
+        used.virtual_address(element, |register, element, size| {
+            address_part(registers, register)
+                .or_else(|| Some(state.element(register.number(), element, size)))
+        })
+    };
+    (0..elements)
+        .filter(|&element| !obeys_mask || is_selected(element))
+        .filter_map(address)
+        .map(GuestAddr)
+        .collect()
 }

@@ -1,6 +1,32 @@
 //! What the translator needs to know about an instruction.
 
 use iced_x86::{Code, FlowControl, Instruction, Mnemonic, OpKind, Register};
+use pinball_guest::GuestAddr;
+
+/// The decoder's addresses, as guest addresses.
+pub(crate) trait Addresses {
+    fn pc(&self) -> GuestAddr;
+    fn next_pc(&self) -> GuestAddr;
+    /// Where a direct jump, branch or call goes.
+    fn target(&self) -> GuestAddr;
+}
+
+impl Addresses for Instruction {
+    #[inline]
+    fn pc(&self) -> GuestAddr {
+        GuestAddr(self.ip())
+    }
+
+    #[inline]
+    fn next_pc(&self) -> GuestAddr {
+        GuestAddr(self.next_ip())
+    }
+
+    #[inline]
+    fn target(&self) -> GuestAddr {
+        GuestAddr(self.near_branch_target())
+    }
+}
 
 /// How an instruction is run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,15 +58,6 @@ impl Class {
     pub fn falls_through(self) -> bool {
         !matches!(self, Self::Jump | Self::IndirectJump | Self::Return)
     }
-}
-
-/// Something about the guest's code that its user should be told.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Remark {
-    /// The instruction's result differs between Intel and AMD.
-    VendorSpecific(Mnemonic),
-    /// The instruction was made to raise `SIGILL`.
-    Refused(Mnemonic),
 }
 
 #[inline]

@@ -1,21 +1,23 @@
 //! Encodes the few instructions that the translator adds. iced's encoder would cost a millisecond
 //! of tables in every process, and double the time of a translation.
 
+use pinball_guest::registers;
+
 use crate::table::Table;
 
-/// An address in the low area. Guest addresses are `u64`, so the two cannot be mixed up.
+/// An address in the low area. It fits a 32-bit displacement.
 pub(crate) type Host = u32;
 
 /// A general register, by its number.
 pub(crate) type Reg = u8;
-pub(crate) const RAX: Reg = 0;
-pub(crate) const RCX: Reg = 1;
-pub(crate) const RBX: Reg = 3;
-pub(crate) const RSP: Reg = 4;
-pub(crate) const RSI: Reg = 6;
-pub(crate) const RDI: Reg = 7;
-pub(crate) const R10: Reg = 10;
-pub(crate) const R11: Reg = 11;
+pub(crate) const RAX: Reg = registers::RAX as Reg;
+pub(crate) const RCX: Reg = registers::RCX as Reg;
+pub(crate) const RBX: Reg = registers::RBX as Reg;
+pub(crate) const RSP: Reg = registers::RSP as Reg;
+pub(crate) const RSI: Reg = registers::RSI as Reg;
+pub(crate) const RDI: Reg = registers::RDI as Reg;
+pub(crate) const R10: Reg = registers::R10 as Reg;
+pub(crate) const R11: Reg = registers::R11 as Reg;
 
 /// A memory operand.
 #[derive(Clone, Copy)]

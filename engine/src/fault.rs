@@ -1,13 +1,14 @@
-//! Host faults: those of translated code, which are the guest's, and those of our own copies.
+//! The kernel's view of a fault: signal numbers, `siginfo_t`, `ucontext` and `sigaction`.
+//!
+//! These are plain data with the kernel's layouts. What our handlers do is in [`crate::handlers`].
 
-use core::arch::{global_asm, naked_asm};
-use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use core::arch::naked_asm;
 
 use linux_raw_sys::general as kernel;
+use pinball_guest::GuestAddr;
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use crate::layout::{PAGE, low};
 use crate::memory::Denied;
-use crate::switch::{Context, FAULTED};
 use crate::sys::{self, Sysno};
 
 /// The signals that an instruction can raise. They must never be blocked or ignored for real.
@@ -23,7 +24,7 @@ pub struct Fault {
     /// `si_code`.
     pub code: i32,
     /// `si_addr`.
-    pub address: u64,
+    pub address: GuestAddr,
     /// The CPU's exception number.
     pub trap: u64,
     /// The CPU's error code.
@@ -31,7 +32,7 @@ pub struct Fault {
 }
 
 impl Fault {
-    /// The number of that exception.
+    /// The CPU's exception number for a page fault.
     pub const PAGE_FAULT: u64 = 14;
     /// Error codes of a page fault in user mode.
     pub const READING: u64 = 0x4;
@@ -43,23 +44,23 @@ impl Fault {
     pub const GENERAL: Self = Self {
         signal: kernel::SIGSEGV,
         code: kernel::SI_KERNEL as i32,
-        address: 0,
+        address: GuestAddr::NULL,
         trap: 13,
         error: 0,
     };
 
-    pub(crate) fn new(signal: u32, code: u32, address: u64, trap: u64) -> Self {
+    pub(crate) fn new(signal: u32, code: u32, address: GuestAddr, trap: u64) -> Self {
         Self { signal, code: code as i32, address, trap, error: 0 }
     }
 
-    pub(crate) fn illegal(address: u64) -> Self {
+    pub(crate) fn illegal(address: GuestAddr) -> Self {
         Self::new(kernel::SIGILL, kernel::ILL_ILLOPN, address, 6)
     }
 
     /// What the kernel would make of a denied access.
     pub fn from_denied(denied: Denied, error: u64) -> Self {
         let (signal, code, address) = match denied {
-            Denied::Unmapped(at) if (at as i64) << 16 >> 16 != at as i64 => return Self::GENERAL,
+            Denied::Unmapped(at) if !at.is_canonical() => return Self::GENERAL,
             Denied::Unmapped(at) => (kernel::SIGSEGV, kernel::SEGV_MAPERR, at),
             Denied::Forbidden(at) | Denied::Hidden(at) => {
                 (kernel::SIGSEGV, kernel::SEGV_ACCERR, at)
@@ -71,7 +72,7 @@ impl Fault {
 }
 
 /// The kernel's `siginfo_t`.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct SignalInfo {
     /// `si_signo`.
@@ -87,7 +88,7 @@ pub struct SignalInfo {
 }
 
 /// The kernel's `struct ucontext`.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 #[allow(missing_docs)]
 pub struct UserContext {
@@ -119,7 +120,7 @@ impl UserContext {
 }
 
 /// The kernel's `struct sigaction`.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 #[allow(missing_docs)]
 pub struct Action {
@@ -156,98 +157,4 @@ impl Action {
 #[unsafe(naked)]
 extern "C" fn return_from_handler() {
     naked_asm!("mov eax, {}", "syscall", const Sysno::rt_sigreturn as u32);
-}
-
-/// Where the low area starts, once there is an engine.
-pub(crate) static LOW_AREA: AtomicU64 = AtomicU64::new(0);
-
-/// Deals with a signal if it is a fault of translated code or of one of our copies, and says so.
-/// The handler of every [`SYNCHRONOUS`] signal must ask here first.
-pub fn intercept(info: &SignalInfo, interrupted: &mut UserContext) -> bool {
-    if info.code <= 0 || !SYNCHRONOUS.contains(&info.signal) {
-        return false;
-    }
-    let copying = pinball_copy as *const () as u64..pinball_copy_failed as *const () as u64;
-    if copying.contains(&interrupted.rip) {
-        interrupted.rip = copying.end;
-        return true;
-    }
-    let area = LOW_AREA.load(Relaxed);
-    // A return through an empty slot of the mirror arrives at address 0.
-    let translated = (area + low::CODE.start..area + low::CODE.end).contains(&interrupted.rip)
-        || interrupted.rip < PAGE;
-    if area == 0 || !translated {
-        return false;
-    }
-    // SAFETY: only the thread that runs translated code gets here, and it has lent that code the
-    // context.
-    let context = unsafe { &mut *((area + low::CONTEXT) as *mut Context) };
-    let SignalInfo { signal, code, fields: [address, ..], .. } = *info;
-    let UserContext { trap, error, rip, .. } = *interrupted;
-    context.fault = Fault { signal, code, address, trap, error };
-    context.fault_host = rip;
-    context.exit = FAULTED;
-    interrupted.rip = area + low::CODE.start;
-    true
-}
-
-// Short copies, which are most, avoid the start-up cost of `rep`, and move a word of shared memory
-// in one piece. Returns the bytes not copied.
-global_asm!(
-    ".globl pinball_copy, pinball_copy_failed",
-    ".hidden pinball_copy, pinball_copy_failed",
-    "pinball_copy:",
-    "    mov rcx, rdx",
-    "    cmp rcx, 256",
-    "    ja 4f",
-    "2:  cmp rcx, 8",
-    "    jb 3f",
-    "    mov rax, [rsi]",
-    "    mov [rdi], rax",
-    "    add rsi, 8",
-    "    add rdi, 8",
-    "    sub rcx, 8",
-    "    jmp 2b",
-    "3:  test cl, 4",
-    "    jz 6f",
-    "    mov eax, [rsi]",
-    "    mov [rdi], eax",
-    "    add rsi, 4",
-    "    add rdi, 4",
-    "    sub ecx, 4",
-    "6:  test cl, 2",
-    "    jz 7f",
-    "    mov ax, [rsi]",
-    "    mov [rdi], ax",
-    "    add rsi, 2",
-    "    add rdi, 2",
-    "    sub ecx, 2",
-    "7:  jrcxz 5f",
-    "    mov al, [rsi]",
-    "    mov [rdi], al",
-    "    xor ecx, ecx",
-    "    jmp 5f",
-    "4:  rep movsb",
-    "5:",
-    "pinball_copy_failed:",
-    "    mov rax, rcx",
-    "    ret",
-);
-
-unsafe extern "C" {
-    fn pinball_copy(to: u64, from: u64, length: usize) -> usize;
-    fn pinball_copy_failed();
-}
-
-/// Copies bytes, and survives a fault on either side. The error names a source address.
-///
-/// # Safety
-/// Whatever is mapped and writable in the destination must be the caller's to write.
-#[inline]
-pub unsafe fn copy_or_fault(to: u64, from: u64, length: usize) -> Result<(), Denied> {
-    // SAFETY: the caller's promise; `intercept` turns a fault into a return.
-    match unsafe { pinball_copy(to, from, length) } {
-        0 => Ok(()),
-        left => Err(Denied::PastEnd(from + (length - left) as u64)),
-    }
 }

@@ -2,14 +2,15 @@
 //!
 //! The *low area* lies under 2 GiB, so that translated code reaches its context and tables with
 //! 32-bit addresses, and pushes host addresses that need no register. The *high area* holds the
-//! image, its heap and the mirror of the guest's stacks. Either can lie anywhere that is free.
+//! image, its heap and the shadow stack, which has the host's return addresses. Either can lie anywhere that is free.
 
 use core::ops::Range;
 
-/// Bytes in a page.
-pub const PAGE: u64 = 4096;
+use pinball_guest::GuestAddr;
+pub use pinball_guest::{PAGE, overlap};
+
 /// The end of the addresses that a guest can use.
-pub const USER_END: u64 = 0x7fff_ffff_f000;
+pub const USER_END: u64 = GuestAddr::USER_END.0;
 
 const MIB: u64 = 1 << 20;
 
@@ -26,11 +27,11 @@ pub const HIGH_BASE: u64 = 0x5600_0000_0000;
 pub mod high {
     use core::ops::Range;
 
-    /// A slot for each value of `esp`, from [`MIRROR_BASE`] on.
-    pub const MIRROR: Range<u64> = 1 << 32..(2 << 32) + (1 << 20);
-    /// A slot must differ from its stack word in the low bits of its address too, or the CPU takes
-    /// one for the other, and AMD's first-level cache holds only one of the two.
-    pub const MIRROR_BASE: u64 = MIRROR.start + 0x5_3800;
+    /// The shadow stack: a slot for each value of `esp`, from [`SHADOW_STACK_BASE`] on.
+    pub const SHADOW_STACK: Range<u64> = 1 << 32..(2 << 32) + (1 << 20);
+    /// The odd offset makes a slot differ from its stack word in the low bits of its address too.
+    /// Otherwise the CPU mistakes one for the other, and AMD's first-level cache holds only one.
+    pub const SHADOW_STACK_BASE: u64 = SHADOW_STACK.start + 0x5_3800;
     /// The image's heap.
     pub const HEAP: Range<u64> = 4 << 32..16 << 32;
     /// The rest, for the image's own use.
@@ -114,11 +115,6 @@ pub fn page_of(address: u64) -> u64 {
 /// The whole pages that `range` touches.
 pub fn pages_of(range: &Range<u64>) -> Range<u64> {
     page_of(range.start)..page_of(range.end.saturating_add(PAGE - 1))
-}
-
-/// What two ranges have in common; empty if nothing.
-pub fn overlap(one: &Range<u64>, other: &Range<u64>) -> Range<u64> {
-    one.start.max(other.start)..one.end.min(other.end)
 }
 
 #[cfg(test)]

@@ -2,6 +2,16 @@
 //! Internal to `pinball`.
 //!
 //! The crate uses no libc and no thread-local storage, since FS belongs to the guest.
+//!
+//! Its modules form layers, and each imports only from those listed before it:
+//!
+//! | layer | modules |
+//! |---|---|
+//! | the host | `layout`, `sys`, `table`, `emit` |
+//! | the instruction set | `classify`, `vector`, `cpuid`, `access` |
+//! | the guest's state | `memory`, `fault`, `stop`, `context`, `cpu` |
+//! | translations | `cache`, `observe`, `translate` |
+//! | running them | `handlers`, `dispatch`, `machine` |
 #![no_std]
 
 extern crate alloc;
@@ -9,29 +19,29 @@ extern crate alloc;
 pub mod access;
 mod cache;
 mod classify;
-pub mod cpu;
+mod context;
+mod cpu;
+pub mod cpuid;
+mod dispatch;
 mod emit;
 pub mod fault;
-mod hurry;
+pub mod handlers;
 pub mod layout;
-mod listing;
 mod machine;
-mod marks;
 pub mod memory;
 pub mod observe;
-pub mod registers;
-mod snapshot;
-mod step;
-mod switch;
+mod stop;
+mod symbol_breakpoints;
 pub mod sys;
 mod table;
 mod translate;
 pub mod vector;
 
-pub use self::hurry::hurry;
-pub use classify::Remark;
 pub use iced_x86::{Instruction, Mnemonic};
-pub use listing::Listing;
-pub use machine::{Limit, Machine, Stop};
-pub use marks::Marks;
-pub use snapshot::Snapshot;
+
+pub use self::cache::{CodeCache, Snapshot};
+pub use self::cpu::Cpu;
+pub use self::machine::Machine;
+pub use self::stop::{Limit, Remark, Stop};
+pub use self::symbol_breakpoints::SymbolBreakpoints;
+pub use self::translate::{Listing, Translator};

@@ -1,7 +1,9 @@
-//! A growing array at a fixed address. The code cache keeps all its books in these, so that they
+//! A growing array at a fixed address. The code cache keeps all its metadata in these, so that they
 //! hold no pointer and another process can map them as they are.
 
 use core::ops::{Deref, DerefMut, Range};
+
+use zerocopy::FromBytes;
 
 pub(crate) struct Table<T> {
     start: *mut T,
@@ -9,10 +11,10 @@ pub(crate) struct Table<T> {
     capacity: usize,
 }
 
-impl<T: Copy> Table<T> {
+impl<T: Copy + FromBytes> Table<T> {
     /// # Safety
     /// While the table lives, `memory` must stay mapped and writable, and be used for nothing else.
-    /// Any bytes must be a valid `T`.
+    /// It must start on a page.
     pub unsafe fn new(memory: Range<u64>) -> Self {
         let capacity = (memory.end - memory.start) as usize / size_of::<T>();
         Self { start: memory.start as *mut T, length: 0, capacity }
@@ -76,7 +78,7 @@ pub(crate) trait RawTable {
     fn set_used(&mut self, bytes: u64) -> bool;
 }
 
-impl<T: Copy> RawTable for Table<T> {
+impl<T: Copy + FromBytes> RawTable for Table<T> {
     fn used(&self) -> Range<u64> {
         self.address()..self.address() + size_of_val::<[T]>(self) as u64
     }

@@ -4,17 +4,13 @@
 //! always have Intel's layout, count a part as in use only if it differs from its first value, and
 //! hold no instruction address.
 
-use core::arch::asm;
 use core::ops::Range;
-
-use crate::Machine;
-use crate::cpu::host_layout;
 
 /// The size of an `fxsave` image.
 pub const LEGACY_SIZE: usize = 512;
 const HEADER_END: usize = LEGACY_SIZE + 64;
-const X87: u64 = 1;
-const SSE: u64 = 2;
+pub(crate) const X87: u64 = 1;
+pub(crate) const SSE: u64 = 2;
 const AVX: u64 = 4;
 const COMPACTED: u64 = 1 << 63;
 
@@ -119,7 +115,7 @@ impl VectorState {
             (_, offset @ ..32) => part::YMM_HIGH.start + 16 * register + offset - 16,
             (_, offset) => part::ZMM_HIGH.start + 32 * register + offset - 32,
         };
-        crate::registers::little_endian(&self.0[start..start + size])
+        little_endian(&self.0[start..start + size])
     }
 
     /// A mask register.
@@ -179,7 +175,7 @@ impl VectorState {
     }
 
     /// Clears what is no register: instruction and data addresses, and padding.
-    fn tidy(&mut self) {
+    pub(crate) fn tidy(&mut self) {
         self.0[5..part::X87_WORDS.end].fill(0);
         self.0[part::MXCSR.start + 2..part::MXCSR_MASK.end]
             .copy_from_slice(&[0, 0, 0xff, 0xff, 0, 0]);
@@ -193,58 +189,9 @@ fn legacy_parts() -> [(u64, Range<usize>); 4] {
     [(X87, part::X87_WORDS), (SSE | AVX, control), (X87, part::X87), (SSE, part::XMM)]
 }
 
-impl Machine {
-    /// The current thread's vector state.
-    pub fn vectors(&mut self) -> VectorState {
-        let (mut real, mut state) = (VectorState::INITIAL, VectorState::INITIAL);
-        let (host, components) = (host_layout(), self.components);
-        // SAFETY: the buffer is aligned, and no host puts these components beyond Intel's end.
-        unsafe {
-            if host.components == 0 {
-                asm!("fxsave64 [{}]", in(reg) &raw mut real, options(nostack));
-            } else {
-                let mask = (components & host.components) as u32;
-                asm!("xsave64 [{}]", in(reg) &raw mut real, in("eax") mask, in("edx") 0, options(nostack));
-            }
-        }
-        let held = if host.components == 0 { X87 } else { u64::from(real.0[LEGACY_SIZE]) };
-        let legacy = if held & X87 == 0 { part::MXCSR } else { 0..part::X87.end };
-        state.0[legacy.clone()].copy_from_slice(&real.0[legacy]);
-        state.0[part::XMM].copy_from_slice(self.xmm());
-        for ((bit, ours), offset) in EXTENDED.into_iter().zip(host.offsets) {
-            if held >> bit & 1 != 0 {
-                state.0[ours.clone()].copy_from_slice(&real.0[offset..][..ours.len()]);
-            }
-        }
-        state.tidy();
-        state
-    }
-
-    /// Replaces the current thread's vector state.
-    pub fn set_vectors(&mut self, state: &VectorState) {
-        let (mut real, host) = (VectorState::INITIAL, host_layout());
-        real.0[..part::XMM.end].copy_from_slice(&state.0[..part::XMM.end]);
-        real.tidy();
-        // Parts that are not in use stay so for the CPU too, which is faster then.
-        let held = (state.in_use() | SSE) & self.components & host.components;
-        real.0[LEGACY_SIZE] = held as u8;
-        for ((bit, ours), offset) in EXTENDED.into_iter().zip(host.offsets) {
-            if held >> bit & 1 != 0 {
-                real.0[offset..][..ours.len()].copy_from_slice(&state.0[ours]);
-            }
-        }
-        self.xmm().copy_from_slice(&state.0[part::XMM]);
-        // SAFETY: the image is aligned and valid. Our own code keeps nothing in these registers
-        // across the statement, and uses no floating point.
-        unsafe {
-            if host.components == 0 {
-                asm!("fxrstor64 [{}]", in(reg) &raw const real, clobber_abi("C"), options(nostack));
-            } else {
-                asm!("xrstor64 [{}]", in(reg) &raw const real, in("eax") host.components as u32,
-                    in("edx") 0, clobber_abi("C"), options(nostack));
-            }
-        }
-    }
+/// The value of up to eight bytes.
+pub(crate) fn little_endian(bytes: &[u8]) -> u64 {
+    bytes.iter().rfold(0, |value, &byte| value << 8 | u64::from(byte))
 }
 
 #[cfg(test)]

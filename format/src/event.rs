@@ -6,12 +6,13 @@
 //!
 //! The order of fields and variants is the format: add variants at the end, and change nothing.
 
+pub use pinball_guest::PAGE;
+pub use pinball_guest::registers::NAMES as REGISTER_NAMES;
+use pinball_guest::registers::{RIP, RSP};
+use pinball_guest::{GuestAddr, GuestRange};
 use serde::{Deserialize, Serialize};
 
 use crate::wire::bytes;
-
-/// Bytes in a page.
-pub const PAGE: u64 = 4096;
 
 /// The most bytes that one event carries. Longer writes are split.
 pub const MAX_EVENT_DATA: usize = 256 << 10;
@@ -255,6 +256,17 @@ impl Span {
     pub fn range(self) -> core::ops::Range<u64> {
         self.start..self.start.saturating_add(self.length)
     }
+
+    /// [`Self::range`] as guest addresses.
+    pub fn addresses(self) -> core::ops::Range<GuestAddr> {
+        GuestAddr(self.start).span(self.length)
+    }
+}
+
+impl From<core::ops::Range<GuestAddr>> for Span {
+    fn from(range: core::ops::Range<GuestAddr>) -> Self {
+        range.raw().into()
+    }
 }
 
 impl From<core::ops::Range<u64>> for Span {
@@ -283,15 +295,21 @@ pub struct Source {
     pub offset: u64,
 }
 
-/// The names of the registers, by their number in an [`Assignment`].
-pub const REGISTER_NAMES: [&str; 20] = [
-    "rax", "rcx", "rdx", "rbx", "rsp", "rbp", "rsi", "rdi", "r8", "r9", "r10", "r11", "r12", "r13",
-    "r14", "r15", "rip", "rflags", "fs_base", "gs_base",
-];
-
 /// A task's general registers, in the order of [`REGISTER_NAMES`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Registers(pub [u64; 20]);
+
+impl Registers {
+    /// The address of the next instruction.
+    pub fn pc(&self) -> GuestAddr {
+        GuestAddr(self.0[RIP])
+    }
+
+    /// The top of the stack.
+    pub fn sp(&self) -> GuestAddr {
+        GuestAddr(self.0[RSP])
+    }
+}
 
 /// A new value for one register.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

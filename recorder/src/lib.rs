@@ -22,8 +22,8 @@ use std::thread;
 use std::time::Duration;
 
 use nix::unistd::Pid;
-use pinball_engine::cpu;
-pub use pinball_engine::cpu::Level;
+use pinball_engine::cpuid;
+pub use pinball_engine::cpuid::Level;
 use pinball_format::{Cpu, Exit, Header, Manifest, Region, WriteError, WriteOptions, Writer};
 pub use pinball_link::Logged;
 
@@ -101,7 +101,7 @@ pub fn record(
     options: &Options,
     notify: &(dyn Fn(Notice) + Sync),
 ) -> Result<Recorded, Error> {
-    let missing = cpu::missing_for(options.level);
+    let missing = cpuid::missing_for(options.level);
     if !missing.is_empty() {
         return Err(Error::MissingFeatures { level: level_name(options.level), missing });
     }
@@ -144,8 +144,8 @@ pub fn attach(
 }
 
 fn header(command: Vec<String>, options: &Options) -> Header {
-    let features = cpu::shown_features(options.level).into_iter().map(String::from).collect();
-    let cpu = Cpu { vendor: cpu::vendor(), level: level_name(options.level), features };
+    let features = cpuid::shown_features(options.level).into_iter().map(String::from).collect();
+    let cpu = Cpu { vendor: cpuid::vendor(), level: level_name(options.level), features };
     Header { command, cpu, region: None, chaos_seed: options.chaos, origin: "record".into() }
 }
 

@@ -11,6 +11,7 @@ use std::time::Instant;
 
 use crossbeam::channel::Receiver;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use pinball_engine::cpuid::Features;
 use pinball_format::event::{ObjectId, Topic};
 use pinball_format::{WriteError, Writer};
 use pinball_link::{Control, PIECE};
@@ -94,6 +95,7 @@ pub fn run(
             }
         }
     }
+    writing.writer.add_features(Features(control.used_features.load(Relaxed)).names());
     writing.writer
 }
 

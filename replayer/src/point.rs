@@ -3,9 +3,9 @@
 use std::fmt::{self, Display};
 use std::str::FromStr;
 
-use pinball_engine::Marks;
-use pinball_engine::registers::Registers;
+use pinball_engine::SymbolBreakpoints;
 use pinball_format::units::{UnitError, parse_count};
+use pinball_guest::{GuestAddr, Registers};
 
 use crate::{Error, Goal, Halt, Listener, Reason, Session, Symbols};
 
@@ -99,12 +99,12 @@ impl Session {
         point: &Point,
         listener: &mut dyn Listener,
     ) -> Result<Halt, Error> {
-        let mut marks = Marks::default();
+        let mut marks = SymbolBreakpoints::default();
         let (name, nth) = match *point {
             Point::Count(count) => return self.run_to_exactly(count, listener),
             Point::Symbol { ref name, nth } => (Some(name.as_str()), nth),
             Point::Address { address, nth } => {
-                marks.replace([(address, false)]);
+                marks.replace([(GuestAddr(address), false)]);
                 (None, nth)
             }
         };
@@ -132,7 +132,7 @@ impl Session {
 struct Search<'a> {
     name: Option<&'a str>,
     symbols: Symbols,
-    marks: Marks,
+    marks: SymbolBreakpoints,
     nth: u64,
     hits: u64,
     was_found: bool,
@@ -150,14 +150,14 @@ impl Search<'_> {
         while !session.is_over() {
             // The sandbox counts hits far faster, but cannot tell one breakpoint from another.
             let ignored = if self.marks.has_unbound() { 0 } else { self.nth - self.hits - 1 };
-            session.set_breakpoints(self.marks.stops().collect(), ignored)?;
+            session.set_breakpoints(self.marks.stops().map(|it| it.0).collect(), ignored)?;
             let halt = session.run(goal, listener)?;
             self.hits += ignored.saturating_sub(halt.ignored);
             goal.passes_breakpoint = halt.reason == Reason::Breakpoint;
             match halt.reason {
                 Reason::Breakpoint => {
                     let registers = Registers::from_words(halt.registers.0);
-                    let is_entry = self.marks.is_entry(registers.rip);
+                    let is_entry = self.marks.is_entry(registers.pc());
                     self.hits += u64::from(is_entry && halt.task.process == session.process());
                     if self.hits == self.nth {
                         return Ok(Some(halt));
@@ -165,8 +165,8 @@ impl Search<'_> {
                     self.marks.follow(&registers, |address| {
                         let mut word = [0; 8];
                         // A sandbox that has gone fails the next request too.
-                        let _ = session.read_memory(address, &mut word);
-                        u64::from_le_bytes(word)
+                        let _ = session.read_memory(address.0, &mut word);
+                        GuestAddr(u64::from_le_bytes(word))
                     });
                 }
                 Reason::Code | Reason::Replaced => self.look_up(session)?,
@@ -182,7 +182,7 @@ impl Search<'_> {
         session.update_symbols(&mut self.symbols)?;
         let found = self.symbols.find(name);
         self.was_found |= !found.is_empty();
-        self.marks.replace(found.iter().map(|entry| (entry.address, entry.is_resolver)));
+        self.marks.replace(found.iter().map(|entry| (GuestAddr(entry.address), entry.is_resolver)));
         Ok(())
     }
 

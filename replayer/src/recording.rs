@@ -11,7 +11,7 @@ use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use pinball_engine::layout::{Layout, PAGE};
-use pinball_engine::{Snapshot, cpu};
+use pinball_engine::{Snapshot, cpuid};
 use pinball_format::event::{ObjectId, Topic};
 use pinball_format::{Code, Pinball, Problem, check_files};
 
@@ -58,7 +58,7 @@ impl Recording {
                 Problem::new(Code::MissingFile, pinball_format::FileName::Events(0), what).into()
             );
         }
-        let missing = cpu::missing_to_replay(&pinball.header().cpu.features);
+        let missing = cpuid::missing_to_replay(&pinball.header().cpu.features);
         if !missing.is_empty() {
             return Err(Error::MissingFeatures(missing));
         }
@@ -93,7 +93,7 @@ impl Recording {
 
     /// What the user should hear before a replay on a CPU of another vendor.
     pub fn vendor_warning(&self) -> Option<String> {
-        let (recorded, here) = (&self.pinball.header().cpu.vendor, cpu::vendor());
+        let (recorded, here) = (&self.pinball.header().cpu.vendor, cpuid::vendor());
         let notes =
             self.pinball.manifest().notes.iter().filter(|note| note.topic == Topic::VendorSpecific);
         let names: Vec<_> = notes.map(|note| note.text.as_str()).collect();

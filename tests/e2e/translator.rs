@@ -73,6 +73,44 @@ fn the_trap_flag_stops_after_each_instruction() {
 }
 
 #[test]
+fn a_pinball_lists_the_hidden_features_that_ran_and_no_others() {
+    if !is_x86_feature_detected!("avx2") || !is_x86_feature_detected!("bmi2") {
+        return eprintln!("skipped: this CPU lacks AVX2 or BMI2");
+    }
+    let scratch = Scratch::new();
+    // `pdep` is translated with the code before it, but never runs. The threads keep a value in the
+    // upper half of a register while they take turns.
+    let source = r#"#include "guest.h"
+        #include <pthread.h>
+        static void *keep(void *value) {
+            __asm__ volatile("test %0, %0; jnz 1f; pdep %0, %0, %0; 1: vmovq %0, %%xmm7;"
+                "vpbroadcastq %%xmm7, %%ymm7; mov $30000000, %%ecx; 2: dec %%ecx; jnz 2b;"
+                "vextracti128 $1, %%ymm7, %%xmm7; vmovq %%xmm7, %0" : "+r"(value) :: "rcx", "xmm7");
+            return value;
+        }
+        int main(void) {
+            pthread_t other;
+            void *theirs;
+            pthread_create(&other, 0, keep, (void *)7);
+            void *ours = keep((void *)5);
+            pthread_join(other, &theirs);
+            SAY("%ld %ld", (long)ours, (long)theirs);
+        }"#;
+    let guest = scratch.compile("wide", "-O1 -pthread", source);
+    let features = |command: &str| {
+        let record = ["record", "--force", "--cpu", "x86-64-v2", "-o", "run", "--", command];
+        scratch.pinball(&record).assert_exit(0);
+        let manifest = std::fs::read(scratch.path("run/manifest.json")).unwrap();
+        let manifest: serde_json::Value = serde_json::from_slice(&manifest).unwrap();
+        manifest["header"]["cpu"]["features"].as_array().unwrap().clone()
+    };
+    let shown = features("true");
+    assert!(!shown.contains(&"avx".into()) && !shown.contains(&"bmi1".into()), "{shown:?}");
+    assert_eq!(features(&guest)[shown.len()..], ["avx", "avx2"]);
+    assert_eq!(scratch.pinball(&["replay", "run"]).assert_exit(0).stdout(), "5 7\n");
+}
+
+#[test]
 fn every_call_of_the_kernel_has_a_row() {
     let table = ["denied", "files", "network", "process"].map(|family| {
         std::fs::read_to_string(

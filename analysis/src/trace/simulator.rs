@@ -7,7 +7,6 @@ use pinball_replayer::{Error, Session};
 use super::champsim::{Access, RECORD_BYTES, Template};
 use super::records::{Filter, Output, Written, keep};
 
-const RIP: usize = 16;
 /// Even, so that a long `rep` is split between repetitions.
 const MOST_ACCESSES_AT_ONCE: usize = 4096;
 
@@ -44,7 +43,7 @@ pub(super) fn write<'a>(
         let mut threads = session.threads()?.into_iter();
         let traced = threads
             .find(|it| (it.task.process, Some(it.task.thread)) == (session.process(), tool.thread));
-        tool.decide(traced.map_or(0, |thread| thread.registers.0[RIP]));
+        tool.decide(traced.map_or(0, |thread| thread.registers.pc().0));
     }
     tool.output.finish()?;
     Ok(Written { records: tool.output.bytes / RECORD_BYTES as u64, left_out: tool.left_out })

@@ -48,7 +48,8 @@ pub(super) fn plan<'a>(
             captures.push(Capture { instruction: index, operand });
             captures.len()
         };
-        for operand in access::operands(factory, instruction) {
+        let operands = access::operands(factory, instruction);
+        for operand in operands.into_iter().chain(access::prefetched(instruction)) {
             let (word, offset) = match general_number(operand.base) {
                 _ if !operand.is_base_plus_offset() => (capture(operand), 0),
                 None => (0, operand.offset.wrapping_sub(id.into())),

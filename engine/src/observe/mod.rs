@@ -1,13 +1,18 @@
 //! What a tool can learn of a run without stopping it: block counts, a trace, and watchpoints.
 //!
+//! The [`Observer`] numbers the blocks that the translator makes, and owns the counters and the
+//! trace that their code writes to. Translations depend on what is observed, so the cache is flushed
+//! whenever that changes.
+//!
 //! A trace is records of 64-bit words, which [`tag`] describes. Blocks and sites are defined before
 //! their first use, and a number may be defined again.
 
+mod block;
 mod captures;
-mod counts;
+mod counters;
 mod functions;
 mod models;
-mod odds;
+mod profile;
 mod trace;
 mod watch;
 
@@ -16,148 +21,101 @@ use alloc::vec::Vec;
 use core::ops::Range;
 
 use iced_x86::{Instruction, InstructionInfoFactory};
+use pinball_guest::{Count, GuestAddr};
+use serde::{Deserialize, Serialize};
 
+use self::block::Block;
+pub(crate) use self::block::{Position, Stepped};
 pub(crate) use self::captures::Capture;
-use self::counts::Sums;
+use self::counters::Counters;
 use self::functions::Functions;
 pub(crate) use self::models::BRANCH;
 pub use self::models::Misses;
 use self::models::Models;
-pub(crate) use self::odds::Odds;
+pub(crate) use self::profile::BranchProfile;
 use self::trace::Trace;
 pub use self::trace::{Transfer, tag};
 pub use self::watch::Watchpoint;
 pub(crate) use self::watch::{SMALL_ACCESS, Watches};
-use crate::access::{self, Access, Operand};
+use crate::access::{self, Operand};
+use crate::classify::Addresses;
 use crate::emit::Host;
 use crate::layout::{Layout, low};
 use crate::table::Table;
 
 /// What is kept of the blocks that run.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Blocks {
     /// Nothing.
     #[default]
     Ignored,
-    /// How many instructions ran in each, until it is taken.
+    /// How many instructions ran in each: see [`Observer::take_counts`] and [`Observer::take_runs`].
     Counted,
-    /// How often each ran, which goes into the trace in bulk.
+    /// How often each ran, which [`Observer::tally`] writes into the trace in bulk.
     Tallied,
-    /// Each run, in order.
+    /// Each run, in order, in the trace.
     Traced,
+    /// The same, with the address of each access.
+    TracedWithAddresses,
     /// Nothing but the [`Misses`] of their accesses and branches.
     Modelled,
 }
 
-/// What is observed.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Wanted {
-    /// See [`Blocks`].
-    pub blocks: Blocks,
-    /// The trace has the address of each access. Only with [`Blocks::Traced`].
-    pub addresses: bool,
+impl Blocks {
+    #[inline]
+    pub(crate) fn are_traced(self) -> bool {
+        matches!(self, Self::Traced | Self::TracedWithAddresses)
+    }
+}
+
+/// Collects what is observed of one address space.
+pub struct Observer {
+    pub(crate) mode: Blocks,
     /// The trace has each call, return and jump out of a function.
-    pub transfers: bool,
-}
-
-/// Where a block stands among the others.
-#[derive(Clone, Copy)]
-pub(crate) struct Place {
-    pub host: Host,
-    /// The address of the branch that it leads to, which is the same however it was translated.
-    pub name: u64,
-    pub opens_fragment: bool,
-    /// The instructions of its group that come before it, and all of them.
-    pub before: u8,
-    pub group_length: u8,
-}
-
-/// One translation of instructions that run together.
-#[derive(Clone, Copy)]
-struct Block {
-    pc: u64,
-    place: Place,
-    counter: u32,
-    /// How far into its translation it has been counted.
-    counted_at: u16,
-    /// See [`Observer::recorded_at`].
-    recorded_at: u16,
-    record_words: u8,
-    length: u8,
-    bytes: u16,
-}
-
-pub(crate) struct Observer {
-    pub wanted: Wanted,
-    pub factory: InstructionInfoFactory,
-    pub watches: Watches,
-    pub functions: Functions,
-    pub trace: Trace,
+    pub(crate) traces_transfers: bool,
+    pub(crate) watches: Watches,
+    pub(crate) functions: Functions,
+    pub(crate) trace: Trace,
+    factory: InstructionInfoFactory,
     blocks: Vec<Block>,
-    /// They are small and dense, since they compete with the guest for the CPU's cache.
-    counters: Table<u32>,
+    counters: Counters,
     /// The count at the last [`Self::review`].
-    reviewed_at: u64,
-    sums: Sums,
+    reviewed_at: Count,
     models: Option<Box<Models>>,
 }
 
-/// An instruction, as it is about to run alone.
-pub(crate) struct Single {
-    pub instruction: Instruction,
-    pub code: [u8; 16],
-    pub accesses: Vec<Access>,
-    pub count: u64,
-    pub rsp: u64,
-    pub rax: u64,
-}
-
-impl Block {
-    fn code(&self) -> Range<u64> {
-        self.pc..self.pc + u64::from(self.bytes)
-    }
-}
-
-impl Single {
-    /// Corrects a `rep` instruction's accesses, now that `rcx` shows how far it went.
-    pub fn settle_repeats(&mut self, remaining: u64) {
-        if access::is_repeated(&self.instruction) {
-            for access in &mut self.accesses {
-                access.repeats = access.repeats.wrapping_sub(remaining);
-            }
-        }
-    }
-}
-
+/// What the engine's caller takes from the observer, and gives to it.
 impl Observer {
-    /// # Safety
-    /// The low area must be mapped, and stay the engine's.
-    pub unsafe fn new(layout: Layout) -> Self {
-        // SAFETY: each table gets a part of its own, and holds plain integers.
-        unsafe {
-            Self {
-                wanted: Wanted::default(),
-                factory: InstructionInfoFactory::new(),
-                watches: Watches::new(Table::new(layout.in_low(low::WATCH_FILTERS))),
-                functions: Functions::default(),
-                trace: Trace::new(Table::new(layout.in_low(low::TRACE))),
-                blocks: Vec::new(),
-                counters: Table::new(layout.in_low(low::COUNTERS)),
-                reviewed_at: 0,
-                sums: Sums::default(),
-                models: None,
-            }
+    /// With counted blocks: the instructions since the last call, by block number in rising order.
+    /// Blocks that lead to the same branch have the same number, from 1.
+    pub fn take_counts(&mut self, each: impl FnMut(u32, u64)) {
+        self.tally();
+        self.counters.take_counts(each);
+    }
+
+    /// With counted blocks: the stretches of code that have run since the last call, and how often.
+    /// They overlap.
+    pub fn take_runs(&mut self) -> impl Iterator<Item = (Range<GuestAddr>, u64)> {
+        self.tally();
+        self.counters.take_runs(&self.blocks)
+    }
+
+    /// Leaves what runs from here on out of the counts and the runs, or takes it in again.
+    pub fn pause_counts(&mut self, is_paused: bool) {
+        if is_paused != self.counters.is_paused {
+            self.tally();
+            self.counters.is_paused = is_paused;
         }
     }
 
-    /// The blocks must have been forgotten. What is left of the trace would mean nothing now.
-    pub fn want(&mut self, wanted: Wanted) {
-        self.trace.take(|_| {});
-        self.models = (wanted.blocks == Blocks::Modelled).then(Models::new);
-        self.wanted = wanted;
+    /// Empties the blocks' counters: into the trace if blocks are tallied, and else into the sums.
+    pub fn tally(&mut self) {
+        let trace = (self.mode == Blocks::Tallied).then_some(&mut self.trace);
+        self.counters.empty(&self.blocks, trace);
     }
 
-    /// Empties the trace into the models, if there are any, or else into `consume`.
+    /// Hands over the trace so far, in parts of whole records, and empties it. With modelled blocks
+    /// the models read it instead.
     #[inline]
     pub fn take_trace(&mut self, consume: impl FnMut(&[u64])) {
         match &mut self.models {
@@ -166,65 +124,115 @@ impl Observer {
         }
     }
 
+    /// Whether the trace must be taken before the guest goes on.
+    #[inline]
+    pub fn is_trace_full(&self) -> bool {
+        self.trace.is_full()
+    }
+
+    /// With modelled blocks: the misses since the last call.
     pub fn take_misses(&mut self) -> Misses {
         self.take_trace(|_| {});
         self.models.as_mut().map(|models| core::mem::take(&mut models.misses)).unwrap_or_default()
     }
 
+    /// Takes the bounds of the functions that reach into a page, in rising order.
+    pub fn learn_functions(&mut self, page: GuestAddr, bounds: Vec<GuestAddr>) {
+        self.functions.learn(page, bounds);
+    }
+
+    /// The first watched address in a range that something other than an instruction writes.
     #[inline]
-    pub fn is_active(&self) -> bool {
-        self.wanted != Wanted::default() || !self.watches.points.is_empty()
+    pub fn watched_in(&self, range: &Range<GuestAddr>) -> Option<GuestAddr> {
+        self.watches.first_in(range, false, true)
+    }
+}
+
+/// What the translator and the dispatcher tell the observer, and ask of it.
+impl Observer {
+    /// # Safety
+    /// The low area must be mapped, and stay the engine's.
+    pub(crate) unsafe fn new(layout: Layout) -> Self {
+        // SAFETY: each table gets a part of its own.
+        unsafe {
+            Self {
+                mode: Blocks::Ignored,
+                traces_transfers: false,
+                watches: Watches::new(Table::new(layout.in_low(low::WATCH_FILTERS))),
+                functions: Functions::default(),
+                trace: Trace::new(Table::new(layout.in_low(low::TRACE))),
+                factory: InstructionInfoFactory::new(),
+                blocks: Vec::new(),
+                counters: Counters::new(Table::new(layout.in_low(low::COUNTERS))),
+                reviewed_at: Count::ZERO,
+                models: None,
+            }
+        }
+    }
+
+    /// The cache must have been flushed. What is left of the trace is dropped, since its block
+    /// numbers would mean nothing now.
+    pub(crate) fn set_mode(&mut self, mode: Blocks, traces_transfers: bool) {
+        self.trace.take(|_| {});
+        self.models = (mode == Blocks::Modelled).then(Models::new);
+        (self.mode, self.traces_transfers) = (mode, traces_transfers);
     }
 
     #[inline]
-    pub fn is_tracing(&self) -> bool {
-        self.defines_blocks() || self.wanted.transfers || self.models.is_some()
+    pub(crate) fn is_active(&self) -> bool {
+        self.mode != Blocks::Ignored || self.traces_transfers || !self.watches.points.is_empty()
+    }
+
+    #[inline]
+    pub(crate) fn is_tracing(&self) -> bool {
+        self.defines_blocks() || self.traces_transfers || self.models.is_some()
     }
 
     #[inline]
     fn defines_blocks(&self) -> bool {
-        matches!(self.wanted.blocks, Blocks::Tallied | Blocks::Traced)
+        self.mode == Blocks::Tallied || self.mode.are_traced()
     }
 
-    pub fn counts_blocks(&self) -> bool {
-        matches!(self.wanted.blocks, Blocks::Counted | Blocks::Tallied)
+    #[inline]
+    pub(crate) fn counts_blocks(&self) -> bool {
+        matches!(self.mode, Blocks::Counted | Blocks::Tallied)
     }
 
-    pub fn observes_memory(&self) -> bool {
-        self.wanted.addresses || self.models.is_some() || !self.watches.points.is_empty()
+    pub(crate) fn observes_memory(&self) -> bool {
+        matches!(self.mode, Blocks::TracedWithAddresses | Blocks::Modelled)
+            || !self.watches.points.is_empty()
     }
 
-    pub fn has_room(&self) -> bool {
-        self.blocks.len() + (1 << 10) < self.counters.len() + self.counters.room()
+    /// Whether the blocks of one more fragment are sure to get counters.
+    pub(crate) fn has_room(&self) -> bool {
+        self.blocks.len() + (1 << 10) < self.counters.capacity()
     }
 
-    pub fn operands(&mut self, instruction: &Instruction) -> Vec<Operand> {
+    pub(crate) fn operands(&mut self, instruction: &Instruction) -> Vec<Operand> {
         access::operands(&mut self.factory, instruction)
     }
 
     /// Numbers a new block, whose `code` starts at `pc`. Returns the number, and what translated
     /// code must write after it in each record.
-    pub fn add_block<'a>(
+    pub(crate) fn add_block<'a>(
         &mut self,
-        place: Place,
+        position: Position,
         instructions: impl ExactSizeIterator<Item = &'a Instruction>,
-        (pc, code): (u64, &[u8]),
+        (pc, code): (GuestAddr, &[u8]),
     ) -> (u32, Vec<Capture>) {
         let (length, bytes) = (instructions.len() as u8, code.len() as u16);
         let (counted_at, recorded_at, record_words) = (u16::MAX, u16::MAX, 0);
         let (id, counter) = (self.blocks.len() as u32, 0);
         let block =
-            Block { pc, place, counter, counted_at, recorded_at, record_words, length, bytes };
+            Block { pc, position, counter, counted_at, recorded_at, record_words, length, bytes };
         if self.counts_blocks() {
-            self.sums.add_block(&block);
+            self.counters.add_block(&block);
         }
         self.blocks.push(block);
-        let (captures, uses) = match self.wanted.addresses {
-            true => captures::plan(&mut self.factory, id, instructions),
-            false if self.models.is_some() => {
-                (captures::each(&mut self.factory, instructions), Vec::new())
-            }
-            false => Default::default(),
+        let (captures, uses) = match self.mode {
+            Blocks::TracedWithAddresses => captures::plan(&mut self.factory, id, instructions),
+            Blocks::Modelled => (captures::each(&mut self.factory, instructions), Vec::new()),
+            _ => Default::default(),
         };
         if self.defines_blocks() {
             self.trace.define_block(id, (pc, code), captures.len(), &uses);
@@ -232,52 +240,66 @@ impl Observer {
         (id, captures)
     }
 
-    /// The newest block has been counted from `host` on.
-    pub fn counted_at(&mut self, host: Host) {
+    /// Gives a block a counter, and returns its index. `could_improve` if it might rise less often
+    /// once the page is translated along its likely paths.
+    pub(crate) fn add_counter(&mut self, id: u32, could_improve: bool) -> u32 {
+        let block = &mut self.blocks[id as usize];
+        block.counter = self.counters.add(id, could_improve.then_some(block.pc));
+        block.counter
+    }
+
+    /// From `host` on, the newest block's counter has been raised.
+    pub(crate) fn counted_at(&mut self, host: Host) {
         if let Some(block) = self.blocks.last_mut() {
-            block.counted_at = (host - block.place.host) as u16;
+            block.counted_at = (host - block.position.host) as u16;
         }
     }
 
     /// From `host` on, the trace ends in words that hold only if the newest block completes.
-    pub fn recorded_at(&mut self, host: Host, words: u8) {
+    pub(crate) fn recorded_at(&mut self, host: Host, words: u8) {
         if let Some(block) = self.blocks.last_mut() {
-            (block.recorded_at, block.record_words) = ((host - block.place.host) as u16, words);
+            (block.recorded_at, block.record_words) = ((host - block.position.host) as u16, words);
         }
     }
 
-    pub fn block_at(&self, host: Host) -> Option<u32> {
-        (self.blocks.partition_point(|block| block.place.host <= host) as u32).checked_sub(1)
+    pub(crate) fn block_at(&self, host: Host) -> Option<u32> {
+        (self.blocks.partition_point(|block| block.position.host <= host) as u32).checked_sub(1)
+    }
+
+    /// Counts one pass that has left its group at the block `last`, without that block's counter.
+    pub(crate) fn add_pass(&mut self, last: u32) {
+        let trace = (self.mode == Blocks::Tallied).then_some(&mut self.trace);
+        self.counters.add_pass(&self.blocks, last, trace);
     }
 
     /// Takes note that a block stopped short at `host` and `rip`, with `pending` as in its site.
-    pub fn cut_block(&mut self, host: Host, rip: u64, pending: i8) {
+    pub(crate) fn cut_block(&mut self, host: Host, rip: GuestAddr, pending: i8) {
         let Some(id) = self.block_at(host) else { return };
         let block = self.blocks[id as usize];
-        let Place { before, group_length, .. } = block.place;
+        let Position { before, group_length, .. } = block.position;
         let ran = if pending < 0 { group_length } else { 0 }.wrapping_add_signed(pending) - before;
         if before > 0 {
             self.add_pass(id - 1);
         }
-        if host - block.place.host >= block.recorded_at.into() {
+        if host - block.position.host >= block.recorded_at.into() {
             self.trace.take_back(block.record_words.into());
         }
-        if host - block.place.host >= block.counted_at.into() {
-            self.counters[block.counter as usize] -= 1;
+        if host - block.position.host >= block.counted_at.into() {
+            self.counters.take_back(block.counter);
         }
-        match self.wanted.blocks {
+        match self.mode {
             Blocks::Ignored | Blocks::Modelled => {}
-            Blocks::Counted => self.sums.add_part(block.place.name, block.pc..rip, ran),
+            Blocks::Counted => self.counters.add_part(block.position.name, block.pc..rip, ran),
             Blocks::Tallied => self.trace.add_runs(id as usize, ran, 1),
-            Blocks::Traced => self.trace.cut(ran),
+            Blocks::Traced | Blocks::TracedWithAddresses => self.trace.cut(ran),
         }
     }
 
     /// Takes note of an instruction that ran outside any block.
-    pub fn add_single(&mut self, single: &Single) {
-        if self.wanted.blocks == Blocks::Counted {
-            let pc = single.instruction.ip();
-            self.sums.add_part(pc, pc..pc.saturating_add(1), 1);
+    pub(crate) fn add_single(&mut self, single: &Stepped) {
+        if self.mode == Blocks::Counted {
+            let pc = single.instruction.pc();
+            self.counters.add_part(pc, pc.span(1), 1);
         }
         if let Some(models) = &mut self.models {
             if !single.accesses.is_empty() {
@@ -285,18 +307,38 @@ impl Observer {
                 models.add_single(&single.accesses);
             }
         } else if self.is_tracing() {
-            let accesses = if self.wanted.addresses { &single.accesses[..] } else { &[] };
-            self.trace.add_single(single, accesses);
+            let has_addresses = self.mode == Blocks::TracedWithAddresses;
+            self.trace.add_single(single, if has_addresses { &single.accesses } else { &[] });
         }
     }
 
     /// Forgets the blocks, whose code is gone, and keeps their counts.
-    pub fn forget_blocks(&mut self) {
-        self.empty_counters();
-        self.sums.forget_blocks(&self.blocks);
+    pub(crate) fn forget_blocks(&mut self) {
+        self.tally();
+        self.counters.forget_blocks(&self.blocks);
         self.blocks.clear();
-        self.counters.set_length(0);
         self.trace.forget_sites();
-        self.functions.forget(&(0..u64::MAX));
+        self.functions.forget(&(GuestAddr::NULL..GuestAddr::MAX));
+    }
+
+    /// The longest run between two calls of [`Self::review`]. No counter can overflow in two.
+    pub(crate) fn review_interval(&self) -> u64 {
+        self.counters.review_interval()
+    }
+
+    /// Returns the hot pages that are to be translated again, if it is time to look.
+    pub(crate) fn review(&mut self, count: Count) -> Vec<GuestAddr> {
+        if !self.counters.were_emptied {
+            if count.0.abs_diff(self.reviewed_at.0) < self.review_interval() {
+                return Vec::new();
+            }
+            self.tally();
+        }
+        self.reviewed_at = count;
+        self.counters.take_hot_pages(&self.blocks)
+    }
+
+    pub(crate) fn profile_at(&self, pc: GuestAddr) -> Option<&BranchProfile> {
+        self.counters.profile_at(pc)
     }
 }

@@ -6,6 +6,8 @@
 use alloc::boxed::Box;
 use core::hint::select_unpredictable;
 
+use pinball_guest::GuestRange;
+
 use crate::access::Access;
 
 const LINE_BYTES: u64 = 64;
@@ -57,7 +59,7 @@ impl Models {
 
     /// The accesses of an instruction that ran alone, which may be a long `rep`.
     pub fn add_single(&mut self, accesses: &[Access]) {
-        for range in accesses.iter().map(Access::range).filter(|range| !range.is_empty()) {
+        for range in accesses.iter().map(|it| it.range().raw()).filter(|range| !range.is_empty()) {
             let lines = range.start / LINE_BYTES..range.end.div_ceil(LINE_BYTES);
             self.access(lines.map(|line| line * LINE_BYTES));
         }

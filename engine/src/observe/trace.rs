@@ -3,11 +3,13 @@
 use alloc::vec::Vec;
 use core::ops::Range;
 
-use super::Single;
+use pinball_guest::{Count, GuestAddr};
+
+use super::block::Stepped;
 use super::captures::Use;
 use crate::access::Access;
-use crate::registers::little_endian;
 use crate::table::Table;
+use crate::vector::little_endian;
 
 /// The upper half of a record's first word. The lower half is an argument.
 pub mod tag {
@@ -34,7 +36,7 @@ pub mod tag {
     /// the last [`ENTER`] plus the budget, the site's `pending` and the signed argument.
     pub const FIRST_SITE: u64 = 16;
 
-    /// A flag of an access.
+    /// A flag of an access. A prefetch has neither this nor [`WRITES`].
     pub const READS: u64 = 1;
     /// A flag of an access.
     pub const WRITES: u64 = 2;
@@ -141,12 +143,12 @@ impl Trace {
     pub(super) fn define_block(
         &mut self,
         id: u32,
-        (pc, code): (u64, &[u8]),
+        (pc, code): (GuestAddr, &[u8]),
         words: usize,
         uses: &[Use],
     ) {
         let sizes = code.len() << 32 | words << 16 | uses.len();
-        self.table.extend(&[tag::DEFINE << 32 | u64::from(id), pc, sizes as u64]);
+        self.table.extend(&[tag::DEFINE << 32 | u64::from(id), pc.0, sizes as u64]);
         self.add_code(code);
         for &Use { instruction, operand, word, offset } in uses {
             let access = access_word(operand.size, operand.reads, operand.writes);
@@ -162,32 +164,32 @@ impl Trace {
         self.table.extend(&[tag::RUNS << 32 | id as u64, instructions.into(), runs]);
     }
 
-    pub(super) fn add_single(&mut self, single: &Single, accesses: &[Access]) {
+    pub(super) fn add_single(&mut self, single: &Stepped, accesses: &[Access]) {
         self.table.extend(&[tag::SINGLE << 32 | accesses.len() as u64, single.instruction.ip()]);
         self.add_code(&single.code);
-        self.table.extend(&[single.count, single.rsp, single.rax]);
+        self.table.extend(&[single.count.0, single.rsp, single.rax]);
         for access in accesses {
             let flags = access_word(access.size, access.reads, access.writes)
                 | (u64::from(access.backwards) * tag::BACKWARDS);
-            self.table.extend(&[access.address, access.repeats, flags]);
+            self.table.extend(&[access.address.0, access.repeats, flags]);
         }
     }
 
-    pub fn enter(&mut self, rip: u64, count: u64, budget: u64) {
-        self.table.extend(&[tag::ENTER << 32 | budget, rip, count]);
+    pub fn enter(&mut self, rip: GuestAddr, count: Count, budget: u64) {
+        self.table.extend(&[tag::ENTER << 32 | budget, rip.0, count.0]);
     }
 
     /// Returns the tag of the new site's records.
     pub fn define_site(
         &mut self,
         kind: Transfer,
-        (from, to): (u64, u64),
+        (from, to): (GuestAddr, GuestAddr),
         pending: i8,
-        function: &Range<u64>,
+        function: &Range<GuestAddr>,
     ) -> u32 {
         let details = u64::from(pending as u8) << 8 | kind as u64;
         let first = tag::SITE << 32 | u64::from(self.sites);
-        self.table.extend(&[first, details, from, to, function.start, function.end]);
+        self.table.extend(&[first, details, from.0, to.0, function.start.0, function.end.0]);
         self.sites += 1;
         tag::FIRST_SITE as u32 + self.sites - 1
     }

@@ -3,21 +3,23 @@
 use alloc::vec::Vec;
 use core::ops::Range;
 
+use pinball_guest::{GuestAddr, GuestRange, overlap};
+use serde::{Deserialize, Serialize};
+
 use crate::access::{Access, Operand};
-use crate::layout::overlap;
 use crate::table::Table;
 
 /// Accesses up to this size use the finer of the two filters.
 pub(crate) const SMALL_ACCESS: u64 = 8;
 
 /// Memory whose use stops the guest, just after the instruction.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Watchpoint {
     /// Where.
-    pub range: Range<u64>,
+    pub range: Range<GuestAddr>,
     /// Reading it stops.
     pub reads: bool,
-    /// Writing it stops.
+    /// Writing it stops, by an instruction or by the kernel.
     pub writes: bool,
 }
 
@@ -39,13 +41,19 @@ impl Watches {
         self.that_stop(operand.reads, operand.writes).next().is_some()
     }
 
-    /// The first watched address in a range that is used in this way.
-    pub fn first_in(&self, range: &Range<u64>, reads: bool, writes: bool) -> Option<u64> {
-        self.that_stop(reads, writes).find_map(|point| overlap(&point.range, range).next())
+    /// The first watched address in a range that is used in this kind.
+    pub fn first_in(
+        &self,
+        range: &Range<GuestAddr>,
+        reads: bool,
+        writes: bool,
+    ) -> Option<GuestAddr> {
+        let mut common = self.that_stop(reads, writes).map(|point| overlap(&point.range, range));
+        common.find(|it| !it.is_empty()).map(|it| it.start)
     }
 
     /// The first watched address that one of `accesses` uses.
-    pub fn hit(&self, accesses: &[Access]) -> Option<u64> {
+    pub fn hit(&self, accesses: &[Access]) -> Option<GuestAddr> {
         accesses.iter().find_map(|it| self.first_in(&it.range(), it.reads, it.writes))
     }
 
@@ -56,7 +64,9 @@ impl Watches {
         for (filter, reach) in self.filters.chunks_mut(1 << 16).zip([SMALL_ACCESS, 64]) {
             for Watchpoint { range, .. } in &points {
                 let near = range.start.saturating_sub(reach - 1)..range.end;
-                near.take(1 << 16).for_each(|address| filter[usize::from(address as u16)] = 1);
+                near.raw()
+                    .take(1 << 16)
+                    .for_each(|address| filter[usize::from(address as u16)] = 1);
             }
         }
         self.points = points;

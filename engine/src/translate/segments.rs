@@ -1,15 +1,16 @@
 //! Cuts a planned fragment into segments, and decides where each is counted and tested.
 //!
 //! The budget is tested only where control could otherwise go on for ever: before it goes backwards,
-//! to another *zone* or through a register, and at the start of a called function. Between two tests
+//! to another *zone* (an aligned piece of the address space) or through a register, and at the start of a called function. Between two tests
 //! addresses therefore rise within one zone, which bounds how far a run can overshoot.
 
+use alloc::vec::Vec;
 use core::ops::Range;
 
-use super::plan::{Item, MAX_FRAGMENT, Plan};
-use crate::cache::Way;
-use crate::classify::{Class, kills_flags};
-use crate::layout::PAGE;
+use pinball_guest::{GuestAddr, PAGE};
+
+use super::item::{Item, MAX_FRAGMENT};
+use crate::classify::{Addresses, Class, kills_flags};
 
 /// A group's length fits a signed byte.
 pub(super) const MAX_GROUP: usize = 100;
@@ -26,7 +27,7 @@ pub(crate) fn max_overshoot(counts_blocks: bool) -> u64 {
 }
 
 /// Instructions that run together unless one faults.
-pub(crate) struct Segment {
+pub(super) struct Segment {
     pub items: Range<usize>,
     /// The items that are counted at once: its own, and those of neighbours that only rare exits
     /// part from it. Such an exit corrects the count.
@@ -52,87 +53,81 @@ impl Segment {
     }
 }
 
-impl Plan {
-    pub(super) fn cut_segments(&mut self) {
-        let mut start = 0;
-        for index in 0..self.items.len() {
-            let class = self.items[index].class;
-            if class == Class::Plain
-                && index + 1 - start < MAX_GROUP
-                && self.items.get(index + 1).is_some_and(|next| !next.is_label)
-            {
-                continue;
-            }
-            // A comparison and its branch stay together, so that the CPU can fuse them.
-            let count_before =
-                if class == Class::Branch { start.max(index.max(1) - 1) } else { index };
-            let segment = Segment {
-                items: start..index + 1,
-                group: start..index + 1,
-                count_before: Some(count_before),
-                flags_are_dead: false,
-                tests_budget: false,
-            };
-            self.segments.push(segment);
-            start = index + 1;
+pub(super) fn cut(items: &[Item], segments: &mut Vec<Segment>) {
+    let mut start = 0;
+    for index in 0..items.len() {
+        let class = items[index].class;
+        if class == Class::Plain
+            && index + 1 - start < MAX_GROUP
+            && items.get(index + 1).is_some_and(|next| !next.is_label)
+        {
+            continue;
+        }
+        // A comparison and its branch stay together, so that the CPU can fuse them.
+        let count_before = if class == Class::Branch { start.max(index.max(1) - 1) } else { index };
+        let segment = Segment {
+            items: start..index + 1,
+            group: start..index + 1,
+            count_before: Some(count_before),
+            flags_are_dead: false,
+            tests_budget: false,
+        };
+        segments.push(segment);
+        start = index + 1;
+    }
+}
+
+/// Whether control can go from the end of a segment to anywhere but further on in its zone.
+fn can_loop(items: &[Item], segment: &Segment, zone: u64) -> bool {
+    let Item { instruction, class, .. } = &items[segment.items.end - 1];
+    let start = items[segment.items.start].instruction.pc();
+    let escapes = |to: GuestAddr| to <= instruction.pc() || to.0 ^ start.0 >= zone;
+    match class {
+        Class::Return | Class::IndirectJump => true,
+        Class::Jump => escapes(instruction.target()),
+        Class::Branch | Class::ShortBranch if escapes(instruction.target()) => true,
+        _ => escapes(instruction.next_pc()),
+    }
+}
+
+/// A test covers the segments after it, up to the next place where control can come in.
+pub(super) fn place_tests(items: &[Item], segments: &mut [Segment], is_called: bool, zone: u64) {
+    let (mut stretch_start, mut is_covered) = (0, false);
+    for index in 0..segments.len() {
+        let first = segments[index].items.start;
+        let follows_call =
+            first > 0 && matches!(items[first - 1].class, Class::Call | Class::IndirectCall);
+        if items[first].is_label || follows_call {
+            (stretch_start, is_covered) = (index, false);
+        }
+        if !is_covered && (index == 0 && is_called || can_loop(items, &segments[index], zone)) {
+            let cheapest = (stretch_start..=index)
+                .rev()
+                .find(|&earlier| segments[earlier].seek_dead_flags(items));
+            segments[cheapest.unwrap_or(index)].tests_budget = true;
+            is_covered = true;
         }
     }
+}
 
-    /// Whether control can go from the end of a segment to anywhere but further on in its zone.
-    fn can_loop(&self, segment: &Segment, zone: u64) -> bool {
-        let Item { instruction, class, .. } = &self.items[segment.items.end - 1];
-        let start = self.items[segment.items.start].instruction.ip();
-        let escapes = |to: u64| to <= instruction.ip() || to ^ start >= zone;
-        match class {
-            Class::Return | Class::IndirectJump => true,
-            Class::Jump => escapes(instruction.near_branch_target()),
-            Class::Branch | Class::ShortBranch if escapes(instruction.near_branch_target()) => true,
-            _ => escapes(instruction.next_ip()),
-        }
-    }
-
-    /// A test covers the segments after it, up to the next place where control can come in.
-    pub(super) fn place_tests(&mut self, zone: u64) {
-        let is_called = self.way == Way::CALL || self.way == Way::INDIRECT_CALL;
-        let (mut stretch_start, mut is_covered) = (0, false);
-        for index in 0..self.segments.len() {
-            let first = self.segments[index].items.start;
-            let follows_call = first > 0
-                && matches!(self.items[first - 1].class, Class::Call | Class::IndirectCall);
-            if self.items[first].is_label || follows_call {
-                (stretch_start, is_covered) = (index, false);
-            }
-            if !is_covered
-                && (index == 0 && is_called || self.can_loop(&self.segments[index], zone))
-            {
-                let cheapest = (stretch_start..=index)
-                    .rev()
-                    .find(|&earlier| self.segments[earlier].seek_dead_flags(&self.items));
-                self.segments[cheapest.unwrap_or(index)].tests_budget = true;
-                is_covered = true;
-            }
-        }
-    }
-
-    /// Joins segments across rare exits. A group is counted where it is tested, or else at its end.
-    pub(super) fn form_groups(&mut self) {
-        let mut rest = &mut self.segments[..];
-        while let Some(start) = rest.first().map(|first| first.items.start) {
-            let joins = |next: &&Segment| {
-                let first = next.items.start;
-                self.items[first - 1].rarely_exits()
-                    && !self.items[first].is_label
-                    && next.items.end - start <= MAX_GROUP
-            };
-            let last = rest[1..].iter().take_while(joins).count();
-            let members;
-            (members, rest) = rest.split_at_mut(last + 1);
-            let group = start..members[last].items.end;
-            let counted = members.iter().position(|it| it.tests_budget).unwrap_or(last);
-            for (index, member) in members.iter_mut().enumerate() {
-                member.group = group.clone();
-                member.count_before = member.count_before.filter(|_| index == counted);
-            }
+/// Joins segments across rare exits. A group is counted where it is tested, or else at its end.
+pub(super) fn form_groups(items: &[Item], segments: &mut [Segment]) {
+    let mut rest = segments;
+    while let Some(start) = rest.first().map(|first| first.items.start) {
+        let joins = |next: &&Segment| {
+            let first = next.items.start;
+            items[first - 1].rarely_exits()
+                && !items[first].is_label
+                && next.items.end - start <= MAX_GROUP
+        };
+        let last = rest[1..].iter().take_while(joins).count();
+        let members;
+        (members, rest) = rest.split_at_mut(last + 1);
+        let group = start..members[last].items.end;
+        let counted = members.iter().position(|it| it.tests_budget).unwrap_or(last);
+        for (index, member) in members.iter_mut().enumerate() {
+            member.group = group.clone();
+            member.count_before = member.count_before.filter(|_| index == counted);
         }
     }
 }

@@ -230,6 +230,11 @@ impl Writer {
         self.manifest.header.region = Some(region);
     }
 
+    /// Adds CPU features that a replay needs to the header.
+    pub fn add_features<'a>(&mut self, names: impl Iterator<Item = &'a str>) {
+        self.manifest.header.cpu.features.extend(names.map(String::from));
+    }
+
     /// Removes all that was written.
     pub fn abandon(self) {
         // The caller is already reporting why; what stays behind says "incomplete".

@@ -29,8 +29,8 @@ use self::lines::{find, name_of, problem};
 use self::schedule::Turn;
 use self::thread::{Action, MAX_STEPS, Thread, Totals};
 
-const RAX: u8 = 0;
-const RIP: u8 = 16;
+const RAX: u8 = pinball_guest::registers::RAX as u8;
+const RIP: u8 = pinball_guest::registers::RIP as u8;
 /// The files that all threads share.
 const SHARED: [&str; 3] = [".global.log", ".address", ".text"];
 

@@ -33,7 +33,6 @@ const MOST_SOURCE_BYTES: u64 = 16 << 20;
 const MOST_CODE_BYTES: u64 = 256 << 20;
 const MOST_MISSING_PAGES: usize = 1000;
 const RDI: usize = 7;
-const RIP: usize = 16;
 
 /// Why there is no pinball.
 #[derive(Debug, thiserror::Error)]
@@ -189,13 +188,13 @@ impl Snippet<'_> {
         let start = match session.run_to_point(&first, &mut signals) {
             // An instruction that faults has not run.
             Err(Error::NoSuchPoint(_)) => match session.position() {
-                Some(end) if end.registers.0[RIP] == layout.snippet.start => end.count,
+                Some(end) if end.registers.pc().0 == layout.snippet.start => end.count,
                 _ => return wrong(failed_set_up(&session, &annotations)),
             },
             reached => reached?.count,
         };
         let Halt { count, registers, .. } = session.run(Goal::default(), &mut signals)?;
-        let rip = registers.0[RIP];
+        let rip = registers.pc().0;
         let fault = signals.0.map(|(number, kind, address)| {
             let own = [("its code", code), ("the stack", layout.stack.clone())];
             let scratch = layout.scratch.clone().map(|range| ("the scratch memory", range));

@@ -70,7 +70,7 @@ impl Task {
             settings: recorder.settings,
             path,
             task: self.id,
-            count: recorder.machine.count,
+            count: recorder.machine.cpu.count.0,
             resumed: Some(Resumed {
                 number,
                 arguments,

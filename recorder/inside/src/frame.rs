@@ -4,10 +4,10 @@ use alloc::vec::Vec;
 
 use linux_raw_sys::general as k;
 use pinball_engine::fault::{Action, Fault, SignalInfo, UserContext};
-use pinball_engine::registers::{RAX, RDI, RDX, RSI, RSP, flags};
 use pinball_engine::sys::{self, Errno};
 use pinball_engine::vector::{Image, LEGACY_SIZE, VectorState, standard_size};
 use pinball_format::event::{self, Kind};
+use pinball_guest::registers::{RAX, RDI, RDX, RSI, RSP, flags};
 use pinball_runtime::convert::name_vectors;
 
 use crate::calls::{Call, Outcome, Reply};
@@ -59,9 +59,9 @@ impl Task {
         let (components, mut bytes) = match visit {
             Some(visit) => (visit.image.components, visit.image.save(machine)),
             None => {
-                let mut bytes = alloc::vec![0; standard_size(machine.components)];
-                machine.vectors().save(Image::Standard, machine.components, &mut bytes);
-                (machine.components, bytes)
+                let mut bytes = alloc::vec![0; standard_size(machine.cpu.components)];
+                machine.cpu.vectors().save(Image::Standard, machine.cpu.components, &mut bytes);
+                (machine.cpu.components, bytes)
             }
         };
         let size = bytes.len();
@@ -113,7 +113,7 @@ impl Task {
         let context = UserContext {
             error: fault.error,
             trap: fault.trap,
-            fault_address: if fault.trap == Fault::PAGE_FAULT { fault.address } else { 0 },
+            fault_address: if fault.trap == Fault::PAGE_FAULT { fault.address.0 } else { 0 },
             ..self.context(vectors_at)
         };
         self.recorder.write(vectors_at, &vectors)?;
@@ -143,13 +143,13 @@ impl Task {
 
     /// Sets the vector registers, and logs them with the general ones.
     fn replace_state(&mut self, vectors: &VectorState) {
-        self.recorder.machine.set_vectors(vectors);
+        self.recorder.machine.cpu.set_vectors(vectors);
         self.recorder.log_registers();
         self.recorder.log(Kind::Vectors(name_vectors(vectors)));
     }
 
     fn read_vectors(&mut self, address: u64) -> sys::Result<VectorState> {
-        let (mut state, components) = (VectorState::INITIAL, self.recorder.machine.components);
+        let (mut state, components) = (VectorState::INITIAL, self.recorder.machine.cpu.components);
         if address != 0 {
             let host = self.recorder.visit.as_ref().map(|visit| visit.image);
             let mut bytes = alloc::vec![0; host.map_or(standard_size(components), |it| it.size)];

@@ -4,40 +4,39 @@ use alloc::format;
 use alloc::vec::Vec;
 
 use pinball_engine::access::is_repeated;
-use pinball_engine::cpu::{self, Level};
+use pinball_engine::cpuid::{self, Level};
 use pinball_engine::fault::Fault;
-use pinball_engine::registers::{RAX, RBX, RCX, RDX, Registers};
 use pinball_engine::sys::{self, Errno};
 use pinball_engine::{Instruction, Mnemonic, Stop};
 use pinball_format::event::{Assignment, Kind, Topic};
+use pinball_guest::GuestRange;
+use pinball_guest::registers::{RAX, RBX, RCX, RDX, RIP, Registers};
 
 use crate::recorder::Recorder;
 use crate::task::Task;
 
-const RIP: usize = 16;
-
 impl Task {
     pub fn unrepeatable(&mut self, instruction: &Instruction) {
-        let (before, count) = (*self.registers(), self.recorder.machine.count);
+        let (before, count) = (*self.registers(), self.recorder.machine.cpu.count.0);
         let written = match instruction.op_count() {
             0 => Vec::new(),
-            _ => self.recorder.machine.accesses(instruction),
+            _ => self.recorder.machine.cpu.accesses(instruction),
         };
         let outcome = self.find_result(instruction);
         let recorder = &mut *self.recorder;
-        let after = core::mem::replace(&mut recorder.machine.registers, before);
-        recorder.machine.count = count;
+        let after = core::mem::replace(&mut recorder.machine.cpu.registers, before);
+        recorder.machine.cpu.count.0 = count;
         match outcome {
             Ok(()) => {}
             Err(Stop::Fault(fault)) => return self.deliver_fault(fault, true),
-            Err(Stop::Hidden(address)) if recorder.reveal(&(address..address + 1)) => return,
+            Err(Stop::Hidden(address)) if recorder.reveal(&address.span(1).raw()) => return,
             Err(_) => return self.deliver_fault(Fault::GENERAL, true),
         }
         recorder.log.at_call = true;
         written
             .iter()
             .filter(|access| access.writes)
-            .for_each(|access| recorder.log_memory(access.range()));
+            .for_each(|access| recorder.log_memory(access.range().raw()));
         let words = before.to_words().into_iter().zip(after.to_words()).enumerate();
         let mut changed = words
             .filter(|&(index, (old, new))| index != RIP && old != new)
@@ -48,16 +47,18 @@ impl Task {
             length: instruction.len() as u8,
             results,
         });
-        recorder.machine.registers = Registers { rip: instruction.next_ip(), ..after };
+        recorder.machine.cpu.registers = Registers { rip: instruction.next_ip(), ..after };
     }
 
     fn find_result(&mut self, instruction: &Instruction) -> Result<(), Stop> {
-        let (level, components) =
-            (Level::from_number(self.recorder.settings.level), self.recorder.machine.components);
+        let (level, components) = (
+            Level::from_number(self.recorder.settings.level),
+            self.recorder.machine.cpu.components,
+        );
         let general = &mut self.registers().general;
         match instruction.mnemonic() {
             Mnemonic::Cpuid => {
-                let answer = cpu::identify(level, general[RAX] as u32, general[RCX] as u32);
+                let answer = cpuid::identify(level, general[RAX] as u32, general[RCX] as u32);
                 [RAX, RBX, RCX, RDX]
                     .into_iter()
                     .zip(answer)
@@ -93,12 +94,12 @@ impl Recorder {
     pub fn log_unfinished(&mut self) {
         let Ok(instruction) = self.machine.decode() else { return };
         if is_repeated(&instruction) {
-            self.log(Kind::PartialRepeat { remaining: self.machine.registers.general[RCX] });
+            self.log(Kind::PartialRepeat { remaining: self.machine.cpu.registers.general[RCX] });
         } else if instruction.is_vsib() {
-            for access in self.machine.unmasked_accesses(&instruction) {
+            for access in self.machine.cpu.unmasked_accesses(&instruction) {
                 let bytes = &mut [0; 8][..access.size.min(8) as usize];
                 if access.writes && self.machine.memory.peek(access.address, bytes).is_ok() {
-                    self.log_write(access.address, bytes);
+                    self.log_write(access.address.0, bytes);
                 }
             }
         }

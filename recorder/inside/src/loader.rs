@@ -7,12 +7,12 @@ use linux_raw_sys::general::{MAP_NORESERVE, MAP_PRIVATE};
 use linux_raw_sys::prctl::{PR_SET_MM, PR_SET_MM_MAP, PR_SET_NAME};
 use object::LittleEndian as LE;
 use object::elf::{self, ProgramHeader64};
-use pinball_engine::cpu::{self, Level};
+use pinball_engine::cpuid::{self, Level};
 use pinball_engine::layout::{PAGE, page_of, pages_of};
 use pinball_engine::memory::{EXECUTE, READ, WRITE};
-use pinball_engine::registers::{RSP, Registers, flags};
 use pinball_engine::sys::{self, Errno, Sysno};
 use pinball_engine::vector::standard_size;
+use pinball_guest::registers::{RSP, Registers, flags};
 use pinball_runtime::start::Start;
 
 use crate::kernel::{self, bytes_of};
@@ -63,8 +63,8 @@ impl Recorder {
         let mut auxiliary: Vec<_> =
             INHERITED.into_iter().map(|key| (key, host.value(key))).collect();
         auxiliary.extend([
-            (AT_MINSIGSTKSZ, standard_size(self.machine.components) as u64 + 944),
-            (AT_HWCAP, cpu::identify(level, 1, 0)[3].into()),
+            (AT_MINSIGSTKSZ, standard_size(self.machine.cpu.components) as u64 + 944),
+            (AT_HWCAP, cpuid::identify(level, 1, 0)[3].into()),
             (
                 AT_HWCAP2,
                 if level == Level::Native {
@@ -84,8 +84,9 @@ impl Recorder {
         let rip = interpreter
             .zip(interpreter_shift)
             .map_or(entry, |(it, shift)| it.header.e_entry.get(LE).wrapping_add(shift));
-        self.machine.registers = Registers { rip, rflags: flags::ALWAYS, ..Registers::default() };
-        self.machine.registers.general[RSP] = rsp;
+        self.machine.cpu.registers =
+            Registers { rip, rflags: flags::ALWAYS, ..Registers::default() };
+        self.machine.cpu.registers.general[RSP] = rsp;
         self.log_registers();
         let span = program.span();
         self.tell_kernel(

@@ -6,11 +6,11 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed};
 use core::sync::atomic::{AtomicI32, AtomicU32};
 
 use linux_raw_sys::general::{MAP_SHARED, RLIMIT_FSIZE};
-use pinball_engine::registers::Registers;
 use pinball_engine::sys::{self, Errno, Sysno};
 use pinball_format::digest::Chain;
 use pinball_format::event::{Event, Kind, ObjectId};
 use pinball_format::wire;
+use pinball_guest::registers::Registers;
 use pinball_link::ring::{self, Ring};
 use pinball_link::{Control, LONGEST_PLACES, Message, Places};
 use pinball_runtime::socket;

@@ -8,7 +8,8 @@ use core::ops::Range;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64};
 
-use pinball_engine::fault::{self, SYNCHRONOUS, SignalInfo, UserContext};
+use pinball_engine::fault::{SYNCHRONOUS, SignalInfo, UserContext};
+use pinball_engine::handlers;
 use pinball_engine::layout::PAGE;
 use pinball_engine::sys::{self, Errno, Sysno};
 use pinball_link::Control;
@@ -179,10 +180,13 @@ impl Mailbox {
 
 /// The handler of every signal that we catch.
 pub extern "C" fn on_signal(signal: u32, info: &SignalInfo, interrupted: &mut UserContext) {
-    if fault::intercept(info, interrupted) {
-        return;
+    // SAFETY: these are the kernel's arguments.
+    unsafe {
+        if handlers::intercept_fault(info, interrupted) {
+            return;
+        }
+        handlers::preempt(interrupted);
     }
-    pinball_engine::hurry(interrupted);
     let slot = SYNCHRONOUS.iter().position(|&each| each == signal);
     if slot.is_some() && info.code > 0 && interrupted.rip != pinball_call_done as *const () as u64 {
         panic!("signal {signal} at {:#x}, for the address {:#x}", interrupted.rip, info.fields[0]);

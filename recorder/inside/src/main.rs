@@ -17,6 +17,7 @@ mod log;
 mod mailbox;
 mod procfs;
 mod program;
+mod raw_memory;
 mod recorder;
 mod robust;
 mod schedule;

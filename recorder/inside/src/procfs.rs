@@ -11,6 +11,7 @@ use pinball_engine::sys::{self, Errno, Sysno};
 use crate::calls::{Call, Outcome, Reply};
 use crate::kernel::{self, Fd};
 use crate::limits::Lifted;
+use crate::raw_memory::RawMemory;
 use crate::recorder::Recorder;
 use crate::task::Task;
 
@@ -42,7 +43,7 @@ impl Recorder {
         let mut text = Vec::new();
         for (range, mapping) in self.space.mappings.iter() {
             let mut parts: Vec<(Range<u64>, u8)> = Vec::new();
-            for (part, area) in self.machine.memory.areas(range) {
+            for (part, area) in self.machine.memory.raw_areas(range) {
                 match parts.last_mut() {
                     Some((last, protection)) if *protection == area.protection => {
                         last.end = part.end

@@ -113,19 +113,19 @@ pub struct Recorder {
 impl Recorder {
     #[inline(never)]
     pub fn log(&mut self, kind: Kind) {
-        self.log.event(self.machine.count, &self.machine.registers, kind, None);
+        self.log.event(self.machine.cpu.count.0, &self.machine.cpu.registers, kind, None);
     }
 
     /// Logs something that the guest cannot have noticed since the last event, as if it had come
     /// right then. A replay need not stop for it.
     pub fn log_early(&mut self, kind: Kind) {
-        self.log.event(self.log.count, &self.machine.registers, kind, None);
+        self.log.event(self.log.count, &self.machine.cpu.registers, kind, None);
     }
 
     /// Logs an event that completes the instruction at `rip`, and counts it.
     #[inline(always)]
     pub fn complete(&mut self, kind: Kind) {
-        self.log.event(self.machine.count, &self.machine.registers, kind, None);
+        self.log.event(self.machine.cpu.count.0, &self.machine.cpu.registers, kind, None);
         self.machine.retire();
         self.log.at_call = false;
     }
@@ -134,12 +134,12 @@ impl Recorder {
     pub fn log_write(&mut self, address: u64, bytes: &[u8]) {
         for (index, data) in bytes.chunks(MAX_EVENT_DATA).enumerate() {
             let kind = Kind::Write { address: address + (index * MAX_EVENT_DATA) as u64, data };
-            self.log.event(self.machine.count, &self.machine.registers, kind, None);
+            self.log.event(self.machine.cpu.count.0, &self.machine.cpu.registers, kind, None);
         }
     }
 
     pub fn log_registers(&mut self) {
-        self.log(Kind::Registers(event::Registers(self.machine.registers.to_words())));
+        self.log(Kind::Registers(event::Registers(self.machine.cpu.registers.to_words())));
     }
 
     /// Tells the user, once.
@@ -151,10 +151,16 @@ impl Recorder {
     }
 
     pub fn note_remarks(&mut self) {
-        for remark in self.machine.remarks.drain(..).collect::<Vec<_>>() {
+        for remark in self.machine.cpu.remarks.drain(..).collect::<Vec<_>>() {
             match remark {
                 Remark::VendorSpecific(name) => {
                     self.note(Topic::VendorSpecific, format!("{name:?}").to_lowercase())
+                }
+                Remark::UsedFeatures(used) => {
+                    self.log
+                        .control
+                        .used_features
+                        .fetch_or(used.0, core::sync::atomic::Ordering::Relaxed);
                 }
                 Remark::Refused(name) => {
                     let name = format!("{name:?}").to_lowercase();

@@ -26,7 +26,7 @@ impl Task {
         let real = self.recorder.space.live_alias(&word).map_or(address, |alias| alias.start);
         // SAFETY: the buffer is ours to write.
         kernel::filled(|bytes| unsafe {
-            pinball_engine::fault::copy_or_fault(sys::output(bytes), real, 8)
+            pinball_engine::memory::copy_or_fault(sys::output(bytes), real, 8)
         })
         .ok()
     }

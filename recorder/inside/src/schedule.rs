@@ -3,6 +3,7 @@
 use core::ops::Range;
 
 use pinball_engine::Limit;
+use pinball_guest::Count;
 use rand_chacha::ChaCha8Rng;
 use rand_chacha::rand_core::{Rng, SeedableRng};
 
@@ -127,9 +128,9 @@ impl Schedule {
         let longest = if is_alone { LONGEST_TICK } else { LONGEST_SHARED_TICK };
         let tick_at = self.last_tick + self.tick_length.min(longest);
         match (is_alone || self.slice_end > tick_at, self.ends_exactly) {
-            (true, _) => Limit::About(tick_at),
-            (false, true) => Limit::Exactly(self.slice_end),
-            (false, false) => Limit::About(self.slice_end),
+            (true, _) => Limit::About(Count(tick_at)),
+            (false, true) => Limit::Exactly(Count(self.slice_end)),
+            (false, false) => Limit::About(Count(self.slice_end)),
         }
     }
 

@@ -4,8 +4,9 @@ use alloc::collections::BTreeMap;
 use core::ops::Range;
 use core::sync::atomic::Ordering::Relaxed;
 
-use pinball_engine::{Marks, Stop};
+use pinball_engine::{Stop, SymbolBreakpoints};
 use pinball_format::event::ObjectId;
+use pinball_guest::GuestAddr;
 use pinball_link::{Logged, Places};
 
 use crate::calls::Outcome;
@@ -15,7 +16,7 @@ use crate::task::Task;
 
 #[derive(Default)]
 pub struct Search {
-    marks: Marks,
+    marks: SymbolBreakpoints,
     /// What the supervisor has said of each file.
     files: BTreeMap<ObjectId, Places>,
 }
@@ -25,7 +26,10 @@ impl Recorder {
     pub fn choose_search(&mut self) {
         self.search = None;
         if let Logged::From { address, .. } = self.settings.logged {
-            self.search.insert(Search::default()).marks.replace(address.map(|it| (it, false)));
+            self.search
+                .insert(Search::default())
+                .marks
+                .replace(address.map(|it| (GuestAddr(it), false)));
         }
         self.set_stops();
     }
@@ -36,7 +40,7 @@ impl Recorder {
     }
 
     pub fn is_marked(&self, address: u64) -> bool {
-        self.search.as_ref().is_some_and(|search| search.marks.stops().any(|it| it == address))
+        self.search.as_ref().is_some_and(|search| search.marks.stops().any(|it| it.0 == address))
     }
 
     /// Looks for the symbol in a program or library that is about to be mapped.
@@ -60,14 +64,14 @@ impl Recorder {
             Backing::Object(id) => files.get(&id).map_or(&[][..], |places| places),
             _ => &[],
         };
-        if places_in(backing).is_empty() && !marks.stops().any(|stop| range.contains(&stop)) {
+        if places_in(backing).is_empty() && !marks.stops().any(|stop| range.contains(&stop.0)) {
             return;
         }
         marks.replace(self.space.mappings.iter().flat_map(|(range, mapping)| {
             let first = mapping.offset_of(range.start);
             places_in(mapping.backing).iter().filter_map(move |&(offset, is_resolver)| {
                 let address = range.start.checked_add(offset.checked_sub(first)?)?;
-                range.contains(&address).then_some((address, is_resolver))
+                range.contains(&address).then_some((GuestAddr(address), is_resolver))
             })
         }));
         self.set_stops();
@@ -85,16 +89,21 @@ impl Task {
             return;
         };
         let (machine, hits) = (&recorder.machine, &recorder.log.control.hits);
-        let (count, is_hit) =
-            (machine.count, self.id.process == 0 && marks.is_entry(machine.registers.rip));
+        let (count, is_hit) = (
+            machine.cpu.count.0,
+            self.id.process == 0 && marks.is_entry(machine.cpu.registers.pc()),
+        );
         if is_hit && hits.fetch_add(1, Relaxed) + 1 == nth {
             return self.begin_log(count.saturating_add(length));
         }
         let read = |address| {
             let mut word = [0; 8];
-            machine.memory.peek(address, &mut word).map_or(0, |()| u64::from_le_bytes(word))
+            machine
+                .memory
+                .peek(address, &mut word)
+                .map_or(GuestAddr::NULL, |()| GuestAddr(u64::from_le_bytes(word)))
         };
-        if marks.follow(&machine.registers, read) {
+        if marks.follow(&machine.cpu.registers, read) {
             recorder.set_stops();
         }
         let stop = match recorder.machine.step() {
@@ -106,7 +115,7 @@ impl Task {
             Some(Stop::Syscall) => self.system_call() != Outcome::NotStarted,
             Some(stop) => {
                 self.handle(stop);
-                self.recorder.machine.count != count
+                self.recorder.machine.cpu.count.0 != count
             }
         };
         // A fault or a signal came first. The run counts when the guest comes back to it.

@@ -34,14 +34,15 @@ impl Recorder {
 
     pub fn adopt_translations(&mut self, control: i32) {
         if let Some(found @ 1..) = self.snapshot_slot().map(|slot| slot.load(Acquire)) {
-            // Without them it is only slower.
-            let _ = self.machine.adopt(control, (found >> 32) * PAGE);
+            // SAFETY: a process of this recording wrote the snapshot, with this image and layout.
+            // If this fails, the program is only slower.
+            let _ = unsafe { self.machine.cache.adopt(control, (found >> 32) * PAGE) };
         }
     }
 
     /// Must come when the guest will run no further.
     pub fn save_translations(&mut self, control: i32) {
-        let (shared, code_bytes) = (self.log.control, self.machine.translated_bytes());
+        let (shared, code_bytes) = (self.log.control, self.machine.cache.translated_bytes());
         let Some(slot) = self.snapshot_slot().filter(|_| shared.last_process.load(Relaxed) != 0)
         else {
             return;
@@ -50,7 +51,7 @@ impl Recorder {
         if !Snapshot::is_worthwhile(code_bytes, known) {
             return;
         }
-        let snapshot = self.machine.snapshot();
+        let snapshot = self.machine.cache.snapshot(&mut self.machine.memory);
         let offset =
             Control::SIZE as u64 + shared.snapshot_bytes.fetch_add(snapshot.size(), Relaxed);
         if offset + snapshot.size() <= MOST_BYTES.min(kernel::limit(RLIMIT_FSIZE)[0])

@@ -81,7 +81,7 @@ impl Task {
             else {
                 return;
             };
-            let count = self.recorder.machine.count;
+            let count = self.recorder.machine.cpu.count.0;
             self.recorder.schedule.note_signal(count);
             let handler = self.process.actions[info.signal as usize].handler;
             let is_for_kernel = bit(info.signal) & mask != 0
@@ -122,7 +122,7 @@ impl Task {
             action.handler = DEFAULT;
         }
         let mut fields = [0; 14];
-        fields[0] = fault.address;
+        fields[0] = fault.address.0;
         self.deliver(
             &SignalInfo { signal: fault.signal, errno: 0, code: fault.code, padding: 0, fields },
             Some(fault),
@@ -137,7 +137,7 @@ impl Task {
         self.recorder.log(Kind::Signal {
             number: signal as u8,
             code: info.code,
-            fault: fault.map(|it| it.address),
+            fault: fault.map(|it| it.address.0),
         });
         if action.handler == DEFAULT {
             self.die(signal);

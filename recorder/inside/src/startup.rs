@@ -8,7 +8,7 @@ use core::sync::atomic::Ordering::Relaxed;
 use linux_raw_sys::auxvec::{AT_HWCAP2, AT_SYSINFO_EHDR};
 use linux_raw_sys::general as k;
 use pinball_engine::Machine;
-use pinball_engine::cpu::Level;
+use pinball_engine::cpuid::{Features, Level};
 use pinball_engine::fault::Action;
 use pinball_engine::layout::{Layout, USER_END, page_of};
 use pinball_engine::sys::{self, Sysno};
@@ -120,7 +120,7 @@ fn create_first_task(host: &Start, handoff: &Handoff, program: &Elf) -> Task {
         mailbox.adopt();
         create_task(&host, handoff, stacks, mailbox)
     };
-    task.recorder.machine.set_vectors(&VectorState::INITIAL);
+    task.recorder.machine.cpu.set_vectors(&VectorState::INITIAL);
     task
 }
 
@@ -159,8 +159,9 @@ pub unsafe fn create_task(
         .unwrap_or_else(|_| no_address_space());
         TURN.reset(mailbox);
         let mut machine = Machine::new(layout, capabilities).unwrap_or_else(|_| no_address_space());
-        (machine.count, machine.components) =
-            (handoff.count, Level::from_number(handoff.settings.level).components());
+        let level = Level::from_number(handoff.settings.level);
+        (machine.cpu.count.0, machine.cpu.components) = (handoff.count, level.components());
+        machine.translator.unused_features = Features::hidden_at(level);
         let process = Shared::new(Process {
             count: 0,
             next_thread: handoff.resumed.map_or(1, |it| it.next_thread),

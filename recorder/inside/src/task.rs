@@ -5,8 +5,8 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use pinball_engine::Stop;
 use pinball_engine::fault::SignalInfo;
-use pinball_engine::registers::Registers;
 use pinball_format::event::{self, Kind};
+use pinball_guest::registers::Registers;
 use pinball_link::Rseq;
 
 use crate::exec::Strings;
@@ -87,7 +87,7 @@ impl Task {
                     self.depart();
                 }
             }
-            if self.recorder.machine.count >= self.recorder.window.edge {
+            if self.recorder.machine.cpu.count.0 >= self.recorder.window.edge {
                 self.cross_edge();
             }
             let recorder = &mut *self.recorder;
@@ -95,12 +95,12 @@ impl Task {
             let limit = recorder.schedule.limit(recorder.tasks == 1);
             let mut stop = recorder.machine.run(recorder.window.cap(limit, self.id.process));
             if let Stop::Hidden(address) = stop {
-                stop = self.pass_hidden(address);
+                stop = self.pass_hidden(address.0);
             }
             if self.recorder.is_visiting() {
                 stop = self.screen(stop);
             }
-            if !self.recorder.machine.remarks.is_empty() {
+            if !self.recorder.machine.cpu.remarks.is_empty() {
                 self.recorder.note_remarks();
             }
             self.handle(stop);
@@ -122,7 +122,7 @@ impl Task {
 
     #[inline]
     pub fn registers(&mut self) -> &mut Registers {
-        &mut self.recorder.machine.registers
+        &mut self.recorder.machine.cpu.registers
     }
 
     fn tick(&mut self) {
@@ -138,8 +138,8 @@ impl Task {
             recorder.look_for_changed_files();
             recorder.space.shared_code.is_doubted = true;
         }
-        recorder.schedule.tick(recorder.machine.count, now);
-        if recorder.schedule.is_over(recorder.machine.count, TURN.is_wanted_urgently()) {
+        recorder.schedule.tick(recorder.machine.cpu.count.0, now);
+        if recorder.schedule.is_over(recorder.machine.cpu.count.0, TURN.is_wanted_urgently()) {
             self.give_way();
         }
     }
@@ -148,7 +148,7 @@ impl Task {
     pub fn give_way(&mut self) {
         if TURN.waiting() == 0 {
             let recorder = &mut *self.recorder;
-            return recorder.schedule.start_slice(recorder.machine.count);
+            return recorder.schedule.start_slice(recorder.machine.cpu.count.0);
         }
         self.abort_sequence();
         self.end_turn();
@@ -171,8 +171,8 @@ impl Task {
     pub fn end_turn(&mut self) {
         self.mirror_sole_mutexes();
         let recorder = &mut *self.recorder;
-        self.saved = (recorder.machine.registers, *recorder.machine.xmm());
-        recorder.remember(self.id, self.tid, recorder.machine.count, &self.saved.0);
+        self.saved = (recorder.machine.cpu.registers, *recorder.machine.cpu.xmm());
+        recorder.remember(self.id, self.tid, recorder.machine.cpu.count.0, &self.saved.0);
         TURN.pass(recorder.schedule.pick());
     }
 
@@ -185,11 +185,12 @@ impl Task {
         recorder.log(Kind::Switch(self.id));
         let (_, mut previous) =
             core::mem::replace(&mut recorder.current, (self.id, self.process.clone()));
-        previous.count = recorder.machine.count;
+        previous.count = recorder.machine.cpu.count.0;
         let count = self.process.count;
-        (recorder.machine.count, recorder.log.count, recorder.log.at_call) = (count, count, false);
-        (recorder.machine.registers, *recorder.machine.xmm()) = self.saved;
-        recorder.machine.change_host_thread();
+        (recorder.machine.cpu.count.0, recorder.log.count, recorder.log.at_call) =
+            (count, count, false);
+        (recorder.machine.cpu.registers, *recorder.machine.cpu.xmm()) = self.saved;
+        recorder.machine.cpu.change_host_thread();
         recorder.schedule.start_slice(count);
         SOCKET.store(self.process.descriptors.hidden.socket, Relaxed);
     }

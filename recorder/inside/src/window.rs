@@ -7,12 +7,14 @@ use alloc::collections::BTreeMap;
 
 use pinball_engine::Limit;
 use pinball_engine::layout::USER_END;
-use pinball_engine::registers::Registers;
 use pinball_engine::vector::VectorState;
 use pinball_format::event::{self, Ending, Kind};
+use pinball_guest::Count;
+use pinball_guest::registers::Registers;
 use pinball_link::Logged;
 use pinball_runtime::convert::name_vectors;
 
+use crate::raw_memory::RawMemory;
 use crate::recorder::Recorder;
 use crate::space::{Backing, Pagemap};
 use crate::task::Task;
@@ -42,7 +44,7 @@ impl Window {
     #[inline]
     pub fn cap(&self, limit: Limit, process: u32) -> Limit {
         let (Limit::About(until) | Limit::Exactly(until)) = limit;
-        if until > self.edge && process == 0 { Limit::About(self.edge) } else { limit }
+        if until.0 > self.edge && process == 0 { Limit::About(Count(self.edge)) } else { limit }
     }
 }
 
@@ -68,7 +70,7 @@ impl Recorder {
     #[inline]
     pub fn remember(&mut self, task: event::Task, tid: u32, count: u64, registers: &Registers) {
         if let Some(tasks) = &mut self.window.tasks {
-            let (registers, vectors) = (*registers, self.machine.vectors());
+            let (registers, vectors) = (*registers, self.machine.cpu.vectors());
             tasks.insert(task, Box::new(Absent { tid, count, registers, vectors }));
         }
     }
@@ -81,7 +83,7 @@ impl Recorder {
 
     /// Opens the current process's stream at its count.
     pub fn log_start(&mut self, task: event::Task, tid: u32, forked: bool) {
-        let (count, components) = (self.machine.count, self.machine.components);
+        let (count, components) = (self.machine.cpu.count.0, self.machine.cpu.components);
         (self.log.count, self.log.chain, self.log.at_call) = (count, Default::default(), false);
         self.log(Kind::Start(event::Start { task, tid, count, forked, chain: 0, components }));
     }
@@ -89,7 +91,7 @@ impl Recorder {
     fn log_all_memory(&mut self) {
         let pagemap = Pagemap::open();
         for (range, mapping) in self.space.parts(&(0..USER_END)) {
-            for (part, area) in self.machine.memory.areas(&range) {
+            for (part, area) in self.machine.memory.raw_areas(&range) {
                 self.note_mapping(part.clone(), area.protection, mapping.clone());
                 let is_zeros = !matches!(mapping.backing, Backing::Object(_));
                 pagemap.written(part).into_iter().for_each(|pages| self.log_pages(pages, is_zeros));
@@ -130,7 +132,7 @@ impl Task {
             recorder.log(Kind::Vectors(name_vectors(&absent.vectors)));
             recorder.log(Kind::Birth { task, tid, count, registers });
         }
-        let vectors = recorder.machine.vectors();
+        let vectors = recorder.machine.cpu.vectors();
         recorder.log(Kind::Vectors(name_vectors(&vectors)));
         recorder.log_registers();
         recorder.log_all_memory();

@@ -84,7 +84,7 @@ impl<'a> Injection<'a> {
         self.call("mprotect", libc::SYS_mprotect, &[start, end - start, rights])?;
         self.map(STACKS.start, threads as u64 * BLOCK)?;
         // The image has no way back, so we find out here what it could fail at.
-        self.unmap(self.map(high::MIRROR.start, RESERVED)?, RESERVED)?;
+        self.unmap(self.map(high::SHADOW_STACK.start, RESERVED)?, RESERVED)?;
         let asked = [libc::PR_GET_TID_ADDRESS as u64, self.scratch()];
         self.call("prctl", libc::SYS_prctl, &asked)
             .map_err(|_| Obstacle::Lacks("a kernel with CONFIG_CHECKPOINT_RESTORE"))?;

@@ -250,7 +250,7 @@ impl Drop for Tracee {
 }
 
 fn guest_flags(real: u64) -> u64 {
-    use pinball_engine::registers::flags::{ALWAYS, WRITABLE};
+    use pinball_guest::registers::flags::{ALWAYS, WRITABLE};
     real & WRITABLE | ALWAYS
 }
 

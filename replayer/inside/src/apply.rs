@@ -10,18 +10,18 @@ use linux_raw_sys::general::{MAP_NORESERVE, MAP_PRIVATE};
 use pinball_engine::Stop;
 use pinball_engine::access::is_repeated;
 use pinball_engine::memory::{Area, Denied, EXECUTE, WRITE};
-use pinball_engine::registers::{RAX, RCX, Registers};
 use pinball_engine::sys;
 use pinball_engine::vector::VectorState;
 use pinball_format::digest::Chain;
 use pinball_format::event::{
     Assignment, Event, Kind, Outcome, OutputData, Source, Span, Start, Syscall, Task,
 };
+use pinball_guest::registers::{RAX, RCX, Registers};
+use pinball_guest::{GuestAddr, GuestRange};
 use pinball_protocol::{Goal, MAX_MESSAGE, Reason, Reply};
 use pinball_runtime::convert::place_vectors;
 
 use crate::replay::{Replay, Step, Thread, diverged};
-use crate::space::EVERYTHING;
 
 const MOST_LOADED_AT_ONCE: u64 = 1 << 20;
 /// A longer output is sent on in parts.
@@ -31,8 +31,8 @@ fn impossible<E: Debug>(what: &'static str) -> impl Fn(E) -> Reason {
     move |error| diverged(what, "one that can be done", format!("{error:x?}"))
 }
 
-fn nonempty(range: Span) -> Step<Range<u64>> {
-    Some(range.range())
+fn nonempty(range: Span) -> Step<Range<GuestAddr>> {
+    Some(range.addresses())
         .filter(|range| !range.is_empty())
         .ok_or_else(|| diverged("a range", "some pages", "none"))
 }
@@ -45,7 +45,8 @@ impl Replay {
             self.check_syscall(call)?;
         }
         if event.kind.is_checked() {
-            self.chain.add_registers(&self.machine.registers.general, self.machine.registers.rip);
+            self.chain
+                .add_registers(&self.machine.cpu.registers.general, self.machine.cpu.registers.rip);
         }
         if let Kind::Output { sequence, stream, data } = event.kind {
             let bytes = self.gather(data)?;
@@ -73,7 +74,7 @@ impl Replay {
 
     #[inline]
     fn check_syscall(&self, call: &Syscall) -> Step {
-        let registers = &self.machine.registers;
+        let registers = &self.machine.cpu.registers;
         if call.outcome == Outcome::Replaced {
             return Ok(());
         } else if call.number != registers.general[RAX] {
@@ -121,7 +122,7 @@ impl Replay {
         }
         bytes.resize(end, 0);
         loop {
-            match self.machine.memory.read(span.start, &mut bytes[start..]) {
+            match self.machine.memory.read(GuestAddr(span.start), &mut bytes[start..]) {
                 Err(Denied::Hidden(address)) => self.space.touch(address, &mut self.machine.memory),
                 result => return result.map_err(impossible("reading an output")),
             }
@@ -161,11 +162,12 @@ impl Replay {
     pub fn apply(&mut self, kind: &Kind, goal: &Goal) -> Step {
         match *kind {
             Kind::Syscall(ref call) => return self.complete_syscall(call),
-            Kind::Write { address, data } => self.write(address, data)?,
+            Kind::Write { address, data } => self.write(GuestAddr(address), data)?,
             Kind::Written(length) => self.send_output(self.task, length),
             Kind::Instruction { length, results, .. } => {
                 self.retire();
-                self.machine.registers.rip = self.machine.registers.rip.wrapping_add(length.into());
+                self.machine.cpu.registers.rip =
+                    self.machine.cpu.registers.rip.wrapping_add(length.into());
                 results.into_iter().flatten().try_for_each(|result| self.assign(result))?;
             }
             Kind::Start(start) => self.start(start),
@@ -177,7 +179,7 @@ impl Replay {
                     self.counts.insert(task.process, count);
                 }
                 let (registers, vectors) =
-                    (Registers::from_words(registers.0), Box::new(self.machine.vectors()));
+                    (Registers::from_words(registers.0), Box::new(self.machine.cpu.vectors()));
                 self.threads.insert(task, Thread { tid, registers, vectors, output: None });
             }
             Kind::Switch(task) => self.switch(task)?,
@@ -196,7 +198,7 @@ impl Replay {
                 return Err(Reason::Ended(self.task.process, ending));
             }
             Kind::Registers(registers) => {
-                (self.machine.registers, self.passing) =
+                (self.machine.cpu.registers, self.passing) =
                     (Registers::from_words(registers.0), false);
             }
             Kind::Register(assignment) => self.assign(assignment)?,
@@ -204,7 +206,7 @@ impl Replay {
                 let state = place_vectors(vectors)
                     .ok_or("too many bytes")
                     .map_err(impossible("setting vectors"))?;
-                self.machine.set_vectors(&state);
+                self.machine.cpu.set_vectors(&state);
             }
             Kind::Map { range, protection, source, name } => {
                 self.map(nonempty(range)?, protection, source, name)?;
@@ -215,7 +217,7 @@ impl Replay {
             Kind::Unmap(_) | Kind::Protect { .. } | Kind::Move { .. } | Kind::Discard(_) => {
                 self.change_mapping(kind)?
             }
-            Kind::Load { range, source } => self.load(range.range(), source)?,
+            Kind::Load { range, source } => self.load(range.addresses(), source)?,
             Kind::PartialRepeat { remaining } => self.repeat_partly(remaining)?,
             Kind::Signal { number, .. } if goal.signals => return Err(Reason::Signal(number)),
             Kind::Signal { .. }
@@ -231,7 +233,7 @@ impl Replay {
     fn retire(&mut self) {
         self.passing = false;
         self.machine.retire();
-        if self.machine.is_trace_full() {
+        if self.machine.observer.is_trace_full() {
             self.send_trace();
         }
     }
@@ -239,7 +241,7 @@ impl Replay {
     #[inline]
     fn complete_syscall(&mut self, call: &Syscall) -> Step {
         self.retire();
-        let registers = &mut self.machine.registers;
+        let registers = &mut self.machine.cpu.registers;
         match call.outcome {
             Outcome::Returned { result, r11 } => {
                 registers.pass_syscall(r11);
@@ -252,11 +254,11 @@ impl Replay {
             Outcome::Exited => registers.rip = registers.rip.wrapping_add(2),
             Outcome::Replaced => {}
         }
-        self.written_by_kernel.take().map_or(Ok(()), |address| Err(Reason::Watch(address)))
+        self.written_by_kernel.take().map_or(Ok(()), |address| Err(Reason::Watch(address.0)))
     }
 
     fn assign(&mut self, Assignment { register, value }: Assignment) -> Step {
-        let word = self.machine.registers.word_mut(register.into());
+        let word = self.machine.cpu.registers.word_mut(register.into());
         *word.ok_or_else(|| diverged("a register's number", "0 to 19", register))? = value;
         Ok(())
     }
@@ -264,12 +266,13 @@ impl Replay {
     fn start(&mut self, start: Start) {
         (self.task, self.owner, self.chain, self.is_ready) =
             (start.task, start.task.process, Chain(start.chain), false);
-        (self.machine.count, self.machine.components) = (start.count, start.components & 0xe7 | 3);
+        (self.machine.cpu.count.0, self.machine.cpu.components) =
+            (start.count, start.components & 0xe7 | 3);
         self.counts.clear();
         self.choose_counts();
         self.keep_only_current(start.tid);
         if !start.forked {
-            self.machine.set_vectors(&VectorState::INITIAL);
+            self.machine.cpu.set_vectors(&VectorState::INITIAL);
         }
     }
 
@@ -288,26 +291,27 @@ impl Replay {
         self.send_unfinished_outputs(None);
         let tid = self.current()?.tid;
         self.keep_only_current(tid);
-        self.machine.memory.unmap(&EVERYTHING).map_err(impossible("clearing memory"))?;
-        self.space.unmap(&EVERYTHING);
+        self.machine.memory.unmap(&GuestAddr::USER).map_err(impossible("clearing memory"))?;
+        self.space.unmap(&GuestAddr::USER);
         self.machine.flush();
-        self.machine.set_vectors(&VectorState::INITIAL);
+        self.machine.cpu.set_vectors(&VectorState::INITIAL);
         Err(Reason::Replaced)
     }
 
     fn switch(&mut self, to: Task) -> Step {
         if let Some(thread) = self.threads.get_mut(&self.task) {
-            (thread.registers, *thread.vectors) = (self.machine.registers, self.machine.vectors());
+            (thread.registers, *thread.vectors) =
+                (self.machine.cpu.registers, self.machine.cpu.vectors());
         }
         let thread = self
             .threads
             .get(&to)
             .ok_or_else(|| diverged("the next thread", "a live one", to.thread))?;
-        self.machine.registers = thread.registers;
-        self.machine.set_vectors(&thread.vectors);
+        self.machine.cpu.registers = thread.registers;
+        self.machine.cpu.set_vectors(&thread.vectors);
         if to.process != self.task.process {
-            self.counts.insert(self.task.process, self.machine.count);
-            self.machine.count = self.counts.remove(&to.process).unwrap_or(0);
+            self.counts.insert(self.task.process, self.machine.cpu.count.0);
+            self.machine.cpu.count.0 = self.counts.remove(&to.process).unwrap_or(0);
         }
         (self.task, self.passing) = (to, false);
         self.choose_counts();
@@ -316,7 +320,7 @@ impl Replay {
 
     fn map(
         &mut self,
-        range: Range<u64>,
+        range: Range<GuestAddr>,
         protection: u8,
         source: Option<Source>,
         name: &[u8],
@@ -334,14 +338,19 @@ impl Replay {
         }
         if let (Some(Source { object, offset }), EXECUTE) = (source, protection & (EXECUTE | WRITE))
         {
-            memory.set_origin(range.clone(), object.0 as u64 ^ offset.wrapping_sub(range.start));
+            memory.set_origin(range.clone(), object.0 as u64 ^ offset.wrapping_sub(range.start.0));
         }
         self.space.map(range, source, name);
         Ok(())
     }
 
     /// Maps an object at the start of `range`, and returns how far it reaches.
-    fn map_object(&mut self, range: &Range<u64>, area: Area, source: Source) -> Step<u64> {
+    fn map_object(
+        &mut self,
+        range: &Range<GuestAddr>,
+        area: Area,
+        source: Source,
+    ) -> Step<GuestAddr> {
         let answer = self.channel.ask(&Reply::NeedObject(source.object));
         let size = answer.supply().try_into().map_or(0, u64::from_le_bytes);
         let end = range.end.min(range.start.saturating_add(size.saturating_sub(source.offset)));
@@ -357,32 +366,32 @@ impl Replay {
         let memory = &mut self.machine.memory;
         let changed = match *kind {
             Kind::Unmap(range) => {
-                memory.unmap(&nonempty(range)?).map(|()| self.space.unmap(&range.range()))
+                memory.unmap(&nonempty(range)?).map(|()| self.space.unmap(&range.addresses()))
             }
             Kind::Protect { range, protection } => {
                 memory.protect(&nonempty(range)?, protection & 7)
             }
             Kind::Move { range, to } => memory
-                .relocate(&range.range(), to)
-                .map(|()| self.space.relocate(&range.range(), to)),
+                .relocate(&range.addresses(), GuestAddr(to))
+                .map(|()| self.space.relocate(&range.addresses(), GuestAddr(to))),
             Kind::Discard(range) => memory
                 .discard(&nonempty(range)?)
-                .map(|()| self.space.discard(&range.range(), memory)),
+                .map(|()| self.space.discard(&range.addresses(), memory)),
             _ => Ok(()),
         };
         changed.map_err(impossible("a change of mapping"))
     }
 
     #[inline]
-    fn write(&mut self, address: u64, data: &[u8]) -> Step {
+    fn write(&mut self, address: GuestAddr, data: &[u8]) -> Step {
         self.machine.memory.poke(address, data).map_err(impossible("a write"))?;
-        let watched = self.machine.watched_in(&(address..address + data.len() as u64));
+        let watched = self.machine.observer.watched_in(&address.span(data.len() as u64));
         self.written_by_kernel = self.written_by_kernel.or(watched);
         Ok(())
     }
 
-    fn load(&mut self, range: Range<u64>, source: Source) -> Step {
-        for address in range.clone().step_by(MOST_LOADED_AT_ONCE as usize) {
+    fn load(&mut self, range: Range<GuestAddr>, source: Source) -> Step {
+        for address in range.steps(MOST_LOADED_AT_ONCE) {
             let at = Source { offset: source.offset.wrapping_add(address - range.start), ..source };
             let length = (range.end - address).min(MOST_LOADED_AT_ONCE) as u32;
             let answer = self.channel.ask(&Reply::NeedBytes(at, length));
@@ -394,8 +403,8 @@ impl Replay {
     /// Does the repetitions that came before a fault, without the fault: how far a CPU gets before
     /// it faults is its own affair.
     fn repeat_partly(&mut self, remaining: u64) -> Step {
-        let (before, count) = (self.machine.registers, self.machine.count);
-        self.machine.registers.general[RCX] = before.general[RCX].saturating_sub(remaining);
+        let (before, count) = (self.machine.cpu.registers, self.machine.cpu.count.0);
+        self.machine.cpu.registers.general[RCX] = before.general[RCX].saturating_sub(remaining);
         loop {
             let ran = self.machine.decode().and_then(|instruction| {
                 if is_repeated(&instruction) {
@@ -416,8 +425,8 @@ impl Replay {
                 }
             }
         }
-        let registers = &mut self.machine.registers;
-        (registers.rip, registers.general[RCX], self.machine.count) =
+        let registers = &mut self.machine.cpu.registers;
+        (registers.rip, registers.general[RCX], self.machine.cpu.count.0) =
             (before.rip, remaining, count);
         Ok(())
     }

@@ -7,6 +7,7 @@ use pinball_engine::sys::{self, Sysno};
 use pinball_format::wire;
 use pinball_protocol::{CHANNEL, Reply, Request, frame};
 use pinball_runtime::socket;
+use zerocopy::IntoBytes;
 
 /// Replies are gathered up to this size, or until the caller must answer.
 const BATCH: usize = 128 << 10;
@@ -68,8 +69,7 @@ impl Channel {
     pub fn send_trace(&mut self, words: &[u64]) {
         frame(&Reply::Trace(words.len() as u32), &mut self.unsent);
         self.is_awaited = true;
-        // SAFETY: any words are valid bytes.
-        let bytes = unsafe { words.align_to::<u8>().1 };
+        let bytes = words.as_bytes();
         if self.unsent.len() + bytes.len() < BATCH {
             return self.unsent.extend_from_slice(bytes);
         }

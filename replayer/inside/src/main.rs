@@ -16,6 +16,7 @@ use linux_raw_sys::auxvec::AT_HWCAP2;
 use linux_raw_sys::prctl::PR_SET_NO_NEW_PRIVS;
 use pinball_engine::Machine;
 use pinball_engine::fault::{self, Action, SignalInfo, UserContext};
+use pinball_engine::handlers::intercept_fault;
 use pinball_engine::layout::{Layout, USER_END};
 use pinball_engine::sys::{self, Sysno};
 use pinball_protocol::{Reply, Request};
@@ -65,7 +66,8 @@ fn confine(filter: &[u8]) -> sys::Result {
 }
 
 extern "C" fn on_fault(signal: u32, info: &SignalInfo, interrupted: &mut UserContext) {
-    if !fault::intercept(info, interrupted) {
+    // SAFETY: these are the kernel's arguments.
+    if !unsafe { intercept_fault(info, interrupted) } {
         panic!("signal {signal} at {:#x}, for the address {:#x}", interrupted.rip, info.fields[0]);
     }
 }

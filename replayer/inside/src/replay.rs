@@ -6,11 +6,12 @@ use alloc::format;
 use alloc::string::{String, ToString};
 use alloc::vec::Vec;
 
-use pinball_engine::registers::Registers;
 use pinball_engine::vector::VectorState;
 use pinball_engine::{Limit, Machine, Stop};
 use pinball_format::digest::Chain;
 use pinball_format::event::{self, Event, Kind, Outcome, Standard, Syscall, Task};
+use pinball_guest::registers::Registers;
+use pinball_guest::{Count, GuestAddr};
 use pinball_protocol::{Difference, Goal, Moment, Observation, Reason, Reply};
 
 use crate::channel::Channel;
@@ -51,13 +52,13 @@ pub struct Replay {
     pub observation: Observation,
     /// Processes' counts at which the block counts are sent, the next one last.
     pub slice_ends: Vec<(u32, u64)>,
-    pub breakpoints: BTreeSet<u64>,
+    pub breakpoints: BTreeSet<GuestAddr>,
     pub ignored_hits: u64,
-    pub probes: BTreeSet<u64>,
+    pub probes: BTreeSet<GuestAddr>,
     /// The breakpoint or probe at the next instruction has been dealt with.
     pub passing: bool,
     /// A watched address that the system call in progress has written.
-    pub written_by_kernel: Option<u64>,
+    pub written_by_kernel: Option<GuestAddr>,
     until_poll: u64,
 }
 
@@ -71,7 +72,7 @@ pub fn diverged(subject: &str, expected: impl ToString, actual: impl ToString) -
 
 impl Replay {
     pub fn new(mut machine: Machine, channel: Channel) -> Self {
-        machine.reports_spinning = false;
+        machine.translator.reports_spinning = false;
         Self {
             machine,
             channel,
@@ -117,11 +118,11 @@ impl Replay {
     fn advance(&mut self, frame: &mut Vec<u8>, goal: &Goal) -> Step {
         let stop_at = goal.count.filter(|&(process, _)| process == self.task.process);
         let mut stop_at = stop_at.map_or(u64::MAX, |(_, count)| count);
-        if self.is_ready && self.machine.count >= stop_at {
+        if self.is_ready && self.machine.cpu.count.0 >= stop_at {
             return Err(Reason::Reached);
         }
         if goal.step == Some(self.task) {
-            stop_at = stop_at.min(self.machine.count + 1);
+            stop_at = stop_at.min(self.machine.cpu.count.0 + 1);
         }
         if self.offset == frame.len() {
             *frame = self.channel.ask(&Reply::NeedEvents).supply().to_vec();
@@ -135,17 +136,17 @@ impl Replay {
         let length = event
             .decode(&frame[self.offset..])
             .map_err(|error| diverged("the next event", "a well-formed one", error))?;
-        let (task, count) = (self.task, self.machine.count);
+        let (task, count) = (self.task, self.machine.cpu.count.0);
         if self.ran < event.ran {
             self.execute(&event, stop_at)?;
         }
         let has_stepped = |replay: &Self| {
             goal.step == Some(task)
                 && replay.task == task
-                && replay.machine.count > count
+                && replay.machine.cpu.count.0 > count
                 && replay.is_ready
         };
-        if self.ran == event.ran && self.machine.count < stop_at || !self.is_ready {
+        if self.ran == event.ran && self.machine.cpu.count.0 < stop_at || !self.is_ready {
             self.take(&event, &frame[self.offset..self.offset + length], goal)?;
         }
         if has_stepped(self) { Err(Reason::Reached) } else { Ok(()) }
@@ -176,24 +177,26 @@ impl Replay {
     fn send_event(&mut self, kind: &Kind, encoded: &[u8]) {
         // The reader of a trace follows one process, and tells the others by the events.
         if matches!(kind, Kind::Switch(to) if to.process != self.task.process) {
-            self.machine.tally();
+            self.machine.observer.tally();
         }
         self.send_trace();
-        let (task, count, rip) = (self.task, self.machine.count, self.machine.registers.rip);
+        let (task, count, rip) =
+            (self.task, self.machine.cpu.count.0, self.machine.cpu.registers.rip);
         self.channel.send(&Reply::Event(Moment { task, count, rip }, encoded));
     }
 
-    fn learn_functions(&mut self, page: u64) {
+    fn learn_functions(&mut self, page: GuestAddr) {
         self.send_trace();
-        let answer = self.channel.ask(&Reply::NeedFunctions(page));
-        let bounds = answer.supply().as_chunks().0.iter().map(|&word| u64::from_le_bytes(word));
-        self.machine.learn_functions(page, bounds.collect());
+        let answer = self.channel.ask(&Reply::NeedFunctions(page.0));
+        let bounds =
+            answer.supply().as_chunks().0.iter().map(|&word| GuestAddr(u64::from_le_bytes(word)));
+        self.machine.observer.learn_functions(page, bounds.collect());
     }
 
     /// Deals with a breakpoint or a probe at `rip`, once.
     #[inline]
     fn meet_breakpoint(&mut self) -> Step {
-        let Registers { rip, .. } = self.machine.registers;
+        let rip = self.machine.cpu.registers.pc();
         if self.passing || self.probes.is_empty() && self.breakpoints.is_empty() {
             return Ok(());
         }
@@ -202,8 +205,8 @@ impl Replay {
         }
         if self.probes.contains(&rip) {
             self.send_trace();
-            let registers = event::Registers(self.machine.registers.to_words());
-            self.channel.send(&Reply::Probe(self.task, self.machine.count, registers));
+            let registers = event::Registers(self.machine.cpu.registers.to_words());
+            self.channel.send(&Reply::Probe(self.task, self.machine.cpu.count.0, registers));
         }
         self.passing = true;
         Ok(())
@@ -212,30 +215,30 @@ impl Replay {
     /// Runs towards `event`, but not past the count `stop_at`.
     #[inline(always)]
     fn execute(&mut self, event: &Event, stop_at: u64) -> Step {
-        let start = self.machine.count;
+        let start = self.machine.cpu.count.0;
         let due = start.saturating_add(event.ran - self.ran);
         let nearest = due.min(stop_at);
         let limit = if nearest - start > 2 * POLL_INTERVAL {
-            Limit::About(start + POLL_INTERVAL)
+            Limit::About(Count(start + POLL_INTERVAL))
         } else if event.at_call && due <= stop_at.saturating_sub(1) {
-            Limit::About(due + 1)
+            Limit::About(Count(due + 1))
         } else {
-            Limit::Exactly(nearest)
+            Limit::Exactly(Count(nearest))
         };
         let stop = if self.passing {
             self.machine.step().unwrap_or(Stop::Limit)
         } else {
             self.machine.run(limit)
         };
-        self.machine.remarks.clear();
-        let ran = self.machine.count - start;
+        self.machine.cpu.remarks.clear();
+        let ran = self.machine.cpu.count.0 - start;
         self.ran += ran;
         self.passing &= ran == 0;
-        if self.machine.count > due {
+        if self.machine.cpu.count.0 > due {
             return Err(diverged(
                 "the next event's count",
                 due,
-                format!("none up to {}", self.machine.count),
+                format!("none up to {}", self.machine.cpu.count.0),
             ));
         }
         let is_early = |what: String| {
@@ -247,11 +250,11 @@ impl Replay {
         };
         match stop {
             Stop::Limit | Stop::Spinning | Stop::Trap(_) => {}
-            Stop::Watch(address) => return Err(Reason::Watch(address)),
+            Stop::Watch(address) => return Err(Reason::Watch(address.0)),
             Stop::TraceFull => self.send_trace(),
             Stop::NeedsFunctions(page) => self.learn_functions(page),
             Stop::Hidden(address) => self.space.touch(address, &mut self.machine.memory),
-            _ if self.machine.count == due => {}
+            _ if self.machine.cpu.count.0 == due => {}
             Stop::Breakpoint => self.meet_breakpoint()?,
             Stop::Syscall => return Err(is_early("a system call".into())),
             Stop::Unrepeatable(_) => {
@@ -272,6 +275,6 @@ impl Replay {
     }
 
     pub fn send_trace(&mut self) {
-        self.machine.take_trace(|words| self.channel.send_trace(words));
+        self.machine.observer.take_trace(|words| self.channel.send_trace(words));
     }
 }

@@ -3,14 +3,11 @@
 use alloc::vec::Vec;
 
 use linux_raw_sys::general::{CLONE_PARENT, SIGCHLD};
-use pinball_engine::Listing;
-use pinball_engine::layout::{PAGE, page_of};
-use pinball_engine::observe::{self, Wanted};
 use pinball_engine::sys::{self, Sysno};
 use pinball_format::event::{Registers, Span, Task};
+use pinball_guest::{GuestAddr, PAGE};
 use pinball_protocol::{
-    Blocks, CHANNEL, Goal, Halt, Observation, Reason, Reply, Request, Thread, Translation,
-    pack_count,
+    CHANNEL, Goal, Halt, Observation, Reason, Reply, Request, Thread, pack_count,
 };
 use pinball_runtime::convert::name_vectors;
 
@@ -40,29 +37,22 @@ impl Replay {
             Request::Vectors(task) => {
                 let waiting = self.threads.get(&task).filter(|_| task != self.task);
                 let state = waiting
-                    .map_or_else(|| self.machine.vectors(), |thread| (*thread.vectors).clone());
+                    .map_or_else(|| self.machine.cpu.vectors(), |thread| (*thread.vectors).clone());
                 return self.channel.send(&Reply::Vectors(name_vectors(&state)));
             }
             Request::Mappings => Reply::Mappings(self.space.mappings(&self.machine.memory)),
             Request::TakeCounts => return self.send_counts(),
-            Request::TakeRuns => {
-                Reply::Runs(self.machine.take_runs().map(|(code, n)| (code.into(), n)).collect())
-            }
+            Request::TakeRuns => Reply::Runs(
+                self.machine.observer.take_runs().map(|(code, n)| (code.into(), n)).collect(),
+            ),
             Request::TakeMisses => {
-                let misses = self.machine.take_misses();
+                let misses = self.machine.observer.take_misses();
                 Reply::Misses(misses.cache, misses.branch)
             }
             Request::Touches => Reply::Touches(self.space.touches()),
-            Request::Translation => Reply::Translation(self.machine.list_translation().map(
-                |Listing { guest_end, host, code, sites }| Translation {
-                    guest_end,
-                    host,
-                    code,
-                    sites,
-                },
-            )),
+            Request::Translation => Reply::Translation(self.machine.list_translation()),
             Request::SaveTranslations => {
-                let snapshot = self.machine.snapshot();
+                let snapshot = self.machine.cache.snapshot(&mut self.machine.memory);
                 Reply::Saved(snapshot.write(fd, 0).map_or(0, |()| snapshot.size()))
             }
             _ => {
@@ -87,8 +77,9 @@ impl Replay {
 
     fn send_counts(&mut self) {
         let mut packed = Vec::new();
-        self.machine.take_counts(|block, sum| packed.push(pack_count(block, sum)));
-        self.channel.send_at_leisure(&Reply::Counts(self.machine.count, packed.as_flattened()));
+        self.machine.observer.take_counts(|block, sum| packed.push(pack_count(block, sum)));
+        self.channel
+            .send_at_leisure(&Reply::Counts(self.machine.cpu.count.0, packed.as_flattened()));
     }
 
     fn configure(&mut self, request: Request, fd: i32) {
@@ -101,46 +92,35 @@ impl Replay {
                 self.slice_ends = ends.into_iter().rev().map(|end| (process, end)).collect()
             }
             Request::Tally => {
-                self.machine.tally();
+                self.machine.observer.tally();
                 self.send_trace();
             }
             Request::Breakpoints { addresses, ignored } => {
-                (self.breakpoints, self.ignored_hits) = (addresses.into_iter().collect(), ignored);
+                (self.breakpoints, self.ignored_hits) =
+                    (addresses.into_iter().map(GuestAddr).collect(), ignored);
                 self.machine.set_breakpoints(&self.breakpoints | &self.probes);
             }
             Request::Probes(addresses) => {
-                self.probes = addresses.into_iter().collect();
+                self.probes = addresses.into_iter().map(GuestAddr).collect();
                 self.machine.set_breakpoints(&self.breakpoints | &self.probes);
             }
-            Request::Watchpoints(points) => {
-                let convert = |it: pinball_protocol::Watchpoint| observe::Watchpoint {
-                    range: it.range.range(),
-                    reads: it.reads,
-                    writes: it.writes,
-                };
-                self.machine.set_watchpoints(points.into_iter().map(convert).collect());
-            }
+            Request::Watchpoints(points) => self.machine.set_watchpoints(points),
             Request::TrackTouches => {
                 self.machine.flush();
                 self.space.track(&mut self.machine.memory);
             }
-            // Without them it is only slower.
-            Request::AdoptTranslations if self.is_plain() => _ = self.machine.adopt(fd, 0),
+            Request::AdoptTranslations if self.is_plain() => {
+                // SAFETY: the caller attaches only what a sandbox of the same replay has saved.
+                // If this fails, the replay is only slower.
+                let _ = unsafe { self.machine.cache.adopt(fd, 0) };
+            }
             Request::AdoptTranslations => {}
             _ => fail("a request came out of turn"),
         }
     }
 
     fn observe(&mut self, observation: Observation) {
-        let blocks = match observation.blocks {
-            Blocks::Ignored => observe::Blocks::Ignored,
-            Blocks::Counted => observe::Blocks::Counted,
-            Blocks::Modelled => observe::Blocks::Modelled,
-            Blocks::Tallied => observe::Blocks::Tallied,
-            Blocks::Traced | Blocks::TracedWithAddresses => observe::Blocks::Traced,
-        };
-        let addresses = observation.blocks == Blocks::TracedWithAddresses;
-        self.machine.observe(Wanted { blocks, addresses, transfers: observation.transfers });
+        self.machine.observe(observation.blocks, observation.transfers);
         self.observation = observation;
         self.choose_counts();
     }
@@ -154,14 +134,14 @@ impl Replay {
         Halt {
             reason,
             task: self.task,
-            count: self.machine.count,
-            registers: Registers(self.machine.registers.to_words()),
+            count: self.machine.cpu.count.0,
+            registers: Registers(self.machine.cpu.registers.to_words()),
             events: self.applied,
             ran: self.ran,
             ignored: self.ignored_hits,
             chain: self.chain.0,
-            components: self.machine.components,
-            translated: if self.is_plain() { self.machine.translated_bytes() } else { 0 },
+            components: self.machine.cpu.components,
+            translated: if self.is_plain() { self.machine.cache.translated_bytes() } else { 0 },
         }
     }
 
@@ -183,11 +163,11 @@ impl Replay {
     fn read_memory(&mut self, span: Span) {
         let mut bytes = alloc::vec![0; span.length.min(MOST_READ_AT_ONCE) as usize];
         let memory = &self.machine.memory;
-        if memory.peek(span.start, &mut bytes).is_err() {
+        if memory.peek(GuestAddr(span.start), &mut bytes).is_err() {
             let mut done = 0;
             while done < bytes.len() {
-                let at = span.start.wrapping_add(done as u64);
-                let end = bytes.len().min(done + (PAGE - (at - page_of(at))) as usize);
+                let at = GuestAddr(span.start).wrapping_add(done as u64);
+                let end = bytes.len().min(done + (PAGE - at.page_offset()) as usize);
                 if memory.peek(at, &mut bytes[done..end]).is_err() {
                     break;
                 }
@@ -201,10 +181,10 @@ impl Replay {
     fn list_threads(&self) -> Vec<Thread> {
         let describe = |(&task, thread): (&Task, &crate::replay::Thread)| {
             let registers =
-                if task == self.task { &self.machine.registers } else { &thread.registers };
+                if task == self.task { &self.machine.cpu.registers } else { &thread.registers };
             let other =
                 self.counts.get(&task.process).filter(|_| task.process != self.task.process);
-            let count = other.copied().unwrap_or(self.machine.count);
+            let count = other.copied().unwrap_or(self.machine.cpu.count.0);
             Thread { task, tid: thread.tid, count, registers: Registers(registers.to_words()) }
         };
         self.threads.iter().map(describe).collect()
@@ -215,6 +195,6 @@ impl Replay {
         let (Observation { process, thread, .. }, task) = (self.observation, self.task);
         let is_other = process.is_some_and(|it| it != task.process)
             || thread.is_some_and(|it| it != task.thread);
-        self.machine.pause_counts(is_other);
+        self.machine.observer.pause_counts(is_other);
     }
 }

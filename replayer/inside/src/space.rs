@@ -5,13 +5,11 @@ use alloc::rc::Rc;
 use alloc::vec::Vec;
 use core::ops::Range;
 
-use pinball_engine::layout::{PAGE, USER_END, overlap, page_of};
 use pinball_engine::memory::Memory;
 use pinball_format::event::{ObjectId, Source};
+use pinball_guest::{GuestAddr, GuestRange, overlap};
 use pinball_protocol::{Mapping, Touches};
 use rangemap::{RangeMap, RangeSet};
-
-pub const EVERYTHING: Range<u64> = 0..USER_END;
 
 /// Where a range's contents come from. `shift` is the offset there minus the address, which is the
 /// same for every part of the range.
@@ -37,23 +35,23 @@ struct Origin {
 #[derive(Default)]
 struct Tracking {
     /// The hidden ranges.
-    unused: RangeMap<u64, Place>,
+    unused: RangeMap<GuestAddr, Place>,
     used: BTreeMap<Option<ObjectId>, RangeSet<u64>>,
 }
 
 #[derive(Default)]
 pub struct Space {
-    origins: RangeMap<u64, Origin>,
+    origins: RangeMap<GuestAddr, Origin>,
     tracking: Option<Tracking>,
 }
 
 fn shift_range<V: Clone + Eq>(
-    map: &mut RangeMap<u64, V>,
-    range: &Range<u64>,
-    to: u64,
+    map: &mut RangeMap<GuestAddr, V>,
+    range: &Range<GuestAddr>,
+    to: GuestAddr,
     moved: impl Fn(&V, u64) -> V,
 ) {
-    let by = to.wrapping_sub(range.start);
+    let by = to.0.wrapping_sub(range.start.0);
     let parts: Vec<_> = map
         .overlapping(range)
         .map(|(part, value)| (overlap(part, range), moved(value, by)))
@@ -73,11 +71,11 @@ impl Space {
         self.tracking.is_some()
     }
 
-    pub fn map(&mut self, range: Range<u64>, source: Option<Source>, name: &[u8]) {
+    pub fn map(&mut self, range: Range<GuestAddr>, source: Option<Source>, name: &[u8]) {
         self.unmap(&range);
         let place = source.map(|at| Place {
             object: Some(at.object),
-            shift: at.offset.wrapping_sub(range.start),
+            shift: at.offset.wrapping_sub(range.start.0),
         });
         if let (Some(tracking), Some(place)) = (&mut self.tracking, place) {
             tracking.unused.insert(range.clone(), place);
@@ -85,14 +83,14 @@ impl Space {
         self.origins.insert(range, Origin { place, name: name.into() });
     }
 
-    pub fn unmap(&mut self, range: &Range<u64>) {
+    pub fn unmap(&mut self, range: &Range<GuestAddr>) {
         self.origins.remove(range.clone());
         if let Some(tracking) = &mut self.tracking {
             tracking.unused.remove(range.clone());
         }
     }
 
-    pub fn relocate(&mut self, range: &Range<u64>, to: u64) {
+    pub fn relocate(&mut self, range: &Range<GuestAddr>, to: GuestAddr) {
         shift_range(&mut self.origins, range, to, |origin, by| Origin {
             place: origin.place.map(|place| place.moved(by)),
             name: origin.name.clone(),
@@ -103,7 +101,7 @@ impl Space {
     }
 
     /// A discarded range shows its object again, whose pages may not have been used yet.
-    pub fn discard(&mut self, range: &Range<u64>, memory: &mut Memory) {
+    pub fn discard(&mut self, range: &Range<GuestAddr>, memory: &mut Memory) {
         let Some(tracking) = &mut self.tracking else { return };
         for (part, origin) in self.origins.overlapping(range) {
             let part = overlap(part, range);
@@ -122,11 +120,14 @@ impl Space {
             for (part, area) in memory.areas(range) {
                 match mappings[first..].last_mut() {
                     Some(last) if last.protection == area.protection => {
-                        last.range.length += part.end - part.start
+                        last.range.length += part.length()
                     }
                     _ => mappings.push(Mapping {
                         source: origin.place.and_then(|Place { object, shift }| {
-                            Some(Source { object: object?, offset: part.start.wrapping_add(shift) })
+                            Some(Source {
+                                object: object?,
+                                offset: part.start.0.wrapping_add(shift),
+                            })
                         }),
                         range: part.into(),
                         protection: area.protection,
@@ -145,21 +146,21 @@ impl Space {
         );
         self.tracking = Some(tracking);
         // Hiding only ever joins mappings, so it cannot fail.
-        let _ = memory.set_hidden(&EVERYTHING, true);
+        let _ = memory.set_hidden(&GuestAddr::USER, true);
     }
 
     /// Reveals the page at `address`; or more, where the kernel has no mapping left for one page.
-    pub fn touch(&mut self, address: u64, memory: &mut Memory) {
-        let mut range = page_of(address)..page_of(address) + PAGE;
-        while memory.set_hidden(&range, false).is_err() && range != EVERYTHING {
-            let size = range.end - range.start;
-            range = range.start.saturating_sub(size)..(range.end + size).min(USER_END);
+    pub fn touch(&mut self, address: GuestAddr, memory: &mut Memory) {
+        let mut range = address.page();
+        while memory.set_hidden(&range, false).is_err() && range != GuestAddr::USER {
+            let size = range.length();
+            range = range.start.saturating_sub(size)..(range.end + size).min(GuestAddr::USER_END);
         }
         let Some(Tracking { unused, used }) = &mut self.tracking else { return };
         for (part, place) in unused.overlapping(&range) {
             let part = overlap(part, &range);
-            let start = part.start.wrapping_add(place.shift);
-            used.entry(place.object).or_default().insert(start..start + (part.end - part.start));
+            let start = part.start.0.wrapping_add(place.shift);
+            used.entry(place.object).or_default().insert(start..start + part.length());
         }
         unused.remove(range);
     }

@@ -11,6 +11,8 @@ extern crate alloc;
 use alloc::string::String;
 use alloc::vec::Vec;
 
+pub use pinball_engine::Listing as Translation;
+pub use pinball_engine::observe::{Blocks, Watchpoint};
 use pinball_format::event::{Ending, ObjectId, Registers, Source, Span, Standard, Task, Vectors};
 use pinball_format::wire::{self, bytes};
 use serde::{Deserialize, Serialize};
@@ -137,35 +139,6 @@ pub struct Observation {
     pub process: Option<u32>,
     /// Only this thread is.
     pub thread: Option<u32>,
-}
-
-/// What is kept of the blocks that run. For the trace, see `pinball_engine::observe`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Blocks {
-    /// Nothing.
-    #[default]
-    Ignored,
-    /// Sums, for [`Request::TakeCounts`] and [`Request::TakeRuns`].
-    Counted,
-    /// How often each ran, in the trace. See [`Request::Tally`].
-    Tallied,
-    /// Each run, in the trace.
-    Traced,
-    /// The same, with the address of each access.
-    TracedWithAddresses,
-    /// The misses of a cache and a branch predictor, for [`Request::TakeMisses`].
-    Modelled,
-}
-
-/// Memory whose use stops a run.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Watchpoint {
-    /// Where.
-    pub range: Span,
-    /// Reading it stops.
-    pub reads: bool,
-    /// Writing it stops, by an instruction or by the kernel.
-    pub writes: bool,
 }
 
 /// From the sandbox. The caller trusts none of it.
@@ -340,17 +313,4 @@ pub struct Touches {
     pub pages: Vec<Span>,
     /// Parts of objects that were mapped, or gone back to, afterwards.
     pub objects: Vec<(ObjectId, Span)>,
-}
-
-/// See `pinball_engine::Listing`.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Translation {
-    /// The address after the last guest instruction.
-    pub guest_end: u64,
-    /// Where the translation lies.
-    pub host: u64,
-    /// Its bytes.
-    pub code: Vec<u8>,
-    /// Pairs of a host and a guest address.
-    pub sites: Vec<(u64, u64)>,
 }

@@ -13,8 +13,10 @@ use gdbstub::target::ext::monitor_cmd::{self, ConsoleOutput, outputln};
 use gdbstub::target::ext::target_description_xml_override as description;
 use gdbstub::target::ext::{auxv, exec_file, libraries};
 use gdbstub::target::{Target, TargetError, TargetResult};
-use pinball_format::event::{Ending, Span};
+use pinball_format::event::Ending;
 use pinball_format::units::{parse_count, show_size};
+use pinball_guest::GuestAddr;
+use pinball_guest::registers::RIP;
 
 use super::files::Files;
 use super::history::{History, Interrupted, Stop, Traps};
@@ -22,7 +24,6 @@ use super::link::Link;
 use super::registers::{Packed, Sheet, X86_64};
 use crate::{Error, Thread, Watchpoint};
 
-const RIP: usize = 16;
 const EROFS: u8 = 30;
 /// gdb's numbers for Linux's signals, from 0 up to the first real-time ones.
 const SIGNALS: [u8; 33] = [
@@ -81,7 +82,7 @@ fn remove<T: PartialEq>(list: &mut Vec<T>, item: &T) -> bool {
 
 fn watchpoint(start: u64, length: u64, kind: WatchKind) -> Watchpoint {
     let (reads, writes) = (kind != WatchKind::Write, kind != WatchKind::Read);
-    Watchpoint { range: Span { start, length }, reads, writes }
+    Watchpoint { range: GuestAddr(start).span(length), reads, writes }
 }
 
 impl Debuggee {
@@ -150,7 +151,7 @@ impl Debuggee {
             Stop::Breakpoint => StopReason::SwBreak(tid),
             Stop::Watch(addr) => {
                 let mut points = self.traps.watchpoints.iter();
-                let kind = match points.find(|it| it.range.range().contains(&addr)) {
+                let kind = match points.find(|it| it.range.contains(&GuestAddr(addr))) {
                     Some(Watchpoint { reads: true, writes: true, .. }) => WatchKind::ReadWrite,
                     Some(Watchpoint { reads: true, .. }) => WatchKind::Read,
                     _ => WatchKind::Write,

@@ -239,7 +239,7 @@ impl Session {
     }
 
     fn divergence(&mut self, halt: &Halt, difference: Difference) -> Error {
-        let address = halt.registers.0[16];
+        let address = halt.registers.pc().0;
         let symbol = self.symbols().ok().and_then(|symbols| describe(&symbols, address));
         Error::Diverged(Box::new(Divergence {
             task: halt.task,

@@ -6,14 +6,13 @@ use std::os::unix::fs::FileExt;
 
 use pinball_format::event::{Kind, ObjectId, PAGE, Source, Span};
 use pinball_format::limits::MAX_PIECE_BYTES;
+use pinball_guest::registers::{RIP, RSP};
 use rangemap::RangeSet;
 
 use super::store::Kept;
 use super::{Output, SliceError};
 use crate::{Error, Mapping, Session};
 
-const RSP: usize = 4;
-const RIP: usize = 16;
 /// Enough of a stack for the innermost frames of a backtrace.
 const STACK_TOP: u64 = PAGE;
 const LONGEST_INSTRUCTION: u64 = 15;

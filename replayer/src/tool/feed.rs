@@ -3,9 +3,10 @@
 use std::collections::HashMap;
 
 use pinball_format::event::{self, Kind, Outcome, Registers, Task};
+use pinball_guest::registers::{RAX, RIP};
 
 use super::decode::{Consumer, Exit, Way};
-use super::probes::{Probes, RAX, RIP};
+use super::probes::Probes;
 use super::{Block, Code, Guest, Probe, Syscall, Tool, Transfer, Wants};
 use crate::{Error, Halt, Moment, Session, Symbols};
 

@@ -3,13 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use pinball_format::event::Registers;
+use pinball_guest::registers::{RAX, RIP, RSP};
 
 use super::Probe;
 use crate::{Error, Session, Symbols};
 
-pub const RAX: usize = 0;
-pub const RSP: usize = 4;
-pub const RIP: usize = 16;
 const ARGUMENTS: [usize; 6] = [7, 6, 2, 1, 8, 9];
 
 /// A return at which the replay stops.

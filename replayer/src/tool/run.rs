@@ -3,10 +3,10 @@
 use std::io;
 
 use pinball_format::event::{Event, Kind, Outcome, PAGE, Registers, Task};
+use pinball_guest::registers::RIP;
 
 use super::decode::Trace;
 use super::feed::{Feed, makes_code};
-use super::probes::RIP;
 use super::{Tool, Wants};
 use crate::{Blocks, Error, Goal, Halt, Listener, Moment, Observation, Reason, Session};
 

@@ -10,6 +10,7 @@ use pinball_engine::memory::WRITE;
 use pinball_engine::sys::{self, Errno};
 
 use super::{Call, Outcome, Reply};
+use crate::raw_memory::RawMemory;
 use crate::table::{Len, Output, Row};
 use crate::task::Task;
 
@@ -65,7 +66,7 @@ impl Task {
                 let _ = self.recorder.read(address, &mut scratch);
             }
         } else {
-            self.recorder.machine.memory.unwatch(&(address..end));
+            self.recorder.machine.memory.raw_unprotect_code(&(address..end));
         }
         Buffer { address, capacity, scratch }
     }

@@ -6,6 +6,7 @@ use linux_raw_sys::{general as k, net, prctl as pr};
 use pinball_engine::layout::USER_END;
 use pinball_engine::sys::{self, Errno, Sysno};
 use pinball_format::event::{Assignment, Kind};
+use pinball_guest::registers::{FS_BASE, GS_BASE};
 
 use super::{Call, Outcome, Reply};
 use crate::table::{self, INT, Len, WORD, size};
@@ -103,18 +104,16 @@ fn auxiliary_vector(task: &mut Task, call: &Call) -> Reply {
 }
 
 pub fn arch_prctl(task: &mut Task, call: &Call) -> Reply {
-    const FS_BASE: u8 = 18;
-    const GS_BASE: u8 = 19;
     let ([code, value, ..], registers) = (call.arguments, *task.registers());
     let register = match code as u32 {
-        0x1001 => GS_BASE,
-        0x1002 => FS_BASE,
+        0x1001 => GS_BASE as u8,
+        0x1002 => FS_BASE as u8,
         0x1003 => return task.recorder.put(value, &registers.fs_base).map(|()| Outcome::ZERO),
         0x1004 => return task.recorder.put(value, &registers.gs_base).map(|()| Outcome::ZERO),
         // Whether `cpuid` may run, and which state components there are and may be used.
         0x1011 => return Ok(Outcome::Returned(1)),
         0x1021 | 0x1022 => {
-            let components = task.recorder.machine.components;
+            let components = task.recorder.machine.cpu.components;
             return task.recorder.put(value, &components).map(|()| Outcome::ZERO);
         }
         0x1012 => return task.deny("ARCH_SET_CPUID", Errno::EINVAL, "the engine answers cpuid"),

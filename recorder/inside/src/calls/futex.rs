@@ -134,7 +134,7 @@ pub fn sched_yield(task: &mut Task, call: &Call) -> Reply {
         return task.perform(call);
     }
     let recorder = &mut *task.recorder;
-    if !recorder.schedule.postpones_yield(recorder.machine.count) {
+    if !recorder.schedule.postpones_yield(recorder.machine.cpu.count.0) {
         task.give_way();
     }
     Ok(Outcome::ZERO)

@@ -10,6 +10,7 @@ use pinball_engine::sys::{self, Errno, Sysno};
 
 use super::{Call, Outcome, Reply};
 use crate::kernel;
+use crate::raw_memory::RawMemory;
 use crate::space::{Backing, Mapping, Request};
 use crate::task::Task;
 
@@ -163,7 +164,7 @@ pub fn mremap(task: &mut Task, call: &Call) -> Reply {
         return Err(Errno::EINVAL);
     } else if old.is_empty() || flags & k::MREMAP_DONTUNMAP != 0 {
         return remap_and_keep(task, old, length, flags, target);
-    } else if !task.recorder.machine.memory.is_mapped(&(start..old.end.min(start + length))) {
+    } else if !task.recorder.machine.memory.raw_is_mapped(&(start..old.end.min(start + length))) {
         return Err(Errno::EFAULT);
     } else if start + length < old.end {
         task.recorder.unmap(&(start + length..old.end))?;
@@ -211,7 +212,7 @@ fn remap_and_keep(task: &mut Task, old: Range<u64>, length: u64, flags: u32, tar
     let (area, Area { protection, .. }) = recorder
         .machine
         .memory
-        .area(old.start)
+        .raw_area(old.start)
         .map(|(at, it)| (at.end, *it))
         .ok_or(Errno::EFAULT)?;
     let (mapping, is_fixed) = (mapping.clone(), flags & k::MREMAP_FIXED != 0);
@@ -255,7 +256,7 @@ fn for_each_part(
         .parts(&range)
         .into_iter()
         .try_for_each(|(part, mapping)| work(task, part, mapping))?;
-    if task.recorder.machine.memory.is_mapped(&range) {
+    if task.recorder.machine.memory.raw_is_mapped(&range) {
         Ok(Outcome::ZERO)
     } else {
         Err(Errno::ENOMEM)

@@ -14,9 +14,9 @@ use alloc::format;
 use alloc::vec::Vec;
 
 use linux_raw_sys::general::{FUTEX_PRIVATE_FLAG, PATH_MAX};
-use pinball_engine::registers::RAX;
 use pinball_engine::sys::{self, Errno, Sysno};
 use pinball_format::event::{self, Kind, Syscall, Topic};
+use pinball_guest::registers::RAX;
 
 use crate::descriptors::Target;
 use crate::table::{self, Blocks, Row};
@@ -84,8 +84,8 @@ impl Task {
         recorder.log.at_call = true;
         recorder.schedule.note_call();
         let (number, arguments) = (
-            recorder.machine.registers.general[RAX],
-            recorder.machine.registers.syscall_arguments(),
+            recorder.machine.cpu.registers.general[RAX],
+            recorder.machine.cpu.registers.syscall_arguments(),
         );
         let found = table::find(number);
         let row = found.unwrap_or(&UNKNOWN);

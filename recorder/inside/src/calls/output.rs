@@ -110,8 +110,8 @@ impl Task {
         let intent =
             Kind::Output { sequence: control.next_output.fetch_add(1, Relaxed), stream, data };
         recorder.log.event(
-            recorder.machine.count,
-            &recorder.machine.registers,
+            recorder.machine.cpu.count.0,
+            &recorder.machine.cpu.registers,
             intent,
             (!places.is_empty()).then_some(&bytes),
         );

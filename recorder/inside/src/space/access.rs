@@ -3,14 +3,16 @@
 use alloc::vec::Vec;
 use core::ops::Range;
 
-use pinball_engine::fault::copy_or_fault;
 use pinball_engine::layout::{PAGE, page_of};
+use pinball_engine::memory::copy_or_fault;
 use pinball_engine::memory::{Denied, READ, WRITE};
 use pinball_engine::sys::{self, Errno};
 use pinball_format::event::{Kind, Source};
+use pinball_guest::GuestAddr;
 
 use crate::calls::{Outcome, Reply};
 use crate::kernel::{self, Plain};
+use crate::raw_memory::RawMemory;
 use crate::recorder::Recorder;
 
 const LOGGED_AT_ONCE: u64 = 256 << 10;
@@ -21,23 +23,28 @@ impl Recorder {
     pub fn extent(&mut self, range: &Range<u64>, right: u8) -> (u64, bool) {
         let (mut next, mut is_live) = (range.start, false);
         loop {
-            match self.machine.memory.check(&(next..range.end), right) {
+            match self.machine.memory.raw_check(&(next..range.end), right) {
                 Ok(()) => return (range.end, is_live),
-                Err(Denied::Hidden(at)) => match self.space.mappings.get_key_value(&at) {
-                    Some((live, mapping)) if mapping.is_live() => {
-                        let area_end =
-                            self.machine.memory.area(at).map_or(live.end, |(area, _)| area.end);
-                        (next, is_live) = (live.end.min(area_end), true);
-                    }
-                    Some((mapping, _)) => {
-                        if !self.reveal(&(at..range.end.min(mapping.end))) {
-                            return (at, is_live);
+                Err(Denied::Hidden(GuestAddr(at))) => {
+                    match self.space.mappings.get_key_value(&at) {
+                        Some((live, mapping)) if mapping.is_live() => {
+                            let area_end = self
+                                .machine
+                                .memory
+                                .raw_area(at)
+                                .map_or(live.end, |(area, _)| area.end);
+                            (next, is_live) = (live.end.min(area_end), true);
                         }
+                        Some((mapping, _)) => {
+                            if !self.reveal(&(at..range.end.min(mapping.end))) {
+                                return (at, is_live);
+                            }
+                        }
+                        None => return (at, is_live),
                     }
-                    None => return (at, is_live),
-                },
+                }
                 Err(Denied::Unmapped(at) | Denied::Forbidden(at) | Denied::PastEnd(at)) => {
-                    return (at, is_live);
+                    return (at.0, is_live);
                 }
             }
         }
@@ -50,10 +57,10 @@ impl Recorder {
 
     #[inline]
     pub fn read(&mut self, address: u64, buffer: &mut [u8]) -> sys::Result<()> {
-        if self.machine.memory.read(address, buffer).is_err() {
+        if self.machine.memory.raw_read(address, buffer).is_err() {
             let range = self.whole(address, buffer.len(), READ)?;
             self.refresh(&range)
-                .and_then(|()| self.machine.memory.peek(address, buffer))
+                .and_then(|()| self.machine.memory.raw_peek(address, buffer))
                 .map_err(|_| Errno::EFAULT)?;
         }
         Ok(())
@@ -61,7 +68,7 @@ impl Recorder {
 
     #[inline]
     pub fn write(&mut self, address: u64, bytes: &[u8]) -> sys::Result<()> {
-        if self.machine.memory.write(address, bytes).is_err() {
+        if self.machine.memory.raw_write(address, bytes).is_err() {
             let range = self.whole(address, bytes.len(), WRITE)?;
             for (part, _) in self.space.parts(&range) {
                 if let Some(alias) = self.space.live_alias(&part) {
@@ -72,7 +79,7 @@ impl Recorder {
                         .map_err(|_| Errno::EFAULT)?;
                 }
             }
-            self.machine.memory.poke(address, bytes).map_err(|_| Errno::EFAULT)?;
+            self.machine.memory.raw_poke(address, bytes).map_err(|_| Errno::EFAULT)?;
         }
         self.log_write(address, bytes);
         Ok(())
@@ -87,7 +94,7 @@ impl Recorder {
             return Err(Errno::EIO);
         }
         self.reveal(&range);
-        self.machine.memory.poke(address, bytes).map_err(|_| Errno::EIO)?;
+        self.machine.memory.raw_poke(address, bytes).map_err(|_| Errno::EIO)?;
         self.log_write(address, bytes);
         Ok(())
     }
@@ -127,7 +134,7 @@ impl Recorder {
     /// Logs memory that the kernel has written in place.
     #[inline]
     pub fn log_memory(&mut self, range: Range<u64>) {
-        if range.is_empty() || self.machine.memory.check(&range, READ).is_err() {
+        if range.is_empty() || self.machine.memory.raw_check(&range, READ).is_err() {
             return;
         }
         let length = (range.end - range.start) as usize;
@@ -143,7 +150,7 @@ impl Recorder {
             let part = start..range.end.min(start + LOGGED_AT_ONCE);
             let bytes = &mut buffer[..(part.end - start) as usize];
             if self.log.is_on()
-                && self.machine.memory.peek(start, bytes).is_ok()
+                && self.machine.memory.raw_peek(start, bytes).is_ok()
                 && !(are_zeros_known && bytes.iter().all(|&byte| byte == 0))
             {
                 let source = Source { object: self.log.blob(bytes), offset: 0 };
@@ -156,7 +163,7 @@ impl Recorder {
     #[inline]
     pub fn for_kernel(&mut self, range: Range<u64>) -> u64 {
         self.share_with_kernel(&range);
-        if !matches!(self.machine.memory.check(&range, READ), Err(Denied::Hidden(_))) {
+        if !matches!(self.machine.memory.raw_check(&range, READ), Err(Denied::Hidden(_))) {
             return range.start;
         }
         self.extent(&range, READ);

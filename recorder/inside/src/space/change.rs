@@ -5,12 +5,13 @@ use core::ops::Range;
 use linux_raw_sys::general as k;
 use pinball_engine::layout::{PAGE, USER_END, page_of};
 use pinball_engine::memory::{Area, READ, WRITE};
-use pinball_engine::registers::RSP;
 use pinball_engine::sys::{self, Errno, Sysno};
 use pinball_format::event::{Kind, Source};
+use pinball_guest::registers::RSP;
 
 use super::{Backing, LARGEST_STACK, Mapping};
 use crate::kernel;
+use crate::raw_memory::RawMemory;
 use crate::recorder::Recorder;
 
 impl Recorder {
@@ -26,7 +27,7 @@ impl Recorder {
         let offset = mapping.offset_of(range.start);
         let flags = flags | k::MAP_PRIVATE | if fd.is_none() { k::MAP_ANONYMOUS } else { 0 };
         self.share_what_is_cut(&range);
-        self.machine.memory.map(range.clone(), area, flags, fd.map(|fd| (fd, offset)))?;
+        self.machine.memory.raw_map(range.clone(), area, flags, fd.map(|fd| (fd, offset)))?;
         self.release_aliases(&range);
         self.note_mapping(range, area.protection, mapping);
         Ok(())
@@ -100,7 +101,7 @@ impl Recorder {
 
     pub fn unmap(&mut self, range: &Range<u64>) -> sys::Result<()> {
         self.share_what_is_cut(range);
-        self.machine.memory.unmap(range)?;
+        self.machine.memory.raw_unmap(range)?;
         self.release_aliases(range);
         self.space.remove(range);
         self.log(Kind::Unmap(range.clone().into()));
@@ -118,7 +119,7 @@ impl Recorder {
                 // SAFETY: our own accesses to an alias expect faults.
                 unsafe { sys::protect(&alias, (protection & WRITE | READ).into()) }?;
             }
-            self.machine.memory.protect(&part, protection)?;
+            self.machine.memory.raw_protect(&part, protection)?;
             self.log(Kind::Protect { range: part.clone().into(), protection });
             next = part.end;
         }
@@ -128,7 +129,7 @@ impl Recorder {
     pub fn relocate(&mut self, range: &Range<u64>, to: u64) -> sys::Result<()> {
         let by = to.wrapping_sub(range.start);
         self.share_what_is_cut(range);
-        self.machine.memory.relocate(range, to)?;
+        self.machine.memory.raw_relocate(range, to)?;
         self.release_aliases(&(to..range.end.wrapping_add(by)));
         let (parts, was_presumed_still) =
             (self.space.parts(range), self.space.presumed_still.overlaps(range));
@@ -153,7 +154,7 @@ impl Recorder {
             .mappings
             .get(&last)
             .cloned()
-            .zip(self.machine.memory.area(last))
+            .zip(self.machine.memory.raw_area(last))
             .ok_or(Errno::EFAULT)?;
         let (tail, protection) = (range.end..end, area.1.protection);
         let Some(old) = mapping.alias_of(range) else {
@@ -206,12 +207,12 @@ impl Recorder {
                 return advised.map(drop);
             }
         }
-        let outcome = self.machine.memory.discard(part);
+        let outcome = self.machine.memory.raw_discard(part);
         let done = if outcome.is_ok() { part.clone() } else { self.discardable_start_of(part) };
         if !done.is_empty() {
             self.log(Kind::Discard(done.clone().into()));
             if let Backing::Copied { .. } = mapping.backing {
-                self.machine.memory.set_hidden(&done, true)?;
+                self.machine.memory.raw_set_hidden(&done, true)?;
             }
         }
         outcome
@@ -222,7 +223,7 @@ impl Recorder {
         let (mut good, mut bad) = (part.start, part.end);
         while bad - good > PAGE {
             let middle = page_of(good.midpoint(bad));
-            match self.machine.memory.discard(&(good..middle)) {
+            match self.machine.memory.raw_discard(&(good..middle)) {
                 Ok(()) => good = middle,
                 Err(_) => bad = middle,
             }
@@ -257,11 +258,11 @@ impl Recorder {
             return;
         }
         let Range { start, end } = self.space.stack.clone();
-        let rsp = self.machine.registers.general[RSP];
+        let rsp = self.machine.cpu.registers.general[RSP];
         let in_use = if (start..end).contains(&rsp) { page_of(rsp) - PAGE } else { start };
         let wanted = (end - Self::stack_limit()).min(in_use.max(start));
         let protection =
-            self.machine.memory.area(start).map_or(READ | WRITE, |(_, area)| area.protection);
+            self.machine.memory.raw_area(start).map_or(READ | WRITE, |(_, area)| area.protection);
         let changed = match wanted {
             _ if wanted > start => self.unmap(&(start..wanted)),
             _ if wanted < start && self.space.vacant.has(&(wanted..start)) => {

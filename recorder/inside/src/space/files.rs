@@ -5,15 +5,16 @@ use core::mem::MaybeUninit;
 use core::ops::Range;
 
 use linux_raw_sys::general as k;
-use pinball_engine::fault::copy_or_fault;
 use pinball_engine::layout::{PAGE, USER_END, overlap, page_of, pages_of};
-use pinball_engine::memory::{Area, Denied, EXECUTE, READ, WRITE};
+use pinball_engine::memory::copy_or_fault;
+use pinball_engine::memory::{Area, EXECUTE, READ, WRITE};
 use pinball_engine::sys::{self, Sysno};
 use pinball_format::event::{Kind, ObjectId, Source};
 use pinball_link::{Identity, Logged, PIECE, RECENT_SECONDS};
 
 use super::{Backing, KnownFile, Mapping};
 use crate::kernel::{self, bytes_of};
+use crate::raw_memory::RawMemory;
 use crate::recorder::Recorder;
 
 /// A process's first programs and libraries are stored whole, up to these sizes each and in all.
@@ -105,7 +106,7 @@ impl Recorder {
             Some(request.fd),
         )?;
         if request.protection & (EXECUTE | WRITE) == EXECUTE {
-            self.machine.memory.set_origin(range, id.0 as u64 ^ shift);
+            self.machine.memory.raw_set_origin(range, id.0 as u64 ^ shift);
         }
         Ok(())
     }
@@ -229,8 +230,12 @@ impl Recorder {
     /// Reveals the hidden parts of `range` that are not live. Returns whether there were any.
     pub fn reveal(&mut self, range: &Range<u64>) -> bool {
         let mut revealed = false;
-        for (part, _) in
-            self.machine.memory.areas(&pages_of(range)).into_iter().filter(|(_, area)| area.hidden)
+        for (part, _) in self
+            .machine
+            .memory
+            .raw_areas(&pages_of(range))
+            .into_iter()
+            .filter(|(_, area)| area.hidden)
         {
             for (part, mapping) in self.space.parts(&part) {
                 revealed |= match mapping.backing {
@@ -255,8 +260,8 @@ impl Recorder {
 
     /// The hidden run of one mapping that holds an address.
     fn hidden_around(&self, address: u64) -> Option<Range<u64>> {
-        let (area, _) = self.machine.memory.area(address).filter(|(_, area)| area.hidden)?;
-        Some(overlap(area, self.space.mappings.get_key_value(&address)?.0))
+        let (area, _) = self.machine.memory.raw_area(address).filter(|(_, area)| area.hidden)?;
+        Some(overlap(&area, self.space.mappings.get_key_value(&address)?.0))
     }
 
     fn reveal_object(&mut self, part: &Range<u64>, mapping: &Mapping, id: ObjectId) -> bool {
@@ -267,7 +272,7 @@ impl Recorder {
         let start = part.start.saturating_sub(mapping.offset_of(part.start) - first);
         self.machine
             .memory
-            .set_hidden(&overlap(&(start..end.wrapping_sub(mapping.shift)), &hidden), false)
+            .raw_set_hidden(&overlap(&(start..end.wrapping_sub(mapping.shift)), &hidden), false)
             .is_ok()
     }
 
@@ -276,8 +281,11 @@ impl Recorder {
         let Some(hidden) = self.hidden_around(part.start) else { return true };
         let mapping_start =
             self.space.mappings.get_key_value(&part.start).map_or(0, |(range, _)| range.start);
-        let before =
-            self.machine.memory.area(part.start.wrapping_sub(1)).filter(|(_, area)| !area.hidden);
+        let before = self
+            .machine
+            .memory
+            .raw_area(part.start.wrapping_sub(1))
+            .filter(|(_, area)| !area.hidden);
         let run = before.map_or(0, |(used, _)| part.start - used.start.max(mapping_start));
         self.space.scattered_touches += u32::from(run == 0);
         let grain = PAGE << (self.space.scattered_touches / TOUCHES_PER_DOUBLING).min(16);
@@ -288,12 +296,12 @@ impl Recorder {
             let length = (wanted.end - start).min(LONGEST_RUN);
             let bytes = read_alias(start.wrapping_add(alias), length);
             let copied = start..start + page_of(bytes.len() as u64);
-            if copied.is_empty() || self.machine.memory.set_hidden(&copied, false).is_err() {
+            if copied.is_empty() || self.machine.memory.raw_set_hidden(&copied, false).is_err() {
                 return start > part.start;
             }
             let bytes = &bytes[..(copied.end - start) as usize];
             if bytes.iter().any(|&byte| byte != 0) {
-                let _ = self.machine.memory.poke(start, bytes);
+                let _ = self.machine.memory.raw_poke(start, bytes);
                 let source = Source { object: self.log.blob(bytes), offset: 0 };
                 self.log_early(Kind::Load { range: copied.clone().into(), source });
             }
@@ -320,7 +328,7 @@ impl Recorder {
             if !mapping.is_shared {
                 self.keep_changes(&range, alias);
             }
-            let _ = self.machine.memory.set_hidden(&range, true);
+            let _ = self.machine.memory.raw_set_hidden(&range, true);
             self.machine.flush();
             self.space.presumed_still.remove(range.clone());
             self.space.insert(range, Mapping { backing: Backing::Live { alias }, ..mapping });
@@ -330,7 +338,7 @@ impl Recorder {
     /// Writes the pages that the guest has changed in a private, copied mapping to its alias.
     pub fn keep_changes(&self, range: &Range<u64>, alias: u64) {
         for (part, area) in
-            self.machine.memory.areas(range).into_iter().filter(|(_, area)| !area.hidden)
+            self.machine.memory.raw_areas(range).into_iter().filter(|(_, area)| !area.hidden)
         {
             let aliased = part.start.wrapping_add(alias)..part.end.wrapping_add(alias);
             let pages = part.step_by(PAGE as usize);
@@ -353,7 +361,7 @@ impl Recorder {
 
     /// The guest's copy of a page, if it differs from the file.
     fn changed_copy(&self, page: u64, alias: u64) -> Option<Page> {
-        let copy = kernel::filled(|bytes| self.machine.memory.peek(page, bytes)).ok()?;
+        let copy = kernel::filled(|bytes| self.machine.memory.raw_peek(page, bytes)).ok()?;
         (!alias_holds(page.wrapping_add(alias), &copy)).then_some(copy)
     }
 
@@ -397,8 +405,8 @@ pub fn read_alias(address: u64, length: u64) -> Vec<u8> {
     let mut bytes = alloc::vec![0; length as usize];
     // SAFETY: the vector is ours to write.
     let copied = unsafe { copy_or_fault(sys::output(&mut *bytes), address, bytes.len()) };
-    if let Err(Denied::PastEnd(at)) = copied {
-        bytes.truncate((at - address) as usize);
+    if let Err(length) = copied {
+        bytes.truncate(length);
     }
     bytes
 }

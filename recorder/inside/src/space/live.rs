@@ -9,14 +9,16 @@ use core::arch::asm;
 use core::ops::Range;
 
 use pinball_engine::access::{Access, is_repeated};
-use pinball_engine::fault::{Fault, copy_or_fault};
+use pinball_engine::fault::Fault;
 use pinball_engine::layout::{overlap, pages_of};
-use pinball_engine::memory::{Denied, READ};
-use pinball_engine::registers::RCX;
+use pinball_engine::memory::{Denied, READ, copy_or_fault};
 use pinball_engine::{Instruction, Mnemonic, Stop, sys};
+use pinball_guest::registers::RCX;
+use pinball_guest::{GuestAddr, GuestRange};
 
 use super::files::read_alias;
 use super::shared_code::can_be_open;
+use crate::raw_memory::RawMemory;
 use crate::recorder::Recorder;
 use crate::task::Task;
 
@@ -54,17 +56,17 @@ impl Recorder {
                 let length = (part.end - start).min(COMPARED_AT_ONCE);
                 let real = read_alias(alias + (start - part.start), length);
                 let mut shadow = alloc::vec![0; real.len()];
-                self.machine.memory.peek(start, &mut shadow)?;
+                self.machine.memory.raw_peek(start, &mut shadow)?;
                 let differs = |(new, old): (&u8, &u8)| new != old;
                 if let Some(first) = real.iter().zip(&shadow).position(differs) {
                     let changed =
                         &real[first..=real.iter().zip(&shadow).rposition(differs).unwrap_or(first)];
-                    self.machine.memory.poke(start + first as u64, changed)?;
+                    self.machine.memory.raw_poke(start + first as u64, changed)?;
                     self.log_write(start + first as u64, changed);
                     self.space.shared_code.is_doubted = true;
                 }
                 if (real.len() as u64) < length {
-                    return Err(Denied::PastEnd(start + real.len() as u64));
+                    return Err(Denied::PastEnd(GuestAddr(start + real.len() as u64)));
                 }
             }
         }
@@ -73,23 +75,24 @@ impl Recorder {
 
     fn open_shadow(&mut self, part: &Range<u64>, opened: &mut Vec<Range<u64>>) {
         let pages = pages_of(part);
-        if self.machine.memory.check(&pages, READ).is_ok() {
+        if self.machine.memory.raw_check(&pages, READ).is_ok() {
             return;
         }
-        for (pages, _) in self.machine.memory.areas(&pages).into_iter().filter(|(_, it)| it.hidden)
+        for (pages, _) in
+            self.machine.memory.raw_areas(&pages).into_iter().filter(|(_, it)| it.hidden)
         {
-            let _ = self.machine.memory.set_hidden(&pages, false);
+            let _ = self.machine.memory.raw_set_hidden(&pages, false);
             opened.push(pages);
         }
     }
 
     fn close_shadows(&mut self, opened: &[Range<u64>]) {
-        opened.iter().for_each(|pages| _ = self.machine.memory.set_hidden(pages, true));
+        opened.iter().for_each(|pages| _ = self.machine.memory.raw_set_hidden(pages, true));
     }
 
     fn shadow(&self, part: &Range<u64>) -> Vec<u8> {
         let mut bytes = alloc::vec![0; (part.end - part.start) as usize];
-        let _ = self.machine.memory.peek(part.start, &mut bytes);
+        let _ = self.machine.memory.raw_peek(part.start, &mut bytes);
         bytes
     }
 }
@@ -108,7 +111,8 @@ impl Task {
         let (mut opened, mut patience, mut stop) = (Vec::new(), 1, Stop::Limit);
         for _ in 0..MOST_STEPS {
             let recorder = &*self.recorder;
-            if recorder.detour().is_some() || recorder.is_marked(recorder.machine.registers.rip) {
+            if recorder.detour().is_some() || recorder.is_marked(recorder.machine.cpu.registers.rip)
+            {
                 stop = Stop::Breakpoint;
                 break;
             }
@@ -143,7 +147,7 @@ impl Task {
             match stop {
                 // Another process came between the read and the write of a locked instruction.
                 Stop::Limit => {}
-                Stop::Hidden(at) if self.recorder.reveal(&(at..at + 1)) => {}
+                Stop::Hidden(at) if self.recorder.reveal(&at.span(1).raw()) => {}
                 Stop::Hidden(at) => {
                     return Err(Stop::Fault(Fault::from_denied(
                         Denied::PastEnd(at),
@@ -161,19 +165,20 @@ impl Task {
         used_live: &mut bool,
     ) -> Result<(), Stop> {
         let recorder = &mut *self.recorder;
-        let rip = recorder.machine.registers.rip;
+        let rip = recorder.machine.cpu.registers.rip;
         let code = rip..rip.saturating_add(LONGEST_INSTRUCTION);
         if !recorder.live_parts(&code).is_empty() {
-            *used_live |= !recorder.machine.memory.area(rip).is_some_and(|(_, it)| can_be_open(it));
+            *used_live |=
+                !recorder.machine.memory.raw_area(rip).is_some_and(|(_, it)| can_be_open(it));
             recorder.prepare_live(&code, true, opened);
         }
         let instruction = recorder.machine.decode()?;
         let is_atomic = instruction.has_lock_prefix() || instruction.mnemonic() == Mnemonic::Xchg;
         let mut touched = Vec::new();
-        for access in recorder.machine.accesses(&instruction) {
+        for access in recorder.machine.cpu.accesses(&instruction) {
             let is_compared = access.writes && (is_atomic || !access.is_certain);
             for (part, alias) in
-                recorder.prepare_live(&access.range(), access.reads || is_compared, opened)
+                recorder.prepare_live(&access.range().raw(), access.reads || is_compared, opened)
             {
                 let before = if is_compared { recorder.shadow(&part) } else { Vec::new() };
                 touched.push(Touched { access, part, alias, before });
@@ -196,14 +201,16 @@ impl Task {
         is_atomic: bool,
     ) -> Result<(), Stop> {
         let recorder = &mut *self.recorder;
-        let (registers, count) = (recorder.machine.registers, recorder.machine.count);
+        let (registers, count) = (recorder.machine.cpu.registers, recorder.machine.cpu.count.0);
         let stop = recorder.machine.step();
         let repeats_done =
-            registers.general[RCX].wrapping_sub(recorder.machine.registers.general[RCX]);
+            registers.general[RCX].wrapping_sub(recorder.machine.cpu.registers.general[RCX]);
         for Touched { access, part, alias, before } in written {
             let done = match is_repeated(instruction) {
-                true => overlap(&Access { repeats: repeats_done, ..*access }.range(), part),
-                false if recorder.machine.count == count && !instruction.is_vsib() => continue,
+                true => overlap(&Access { repeats: repeats_done, ..*access }.range().raw(), part),
+                false if recorder.machine.cpu.count.0 == count && !instruction.is_vsib() => {
+                    continue;
+                }
                 false => part.clone(),
             };
             if done.is_empty() {
@@ -215,8 +222,8 @@ impl Task {
                 write_through(alias, &after, before);
                 // SAFETY: the guest has just written the shadow, whose alias has the same rights.
             } else if after != *before && !unsafe { exchange(alias, before, &after) } {
-                let _ = recorder.machine.memory.poke(part.start, before);
-                (recorder.machine.registers, recorder.machine.count) = (registers, count);
+                let _ = recorder.machine.memory.raw_poke(part.start, before);
+                (recorder.machine.cpu.registers, recorder.machine.cpu.count.0) = (registers, count);
                 return Err(Stop::Limit);
             }
         }
@@ -245,8 +252,8 @@ impl Recorder {
                 self.open_shadow(part, opened);
             }
             if let Err(Denied::PastEnd(at)) = self.refresh(part) {
-                let missing = pages_of(&(at..part.end));
-                let _ = self.machine.memory.set_hidden(&missing, true);
+                let missing = pages_of(&(at.0..part.end));
+                let _ = self.machine.memory.raw_set_hidden(&missing, true);
                 part.end = missing.start.max(part.start);
             }
             if !is_small && !part.is_empty() {

@@ -13,6 +13,7 @@ use pinball_engine::memory::{Area, EXECUTE, WRITE};
 
 use super::Mapping;
 use super::files::{Page, alias_holds};
+use crate::raw_memory::RawMemory;
 use crate::recorder::Recorder;
 
 /// A change to one page may announce one to a page that was compared just before it.
@@ -35,10 +36,10 @@ impl Recorder {
         let page = page_of(address)..page_of(address) + PAGE;
 
         let is_opened =
-            self.machine.memory.area(address).is_some_and(|(_, area)| can_be_open(area))
+            self.machine.memory.raw_area(address).is_some_and(|(_, area)| can_be_open(area))
                 && self.space.mappings.get(&address).is_some_and(|mapping| mapping.is_live())
                 && self.refresh(&page).is_ok()
-                && self.machine.memory.set_hidden(&page, false).is_ok();
+                && self.machine.memory.raw_set_hidden(&page, false).is_ok();
         self.space.shared_code.has_open_pages |= is_opened;
         is_opened
     }
@@ -52,7 +53,7 @@ impl Recorder {
         let in_view = |(range, view): (&Range<u64>, &Mapping)| {
             let address = |at: u64| source.offset_of(at).wrapping_sub(view.shift);
             let pages = overlap(&pages_of(&(address(written.start)..address(written.end))), range);
-            (!pages.is_empty()).then(|| self.machine.memory.areas(&pages))
+            (!pages.is_empty()).then(|| self.machine.memory.raw_areas(&pages))
         };
         let areas: Vec<_> = views.filter_map(in_view).flatten().collect();
         for (pages, _) in areas.iter().filter(|(_, area)| !area.hidden && can_be_open(area)) {
@@ -73,7 +74,7 @@ impl Recorder {
     fn refresh_open_pages(&mut self) -> bool {
         let mut has_changed = false;
         for (range, alias) in self.live_parts(&(0..u64::MAX)) {
-            for (part, area) in self.machine.memory.areas(&range) {
+            for (part, area) in self.machine.memory.raw_areas(&range) {
                 if !area.hidden && !can_be_open(&area) {
                     self.close_pages(&part);
                 } else if !area.hidden {
@@ -97,7 +98,7 @@ impl Recorder {
     }
 
     fn close_pages(&mut self, pages: &Range<u64>) {
-        self.machine.memory.release_code(pages);
-        let _ = self.machine.memory.set_hidden(pages, true);
+        self.machine.memory.raw_release_code(pages);
+        let _ = self.machine.memory.raw_set_hidden(pages, true);
     }
 }

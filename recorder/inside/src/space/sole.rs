@@ -7,14 +7,15 @@
 use alloc::vec::Vec;
 use core::ops::Range;
 
-use pinball_engine::fault::copy_or_fault;
 use pinball_engine::layout::PAGE;
+use pinball_engine::memory::copy_or_fault;
 use pinball_engine::memory::{READ, WRITE};
 use pinball_engine::sys::{self, Errno};
 
 use super::files::Page;
 use super::{Backing, Mapping, Pagemap};
 use crate::kernel;
+use crate::raw_memory::RawMemory;
 use crate::recorder::Recorder;
 
 impl Recorder {
@@ -60,8 +61,8 @@ impl Recorder {
     fn make_live(&mut self, range: Range<u64>, mapping: Mapping) -> sys::Result<()> {
         let Backing::Sole { alias } = mapping.backing else { unreachable!("it is sole") };
         self.fill_alias(&range, alias)?;
-        self.machine.memory.release_code(&range);
-        self.machine.memory.set_hidden(&range, true)?;
+        self.machine.memory.raw_release_code(&range);
+        self.machine.memory.raw_set_hidden(&range, true)?;
         self.space.insert(range, Mapping { backing: Backing::Live { alias }, ..mapping });
         Ok(())
     }
@@ -69,12 +70,12 @@ impl Recorder {
     /// Leaves out zeros, so that a large and sparse mapping stays sparse.
     fn fill_alias(&self, range: &Range<u64>, alias: u64) -> sys::Result<()> {
         let pagemap = Pagemap::open();
-        for (part, area) in self.machine.memory.areas(range) {
+        for (part, area) in self.machine.memory.raw_areas(range) {
             let real = part.start.wrapping_add(alias)..part.end.wrapping_add(alias);
             // SAFETY: this only adds rights to an alias.
             unsafe { sys::protect(&real, sys::READ_WRITE) }?;
             for page in pagemap.written(part).into_iter().flat_map(|it| it.step_by(PAGE as usize)) {
-                let copy: Page = kernel::filled(|bytes| self.machine.memory.peek(page, bytes))
+                let copy: Page = kernel::filled(|bytes| self.machine.memory.raw_peek(page, bytes))
                     .map_err(|_| Errno::EFAULT)?;
                 if copy.iter().any(|&word| word != 0) {
                     // SAFETY: the alias is the guest's memory, and nothing else reaches it yet.

@@ -55,7 +55,7 @@ impl Task {
     ) -> sys::Result<*mut Birth> {
         let mailbox = self.recorder.stacks.allocate()?;
         let mut task = Task::new(self.recorder.clone(), process, mailbox, id);
-        task.saved = (request.child_registers(*self.registers()), *self.recorder.machine.xmm());
+        task.saved = (request.child_registers(*self.registers()), *self.recorder.machine.cpu.xmm());
         task.mask = self.mask;
         if !request.has(k::CLONE_THREAD) {
             task.alternate_stack = self.alternate_stack;
@@ -113,7 +113,7 @@ impl Task {
         self.log_birth(child, tid as u32);
         TURN.request(child.mailbox);
         let recorder = &mut *self.recorder;
-        recorder.schedule.start_slice_after_birth(recorder.machine.count);
+        recorder.schedule.start_slice_after_birth(recorder.machine.cpu.count.0);
         Ok(tid)
     }
 

@@ -51,7 +51,7 @@ impl Task {
         self.held.clear();
         let recorder = &mut *self.recorder;
         recorder.log = Log::new(recorder.log.control, 0);
-        recorder.machine.registers = request.child_registers(recorder.machine.registers);
+        recorder.machine.cpu.registers = request.child_registers(recorder.machine.cpu.registers);
         recorder.settle_after_fork();
         self.settle_in(request);
         self.depart_alone()
@@ -69,13 +69,13 @@ impl Task {
         let recorder = &mut *self.recorder;
         (recorder.current.0, recorder.tasks, recorder.sharing) = (self.id, 1, Sharing::default());
         recorder.schedule = Schedule::new(recorder.settings.chaos, number);
-        recorder.machine.count = 0;
+        recorder.machine.cpu.count.0 = 0;
         let lifted = Lifted::new();
         recorder.log.open(number);
         drop(lifted);
         recorder.choose_window(number);
         recorder.log_start(self.id, self.tid, true);
-        recorder.machine.registers = request.child_registers(recorder.machine.registers);
+        recorder.machine.cpu.registers = request.child_registers(recorder.machine.cpu.registers);
         recorder.log_registers();
         recorder.settle_after_fork();
         self.welcome(request);

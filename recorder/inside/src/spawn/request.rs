@@ -2,8 +2,8 @@
 
 use linux_raw_sys::general as k;
 use pinball_engine::layout::PAGE;
-use pinball_engine::registers::{RAX, RSP, Registers};
 use pinball_engine::sys::{self, Errno, Sysno};
+use pinball_guest::registers::{RAX, RSP, Registers};
 
 use crate::calls::Call;
 use crate::kernel;

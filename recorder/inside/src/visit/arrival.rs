@@ -11,10 +11,10 @@ use core::sync::atomic::Ordering::Relaxed;
 use linux_raw_sys::general as k;
 use linux_raw_sys::prctl::PR_GET_TID_ADDRESS;
 use pinball_engine::layout::Layout;
-use pinball_engine::registers::{RAX, Registers};
 use pinball_engine::sys::{self, Errno, Sysno};
 use pinball_format::event::{self, Kind};
 use pinball_format::wire;
+use pinball_guest::registers::{RAX, Registers};
 use pinball_link::places::{ATTACHMENT, STACKS};
 use pinball_link::{Attachment, Descriptors, EMULATED_LIMITS, Message, Thread};
 use pinball_runtime::convert::name_vectors;
@@ -179,7 +179,7 @@ impl Task {
         }
         self.alternate_stack = [stack[0], stack[1] & u64::from(k::SS_AUTODISARM), stack[2]];
         self.mailbox.adopt();
-        self.recorder.machine.set_real_gs(None);
+        self.recorder.machine.cpu.reset_host_gs();
         // Our copies may fault.
         signals::block_all();
     }
@@ -194,8 +194,8 @@ impl Task {
         }
         self.mirror_robust_list();
         let recorder = &mut *self.recorder;
-        (recorder.machine.registers, *recorder.machine.xmm()) = self.saved;
-        let vectors = recorder.machine.vectors();
+        (recorder.machine.cpu.registers, *recorder.machine.cpu.xmm()) = self.saved;
+        let vectors = recorder.machine.cpu.vectors();
         recorder.log(Kind::Vectors(name_vectors(&vectors)));
         let registers = event::Registers(self.saved.0.to_words());
         recorder.log(match self.id.thread {

@@ -14,9 +14,9 @@ use linux_raw_sys::general as k;
 use pinball_engine::Mnemonic;
 use pinball_engine::fault::{Action, UserContext};
 use pinball_engine::layout::{HIGH_SIZE, PAGE};
-use pinball_engine::registers::{RAX, RSP};
 use pinball_engine::sys::{self, Errno, Sysno};
 use pinball_format::event::Ending;
+use pinball_guest::registers::{RAX, RSP};
 use pinball_link::{Leaving, Stubs};
 
 use super::waits::{self, Suspended};
@@ -122,7 +122,7 @@ impl Task {
         let is_call = machine
             .decode()
             .map_or(self.suspended.is_some(), |it| it.mnemonic() == Mnemonic::Syscall);
-        is_call && machine.registers.general[RAX] == Sysno::restart_syscall as u64
+        is_call && machine.cpu.registers.general[RAX] == Sysno::restart_syscall as u64
     }
 
     fn prepare_way(&mut self) -> Way {
@@ -183,8 +183,8 @@ impl Task {
         let (recorder, time_at) =
             (&mut *self.recorder, frame + offset_of!(UserContext, reserved) as u64);
         let (number, mut arguments) = (
-            recorder.machine.registers.general[RAX],
-            recorder.machine.registers.syscall_arguments(),
+            recorder.machine.cpu.registers.general[RAX],
+            recorder.machine.cpu.registers.syscall_arguments(),
         );
         let time = deadline.shorten(&mut arguments, time_at);
         let [a, b, c, d, e, f] = arguments;

@@ -8,9 +8,11 @@ use pinball_engine::layout::{PAGE, USER_END};
 use pinball_engine::memory::{Area, EXECUTE, READ};
 use pinball_engine::sys::{self, Sysno};
 use pinball_format::event::Topic;
+use pinball_guest::GuestAddr;
 use pinball_link::{Contents, Region};
 
 use crate::kernel::{self, Fd};
+use crate::raw_memory::RawMemory;
 use crate::recorder::Recorder;
 use crate::space::{Backing, Mapping, OnFork};
 
@@ -82,11 +84,13 @@ impl Recorder {
         for written in &region.written {
             self.log_pages(written.clone(), mapping.backing == Backing::Zeros);
         }
-        if is_whole { Ok(()) } else { self.machine.memory.set_hidden(&range, true) }
+        if is_whole { Ok(()) } else { self.machine.memory.raw_set_hidden(&range, true) }
     }
 
     fn adopt_in_place(&mut self, range: Range<u64>, protection: u8, mapping: Mapping) {
-        self.machine.memory.adopt(range.clone(), Area { protection, hidden: false });
+        let area = Area { protection, hidden: false };
+        // SAFETY: the range is one of the program's own mappings.
+        unsafe { self.machine.memory.adopt(GuestAddr::range(&range), area) };
         self.note_mapping(range, protection, mapping);
     }
 
@@ -101,7 +105,7 @@ impl Recorder {
             let [a, b, c, d] = (stub.wrapping_sub(entry + 5) as u32).to_le_bytes();
             bytes[(entry - range.start) as usize..][..5].copy_from_slice(&[JUMP, a, b, c, d]);
         }
-        self.machine.set_breakpoints(detours.map(|&(entry, _)| entry).collect());
+        self.machine.set_breakpoints(detours.map(|&(entry, _)| GuestAddr(entry)).collect());
         Backing::Object(self.log.blob(&bytes))
     }
 
@@ -109,7 +113,7 @@ impl Recorder {
     /// The engine cannot run after this.
     pub(super) fn give_back_memory(&mut self) {
         let stack_start = self.visit.as_ref().map_or(0, |visit| visit.stack_start);
-        self.machine.memory.unwatch(&(0..USER_END));
+        self.machine.memory.raw_unprotect_code(&(0..USER_END));
         for (mut range, mapping) in self.space.parts(&(0..USER_END)) {
             if let Backing::Copied { alias } = mapping.backing
                 && !mapping.is_shared
@@ -123,7 +127,7 @@ impl Recorder {
             // SAFETY: the alias is the guest's memory, and nothing of ours uses either range again.
             unsafe {
                 alias.iter().for_each(|alias| _ = sys::move_pages(alias.clone(), range.start));
-                for (part, Area { protection, hidden }) in self.machine.memory.areas(&range) {
+                for (part, Area { protection, hidden }) in self.machine.memory.raw_areas(&range) {
                     if hidden || alias.is_some() || protection & (EXECUTE | READ) != READ {
                         let _ = sys::protect(&part, protection.into());
                     }

@@ -41,7 +41,7 @@ impl Recorder {
     /// The stub that stands in for the vDSO's function at `rip`.
     pub fn detour(&self) -> Option<u64> {
         let mut detours = self.visit.as_ref()?.stubs.detours.iter();
-        detours.find(|(entry, _)| *entry == self.machine.registers.rip).map(|&(_, stub)| stub)
+        detours.find(|(entry, _)| *entry == self.machine.cpu.registers.rip).map(|&(_, stub)| stub)
     }
 }
 
@@ -67,7 +67,7 @@ impl Task {
 
     /// Deals with the stops that only a visit has, and returns what is left to do.
     pub fn screen(&mut self, stop: Stop) -> Stop {
-        let refused = match (stop, self.recorder.machine.remarks.last()) {
+        let refused = match (stop, self.recorder.machine.cpu.remarks.last()) {
             (Stop::Unrepeatable(it), _) if it.mnemonic() == Mnemonic::Int => Mnemonic::Int,
             (Stop::Fault(_), Some(&Remark::Refused(mnemonic))) => mnemonic,
             (Stop::Breakpoint, _) => {
@@ -83,7 +83,7 @@ impl Task {
         if !self.end_visit_before(&format!("the instruction {refused:?}").to_lowercase()) {
             return stop;
         }
-        self.recorder.machine.remarks.retain(|remark| !matches!(remark, Remark::Refused(_)));
+        self.recorder.machine.cpu.remarks.retain(|remark| !matches!(remark, Remark::Refused(_)));
         Stop::Limit
     }
 

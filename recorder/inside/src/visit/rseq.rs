@@ -3,6 +3,7 @@
 
 use pinball_engine::sys::{self, Errno, Sysno};
 use pinball_format::event::{Assignment, Kind};
+use pinball_guest::registers::RIP;
 use pinball_link::Rseq;
 
 use crate::calls::{Call, Outcome, Reply};
@@ -10,7 +11,6 @@ use crate::table::denied::ASYNCHRONOUS;
 use crate::task::Task;
 
 const UNREGISTER: u64 = 1;
-const RIP: u8 = 16;
 /// The least size of an area, and its alignment.
 const LEAST_SIZE: u32 = 32;
 
@@ -48,7 +48,7 @@ impl Task {
         let rip = self.registers().rip;
         let value = rseq.after_preemption(rip, |address| self.glance(address));
         if value != rip {
-            self.recorder.log(Kind::Register(Assignment { register: RIP, value }));
+            self.recorder.log(Kind::Register(Assignment { register: RIP as u8, value }));
             self.registers().rip = value;
         }
     }

@@ -38,7 +38,7 @@ impl HostImage {
             asm!("xsave64 [{}]", in(reg) &raw mut buffer, in("eax") self.components as u32,
                 in("edx") 0, options(nostack));
         }
-        buffer.0[part::XMM].copy_from_slice(machine.xmm());
+        buffer.0[part::XMM].copy_from_slice(machine.cpu.xmm());
         buffer.0[..self.size].to_vec()
     }
 
@@ -46,17 +46,17 @@ impl HostImage {
     pub fn restore(self, machine: &mut Machine, bytes: &[u8]) -> Option<VectorState> {
         let mut buffer = Buffer([0; 4096]);
         buffer.0[..bytes.len()].copy_from_slice(bytes);
-        buffer.0[LEGACY_SIZE] &= machine.components as u8;
+        buffer.0[LEGACY_SIZE] &= machine.cpu.components as u8;
         buffer.0[LEGACY_SIZE + 1..HEADER_END].fill(0);
         if buffer.0[part::MXCSR][2..] != [0, 0] {
             return None;
         }
         // SAFETY: the image is aligned, and has just been made valid.
         unsafe {
-            asm!("xrstor64 [{}]", in(reg) &raw const buffer, in("eax") machine.components as u32,
+            asm!("xrstor64 [{}]", in(reg) &raw const buffer, in("eax") machine.cpu.components as u32,
                 in("edx") 0, clobber_abi("C"), options(nostack));
         }
-        machine.xmm().copy_from_slice(&buffer.0[part::XMM]);
-        Some(machine.vectors())
+        machine.cpu.xmm().copy_from_slice(&buffer.0[part::XMM]);
+        Some(machine.cpu.vectors())
     }
 }

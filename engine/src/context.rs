@@ -1,11 +1,14 @@
-//! The way into translated code and out of it.
+//! The context switch between the engine and translated code: the memory that the two share, and
+//! the routines that save and load the registers.
+//!
+//! Translated code names the context by absolute addresses, so it always starts the low area.
 
 use core::mem::offset_of;
 
 use crate::emit::{Emitter, Host, JMP, MOVZX_WORD, Mem, R10, RCX, RSP, Size};
 use crate::fault::Fault;
 
-/// What translated code and the engine hand each other. It starts the low area.
+/// What translated code and the engine hand each other.
 #[repr(C, align(16))]
 pub(crate) struct Context {
     /// The guest's `xmm0` to `xmm15` while the engine runs. The images use legacy SSE only, and no
@@ -25,9 +28,10 @@ pub(crate) struct Context {
     pub fs_base: u64,
     /// The end of the trace.
     pub cursor: u64,
-    /// The lengths of the cache's tables, and the budget that was taken away: see [`crate::hurry()`].
+    /// The lengths of two of the cache's tables, which [`crate::handlers::preempt`] searches.
     pub sites: usize,
     pub fragments: usize,
+    /// The budget that a preemption took away.
     pub forfeited: u64,
     pub fault: Fault,
     pub fault_host: u64,
@@ -52,8 +56,9 @@ pub(crate) struct Routines {
     pub enter: Host,
     pub jump_missed: Host,
     pub call_missed: Host,
-    /// A landing that fits every return, and its second half, for one that has found another landing.
+    /// A landing pad that fits every return.
     pub any_landing: Host,
+    /// Its second half, for a return that has arrived at the wrong landing pad.
     pub return_missed: Host,
     pub branched: Host,
 }

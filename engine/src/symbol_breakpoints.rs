@@ -1,27 +1,32 @@
-//! The instructions that a symbol or an address stands for, as a run binds indirect functions.
+//! The breakpoints that count the runs of a symbol or an address.
+//!
+//! The symbol of an indirect function (IFUNC) names its resolver, whose result is the code that
+//! calls really go to. So a breakpoint waits at the resolver, then at its caller, and then moves
+//! to the code that was chosen.
 
 use alloc::collections::{BTreeMap, BTreeSet};
 
-use crate::registers::{RAX, RSP, Registers};
+use pinball_guest::registers::RAX;
+use pinball_guest::{GuestAddr, Registers};
 
 /// What is known of an indirect function, whose resolver returns the code that calls go to.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Resolver {
     NotRun,
-    ReturningTo(u64),
-    Chose(u64),
+    ReturningTo(GuestAddr),
+    Chose(GuestAddr),
 }
 
 /// Where to set breakpoints in order to count the runs of some instructions.
 #[derive(Default)]
-pub struct Marks {
-    entries: BTreeSet<u64>,
-    resolvers: BTreeMap<u64, Resolver>,
+pub struct SymbolBreakpoints {
+    entries: BTreeSet<GuestAddr>,
+    resolvers: BTreeMap<GuestAddr, Resolver>,
 }
 
-impl Marks {
+impl SymbolBreakpoints {
     /// Takes the addresses that are mapped now, each with whether it is a resolver's.
-    pub fn replace(&mut self, found: impl IntoIterator<Item = (u64, bool)>) {
+    pub fn replace(&mut self, found: impl IntoIterator<Item = (GuestAddr, bool)>) {
         let known = core::mem::take(self).resolvers;
         for (address, is_resolver) in found {
             if !is_resolver {
@@ -37,7 +42,7 @@ impl Marks {
     }
 
     /// Whether a run of the instruction at `address` counts.
-    pub fn is_entry(&self, address: u64) -> bool {
+    pub fn is_entry(&self, address: GuestAddr) -> bool {
         self.entries.contains(&address)
     }
 
@@ -47,7 +52,7 @@ impl Marks {
     }
 
     /// Where the guest must stop.
-    pub fn stops(&self) -> impl Iterator<Item = u64> {
+    pub fn stops(&self) -> impl Iterator<Item = GuestAddr> {
         let waits = self.resolvers.iter().filter_map(|(&address, resolver)| match *resolver {
             Resolver::NotRun => Some(address),
             Resolver::ReturningTo(caller) => Some(caller),
@@ -56,18 +61,22 @@ impl Marks {
         self.entries.iter().copied().chain(waits)
     }
 
-    /// Takes note of a stop, and returns whether [`Self::stops`] has changed. `read` gives a word of
-    /// the guest's memory.
-    pub fn follow(&mut self, registers: &Registers, mut read: impl FnMut(u64) -> u64) -> bool {
+    /// Takes note of a stop, and returns whether [`Self::stops`] has changed. `read` gives the
+    /// pointer at an address of the guest's memory.
+    pub fn follow(
+        &mut self,
+        registers: &Registers,
+        mut read: impl FnMut(GuestAddr) -> GuestAddr,
+    ) -> bool {
         let mut has_changed = false;
         for (&address, resolver) in &mut self.resolvers {
             *resolver = match *resolver {
-                Resolver::NotRun if address == registers.rip => {
-                    Resolver::ReturningTo(read(registers.general[RSP]))
+                Resolver::NotRun if address == registers.pc() => {
+                    Resolver::ReturningTo(read(registers.sp()))
                 }
-                Resolver::ReturningTo(caller) if caller == registers.rip => {
-                    self.entries.insert(registers.general[RAX]);
-                    Resolver::Chose(registers.general[RAX])
+                Resolver::ReturningTo(caller) if caller == registers.pc() => {
+                    self.entries.insert(GuestAddr(registers.general[RAX]));
+                    Resolver::Chose(GuestAddr(registers.general[RAX]))
                 }
                 _ => continue,
             };

@@ -1,21 +1,31 @@
-//! The code cache and its books: fragments, the entries into them and the exits out of them.
+//! The code cache: translated code, and the tables that find, link and invalidate it.
+//!
+//! Code is only ever appended or patched. Invalidating a page closes the entries of its fragments,
+//! and their space comes back only when the whole cache is flushed.
+
+mod metadata;
+mod snapshot;
 
 use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
 use core::ops::Range;
 
 use linux_raw_sys::general::{MADV_DONTNEED, MADV_HUGEPAGE, MADV_POPULATE_WRITE};
+use pinball_guest::{GuestAddr, PAGE};
 
+use self::metadata::NONE;
+pub(crate) use self::metadata::{
+    Allocation, CodePage, Entry, EntryKind, Exit, ExitReason, Fixup, Fragment, Site,
+};
+pub use self::snapshot::Snapshot;
+use self::snapshot::{SavedPage, Unconfirmed};
+use crate::context::Routines;
 use crate::emit::{Emitter, Host, JMP};
-use crate::layout::{Layout, PAGE, high, low, page_of};
-use crate::snapshot::Unconfirmed;
-use crate::switch::Routines;
+use crate::layout::{Layout, high, low};
+use crate::memory::Memory;
 use crate::sys;
 use crate::table::{RawTable, Table};
-use crate::translate::State;
 
-/// The end of a list.
-const NONE: u32 = u32::MAX;
 /// No fragment needs more elements than this in any table.
 const FRAGMENT_RESERVE: usize = 1 << 12;
 const CODE_RESERVE: usize = 1 << 17;
@@ -23,163 +33,41 @@ const FIRST_BUCKETS: usize = 1 << 12;
 const SHORT_JMP: u8 = 0xeb;
 const NOP_5: [u8; 5] = [0x0f, 0x1f, 0x44, 0, 0];
 
-/// How control arrives at a guest address. Values under 32 are plain jumps in that [`State`].
-#[derive(Clone, Copy, PartialEq, Eq)]
-#[repr(transparent)]
-pub(crate) struct Way(pub u8);
-
-impl Way {
-    pub const USUAL: Self = Self(State::USUAL.0);
-    pub const CALL: Self = Self(32);
-    pub const INDIRECT_JUMP: Self = Self(33);
-    pub const INDIRECT_CALL: Self = Self(34);
-    /// Where a call returns. Never looked up, only listed so that it can be closed.
-    pub const LANDING: Self = Self(35);
-    /// One block, linked to nothing.
-    pub const BLOCK: Self = Self(36);
-    /// One instruction, linked to nothing and not observed.
-    pub const SINGLE: Self = Self(37);
-
-    pub fn state(self) -> Option<State> {
-        (self.0 < 32).then_some(State(self.0))
-    }
-}
-
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub(crate) struct Entry {
-    pub pc: u64,
-    pub host: Host,
-    pub next_in_bucket: u32,
-    pub first_incoming: u32,
-    pub way: Way,
-    /// From `host` to the branch that checks the target, where there is one, and to the end of the
-    /// `jmp` that a wrong target takes.
-    pub check: u8,
-    pub check_end: u8,
-    /// The instructions in a [`Way::BLOCK`].
-    pub length: u8,
-}
-
-impl Entry {
-    pub fn new(pc: u64, way: Way, host: Host) -> Self {
-        Self {
-            pc,
-            host,
-            next_in_bucket: NONE,
-            first_incoming: NONE,
-            way,
-            check: 0,
-            check_end: 0,
-            length: 0,
-        }
-    }
-}
-
-/// Why translated code comes back to the engine.
-#[derive(Clone, Copy, PartialEq, Eq)]
-#[repr(transparent)]
-pub(crate) struct Reason(u8);
-
-impl Reason {
-    /// An unconditional jump that is not linked yet.
-    pub const JUMP: Self = Self(0);
-    /// A conditional one.
-    pub const BRANCH: Self = Self(1);
-    pub const CALL: Self = Self(2);
-    /// A jump that must never be linked.
-    pub const PAUSE: Self = Self(3);
-    /// The budget is spent. The flags are wrong until the next instruction has run.
-    pub const BUDGET: Self = Self(4);
-    pub const SYSCALL: Self = Self(5);
-    /// The next instruction needs the engine.
-    pub const SPECIAL: Self = Self(6);
-    /// A rare exit from the middle of a group, taken for the first time.
-    pub const ASIDE: Self = Self(7);
-}
-
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub(crate) struct Exit {
-    /// Where the guest goes on.
-    pub pc: u64,
-    /// The end of the branch that leads here.
-    pub branch: Host,
-    next_incoming: u32,
-    pub fragment: u32,
-    pub reason: Reason,
-    pub state: State,
-    /// Instructions completed, minus those in the counter.
-    pub pending: i8,
-}
-
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub(crate) struct Fragment {
-    pub pc: u64,
-    pub host: Host,
-    first_entry: u32,
-    next_in_page: u32,
-    /// Its segments are the observer's blocks, if the observer is active. Not a `bool`, so that any
-    /// bytes are a valid fragment.
-    pub is_observed: u32,
-}
-
-/// What is true from a host address on, for a fault there.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub(crate) struct Site {
-    pub host: Host,
-    /// From the start of the fragment's page to the guest instruction.
-    pub offset: u16,
-    /// As in [`Exit`].
-    pub pending: i8,
-    /// The [`State`], and above it the [`Detour`](crate::translate::Detour).
-    pub state_and_detour: u8,
-}
-
-/// The fragments that start in one guest page.
-#[derive(Clone, Copy)]
-pub(crate) struct CodePage {
-    pub last_fragment: u32,
-    /// One of them reads from the next page too.
-    pub straddles: bool,
-}
-
-pub(crate) struct Cache {
+/// The translations of one address space.
+pub struct CodeCache {
     layout: Layout,
-    pub routines: Routines,
-    pub code: Emitter,
+    pub(crate) routines: Routines,
+    pub(crate) code: Emitter,
     stubs: Emitter,
-    pub exits: Table<Exit>,
-    pub entries: Table<Entry>,
+    pub(crate) exits: Table<Exit>,
+    pub(crate) entries: Table<Entry>,
     buckets: Table<u32>,
-    pub fragments: Table<Fragment>,
-    pub sites: Table<Site>,
+    pub(crate) fragments: Table<Fragment>,
+    pub(crate) sites: Table<Site>,
     /// By the low 16 bits of a target: the newest entry for it, which leads on to older ones.
     jump_table: Table<u64>,
     call_table: Table<u64>,
-    pub pages: BTreeMap<u64, CodePage>,
-    /// Entries that are linked to from outside their own mapping.
-    pub foreign_links: Vec<u32>,
-    pub unconfirmed: Vec<Unconfirmed>,
+    pages: BTreeMap<GuestAddr, CodePage>,
+    /// Entries that are linked to from outside their own mapping. A snapshot must not keep such links.
+    pub(crate) foreign_links: Vec<u32>,
+    unconfirmed: Vec<Unconfirmed>,
     /// Changes whenever indexes into the tables lose their meaning.
-    pub generation: u64,
+    pub(crate) generation: u64,
 }
 
-impl Cache {
-    /// Maps the low area and the mirror.
+impl CodeCache {
+    /// Maps the low area and the shadow stack.
     ///
     /// # Safety
     /// The layout's areas must be free, and stay the engine's.
-    pub unsafe fn new(layout: Layout) -> sys::Result<Self> {
+    pub(crate) unsafe fn new(layout: Layout) -> sys::Result<Self> {
         let [area, _] = layout.areas();
         let part = |part| layout.in_low(part);
         let guard = part(low::GUARD..low::GUARD + PAGE);
         // SAFETY: the caller's promise. Each table gets a part of its own, and holds plain integers.
         let mut cache = unsafe {
             sys::map_over(&area, sys::READ_WRITE, sys::FRESH, None)?;
-            sys::map_over(&layout.in_high(high::MIRROR), sys::READ_WRITE, sys::FRESH, None)?;
+            sys::map_over(&layout.in_high(high::SHADOW_STACK), sys::READ_WRITE, sys::FRESH, None)?;
             sys::protect(&guard, 0)?;
             sys::protect(&part(low::CODE.start..low::STUBS.end), 7)?;
             // Only a large program gets past the first part, and then gains from large pages.
@@ -208,13 +96,13 @@ impl Cache {
         Ok(cache)
     }
 
-    pub fn tables(&mut self) -> [&mut dyn RawTable; 7] {
+    fn tables(&mut self) -> [&mut dyn RawTable; 7] {
         let Self { code, stubs, exits, entries, buckets, fragments, sites, .. } = self;
         [code, stubs, exits, entries, buckets, fragments, sites]
     }
 
     /// Forgets every translation.
-    pub fn flush(&mut self) {
+    pub(crate) fn flush(&mut self) {
         self.tables().into_iter().for_each(|table| _ = table.set_used(0));
         let context = (self.layout.low + low::CONTEXT) as Host;
         self.routines = Routines::emit(&mut self.code, context, self.jump_table.address() as Host);
@@ -230,12 +118,12 @@ impl Cache {
         self.foreign_links.clear();
         self.unconfirmed.clear();
         self.generation += 1;
-        // SAFETY: the mirror holds only hints, and an empty slot is handled.
-        let _ = unsafe { sys::advise(&self.layout.in_high(high::MIRROR), MADV_DONTNEED) };
+        // SAFETY: the shadow stack holds only hints, and an empty slot is handled.
+        let _ = unsafe { sys::advise(&self.layout.in_high(high::SHADOW_STACK), MADV_DONTNEED) };
     }
 
     /// Whether one more fragment is sure to fit.
-    pub fn has_room(&self) -> bool {
+    pub(crate) fn has_room(&self) -> bool {
         let tables =
             [self.exits.room(), self.entries.room(), self.fragments.room(), self.sites.room()];
         self.code.room().min(self.stubs.room()) > CODE_RESERVE
@@ -243,8 +131,8 @@ impl Cache {
     }
 
     #[inline]
-    fn bucket(&self, pc: u64) -> usize {
-        (pc.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40) as usize & (self.buckets.len() - 1)
+    fn bucket(&self, pc: GuestAddr) -> usize {
+        (pc.0.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40) as usize & (self.buckets.len() - 1)
     }
 
     fn rehash(&mut self, size: usize) {
@@ -270,34 +158,34 @@ impl Cache {
 
     /// The indexes of all entries to a guest address.
     #[inline]
-    pub fn entries_at(&self, pc: u64) -> impl Iterator<Item = u32> {
+    pub(crate) fn entries_at(&self, pc: GuestAddr) -> impl Iterator<Item = u32> {
         let chain = self.chain(self.buckets[self.bucket(pc)]);
         chain.filter(move |&index| self.entries[index as usize].pc == pc)
     }
 
     #[inline]
-    pub fn find(&self, pc: u64, way: Way) -> Option<u32> {
-        self.entries_at(pc).find(|&index| self.entries[index as usize].way == way)
+    pub(crate) fn find(&self, pc: GuestAddr, kind: EntryKind) -> Option<u32> {
+        self.entries_at(pc).find(|&index| self.entries[index as usize].kind == kind)
     }
 
     /// Starts a fragment at the end of the code.
-    pub fn open_fragment(&mut self, pc: u64, way: Way, straddles: bool) {
+    pub(crate) fn open_fragment(&mut self, pc: GuestAddr, kind: EntryKind, straddles: bool) {
         let empty = CodePage { last_fragment: NONE, straddles };
-        let page = self.pages.entry(page_of(pc)).or_insert(empty);
+        let page = self.pages.entry(pc.page_start()).or_insert(empty);
         page.straddles |= straddles;
         page.last_fragment = self.fragments.push(Fragment {
             pc,
             host: self.code.here(),
             first_entry: self.entries.len() as u32,
             next_in_page: page.last_fragment,
-            is_observed: (way != Way::SINGLE).into(),
+            is_observed: (kind != EntryKind::SINGLE).into(),
         });
     }
 
     /// Adds an entry to the open fragment.
-    pub fn add_entry(&mut self, entry: Entry) -> u32 {
+    pub(crate) fn add_entry(&mut self, entry: Entry) -> u32 {
         let index = self.entries.push(entry);
-        if entry.way != Way::LANDING {
+        if entry.kind != EntryKind::LANDING {
             self.insert(index);
         }
         if self.entries.len() > self.buckets.len() && self.buckets.room() >= self.buckets.len() * 3
@@ -312,12 +200,12 @@ impl Cache {
     }
 
     /// Makes the open fragment's branch that ends at `branch` come back to the engine.
-    pub fn add_exit(
+    pub(crate) fn add_exit(
         &mut self,
-        pc: u64,
+        pc: GuestAddr,
         branch: Host,
-        reason: Reason,
-        state: State,
+        reason: ExitReason,
+        state: Allocation,
         pending: i8,
     ) -> u32 {
         let (next_incoming, fragment) = (NONE, self.fragments.len() as u32 - 1);
@@ -329,10 +217,10 @@ impl Cache {
     }
 
     /// Sends an exit straight to an entry.
-    pub fn link(&mut self, exit: u32, entry: u32) {
+    pub(crate) fn link(&mut self, exit: u32, entry: u32) {
         let (from, to) = (&mut self.exits[exit as usize], &mut self.entries[entry as usize]);
         from.next_incoming = core::mem::replace(&mut to.first_incoming, exit);
-        if from.reason == Reason::JUMP && from.branch == to.host {
+        if from.reason == ExitReason::JUMP && from.branch == to.host {
             self.code.patch(from.branch - 5, &NOP_5);
         } else {
             self.code.retarget(from.branch, to.host);
@@ -341,14 +229,14 @@ impl Cache {
 
     fn unlink(&mut self, exit: u32) {
         let Exit { branch, reason, .. } = self.exits[exit as usize];
-        if reason == Reason::JUMP {
+        if reason == ExitReason::JUMP {
             self.code.patch(branch - 5, JMP);
         }
         self.code.retarget(branch, self.stub(exit));
     }
 
     /// Unlinks every exit into an entry.
-    pub fn unlink_incoming(&mut self, entry: u32) {
+    fn unlink_incoming(&mut self, entry: u32) {
         let mut exit = core::mem::replace(&mut self.entries[entry as usize].first_incoming, NONE);
         while exit != NONE {
             self.unlink(exit);
@@ -357,17 +245,17 @@ impl Cache {
     }
 
     fn table_slot(&mut self, entry: &Entry) -> (&mut u64, Host) {
-        let slot = usize::from(entry.pc as u16);
-        if entry.way == Way::INDIRECT_CALL {
+        let slot = usize::from(entry.pc.0 as u16);
+        if entry.kind == EntryKind::INDIRECT_CALL {
             (&mut self.call_table[slot], self.routines.call_missed)
         } else {
             (&mut self.jump_table[slot], self.routines.jump_missed)
         }
     }
 
-    /// Lets indirect branches find an entry that one of them has just missed. For any other entry
-    /// this would close its chain into a ring.
-    pub fn publish(&mut self, entry: u32) {
+    /// Puts an entry into the table of indirect branches. One of them must just have missed it:
+    /// publishing an entry twice would turn its chain into a cycle.
+    pub(crate) fn publish(&mut self, entry: u32) {
         let entry = self.entries[entry as usize];
         let older = core::mem::replace(self.table_slot(&entry).0, entry.host.into());
         // A needless write would copy a page of adopted code.
@@ -378,21 +266,21 @@ impl Cache {
     }
 
     /// Closes every way into the translations of `range`.
-    pub fn invalidate(&mut self, range: &Range<u64>) {
-        let before = page_of(range.start).saturating_sub(PAGE);
+    pub(crate) fn invalidate(&mut self, range: &Range<GuestAddr>) {
+        let before = range.start.page_start().saturating_sub(PAGE);
         let reaches =
-            |page: &u64, code: &mut CodePage| *page + PAGE > range.start || code.straddles;
+            |page: &GuestAddr, code: &mut CodePage| *page + PAGE > range.start || code.straddles;
         let stale: Vec<_> = self.pages.extract_if(before..range.end, reaches).collect();
         stale.into_iter().for_each(|(_, page)| self.close_page(page));
     }
 
-    pub fn invalidate_page(&mut self, page: u64) {
+    pub(crate) fn invalidate_page(&mut self, page: GuestAddr) {
         if let Some(page) = self.pages.remove(&page) {
             self.close_page(page);
         }
     }
 
-    pub fn close_page(&mut self, page: CodePage) {
+    fn close_page(&mut self, page: CodePage) {
         let mut index = page.last_fragment;
         while index != NONE {
             let fragment = self.fragments[index as usize];
@@ -403,16 +291,18 @@ impl Cache {
         }
     }
 
-    pub fn close_entry(&mut self, index: u32) {
+    pub(crate) fn close_entry(&mut self, index: u32) {
         let entry = self.entries[index as usize];
         self.unlink_incoming(index);
-        if [Way::LANDING, Way::INDIRECT_JUMP, Way::INDIRECT_CALL].contains(&entry.way) {
+        if [EntryKind::LANDING, EntryKind::INDIRECT_JUMP, EntryKind::INDIRECT_CALL]
+            .contains(&entry.kind)
+        {
             let to_miss = [SHORT_JMP, entry.check_end - entry.check - 7];
             self.code.patch(entry.host + Host::from(entry.check), &to_miss);
         }
-        if entry.way == Way::LANDING {
+        if entry.kind == EntryKind::LANDING {
             return;
-        } else if [Way::INDIRECT_JUMP, Way::INDIRECT_CALL].contains(&entry.way) {
+        } else if [EntryKind::INDIRECT_JUMP, EntryKind::INDIRECT_CALL].contains(&entry.kind) {
             // Live entries of the same slot are published again when they are missed.
             let (slot, missed) = self.table_slot(&entry);
             *slot = missed.into();
@@ -427,13 +317,69 @@ impl Cache {
         }
     }
 
-    pub fn fragment_at(&self, host: Host) -> &Fragment {
+    pub(crate) fn fragment_at(&self, host: Host) -> &Fragment {
         &self.fragments[self.fragments.partition_point(|fragment| fragment.host <= host) - 1]
     }
 
     /// The guest address and the site for a host instruction that can fault.
-    pub fn site_at(&self, host: Host) -> (u64, Site) {
+    pub(crate) fn site_at(&self, host: Host) -> (GuestAddr, Site) {
         let site = self.sites[self.sites.partition_point(|site| site.host <= host) - 1];
-        (page_of(self.fragment_at(host).pc) + u64::from(site.offset), site)
+        (self.fragment_at(host).pc.page_start() + u64::from(site.offset), site)
+    }
+
+    /// The bytes of code in the cache: a measure of what a snapshot would save.
+    pub fn translated_bytes(&self) -> u64 {
+        self.code.len() as u64
+    }
+
+    /// Drops the translations that only this process can use, and describes the rest.
+    pub fn snapshot(&mut self, memory: &mut Memory) -> Snapshot<'_> {
+        while let Some(range) = memory.stale_code.pop() {
+            self.invalidate(&range);
+        }
+        for entry in core::mem::take(&mut self.foreign_links) {
+            self.unlink_incoming(entry);
+        }
+        let mut saved = Vec::new();
+        for (page, code) in self.pages.clone() {
+            match memory.origin(page) {
+                Some((range, &tag)) if range.end >= code.end(page) => {
+                    saved.push(SavedPage::new(page, code, tag))
+                }
+                _ => self.invalidate_page(page),
+            }
+        }
+        saved.extend(self.unconfirmed.iter().flat_map(Unconfirmed::saved_pages));
+        Snapshot::new(self.tables(), saved)
+    }
+
+    /// Replaces an empty cache by a snapshot. If that fails, the cache stays empty.
+    ///
+    /// # Safety
+    /// The file's code will run. This same image, with the same layout, must have written it.
+    pub unsafe fn adopt(&mut self, fd: i32, offset: u64) -> sys::Result<()> {
+        // SAFETY: the caller's promise.
+        let adopted = unsafe { snapshot::map(self.tables(), fd, offset) };
+        adopted.map(|groups| self.unconfirmed = groups).inspect_err(|_| self.flush())
+    }
+
+    /// Whether it holds adopted translations that have not been compared with the memory yet.
+    #[inline]
+    pub(crate) fn has_unconfirmed(&self) -> bool {
+        !self.unconfirmed.is_empty()
+    }
+
+    /// Keeps the adopted translations around `pc` if their code is mapped there, or else drops them.
+    #[inline]
+    pub(crate) fn confirm(&mut self, pc: GuestAddr, memory: &Memory) {
+        while let Some(at) = self.unconfirmed.iter().position(|group| group.range.contains(&pc)) {
+            let Unconfirmed { range, tag, pages } = self.unconfirmed.swap_remove(at);
+            match memory.origin(range.start) {
+                Some((here, &found)) if found == tag && here.end >= range.end => {
+                    self.pages.extend(pages)
+                }
+                _ => pages.into_iter().for_each(|(_, page)| self.close_page(page)),
+            }
+        }
     }
 }

@@ -1,8 +1,13 @@
 //! The guest's address space: what is mapped, with which rights, and access to it that cannot crash.
 //!
 //! The host's protection of a page can be tighter than the guest's. A *hidden* page allows nothing,
-//! so that our caller learns of its first use. A *watched* page holds translated code and allows no
-//! write, so that we learn when the code changes.
+//! so that our caller learns of its first use. A writable page that holds translated code is
+//! write-protected, so that we learn when the code changes.
+//!
+//! Every change that can make a translation stale is queued in `stale_code`, which the dispatcher
+//! empties before it enters translated code.
+
+mod copy;
 
 use alloc::collections::BTreeSet;
 use alloc::vec::Vec;
@@ -10,10 +15,12 @@ use core::cell::Cell;
 use core::ops::Range;
 
 use linux_raw_sys::general as kernel;
+use pinball_guest::{GuestAddr, GuestRange, PAGE, overlap};
 use rangemap::RangeMap;
 
-use crate::fault::copy_or_fault;
-use crate::layout::{Layout, PAGE, USER_END, overlap, page_of, pages_of};
+pub use self::copy::copy_or_fault;
+pub(crate) use self::copy::copy_routine;
+use crate::layout::Layout;
 use crate::sys::{self, Errno};
 
 /// The guest may read.
@@ -50,68 +57,75 @@ impl Area {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Denied {
     /// Nothing is mapped there.
-    Unmapped(u64),
+    Unmapped(GuestAddr),
     /// The guest lacks the right.
-    Forbidden(u64),
+    Forbidden(GuestAddr),
     /// The page is hidden.
-    Hidden(u64),
+    Hidden(GuestAddr),
     /// The page lies past the end of its file.
-    PastEnd(u64),
+    PastEnd(GuestAddr),
 }
 
 /// The guest's mappings.
 pub struct Memory {
     layout: Layout,
-    areas: RangeMap<u64, Area>,
+    areas: RangeMap<GuestAddr, Area>,
     /// The start and end of the areas last found open to reading and writing. A search of `areas`
     /// costs a tenth of a system call.
-    open: Cell<[(u64, u64); 2]>,
-    watched: BTreeSet<u64>,
+    open: Cell<[(GuestAddr, GuestAddr); 2]>,
+    write_protected: BTreeSet<GuestAddr>,
     /// Ranges that still hold exactly what their tag stands for.
-    origins: RangeMap<u64, u64>,
+    origins: RangeMap<GuestAddr, u64>,
     /// Ranges whose translations may be stale.
-    pub(crate) changed: Vec<Range<u64>>,
+    pub(crate) stale_code: Vec<Range<GuestAddr>>,
 }
 
 impl Memory {
     /// # Safety
-    /// Whatever range the caller has this map, unmap or adopt must hold nothing of ours, unless it
-    /// lies in the layout's areas, which are refused.
+    /// The process must keep nothing that Rust code relies on outside the layout's areas, since
+    /// any other range can be mapped over, unmapped and written.
     pub(crate) unsafe fn new(layout: Layout) -> Self {
         let (areas, origins) = (RangeMap::new(), RangeMap::new());
         let open = Cell::default();
-        Self { layout, areas, open, watched: BTreeSet::new(), origins, changed: Vec::new() }
+        Self {
+            layout,
+            areas,
+            open,
+            write_protected: BTreeSet::new(),
+            origins,
+            stale_code: Vec::new(),
+        }
     }
 
     /// Whether `range` is whole pages that a guest could have.
-    pub fn is_available(&self, range: &Range<u64>) -> bool {
+    pub fn is_available(&self, range: &Range<GuestAddr>) -> bool {
         !range.is_empty()
-            && range.end <= USER_END
-            && *range == pages_of(range)
-            && self.layout.areas().iter().all(|ours| overlap(ours, range).is_empty())
+            && range.end <= GuestAddr::USER_END
+            && *range == range.pages()
+            && self.layout.areas().iter().all(|ours| overlap(ours, &range.raw()).is_empty())
     }
 
     /// The area around an address.
     #[inline]
-    pub fn area(&self, address: u64) -> Option<(&Range<u64>, &Area)> {
+    pub fn area(&self, address: GuestAddr) -> Option<(&Range<GuestAddr>, &Area)> {
         self.areas.get_key_value(&address)
     }
 
     /// The mapped parts of `range`.
-    pub fn areas(&self, range: &Range<u64>) -> Vec<(Range<u64>, Area)> {
+    pub fn areas(&self, range: &Range<GuestAddr>) -> Vec<(Range<GuestAddr>, Area)> {
         let found = self.areas.overlapping(range);
         found.map(|(each, area)| (overlap(each, range), *area)).collect()
     }
 
     /// Whether `range` has no hole.
-    pub fn is_mapped(&self, range: &Range<u64>) -> bool {
+    pub fn is_mapped(&self, range: &Range<GuestAddr>) -> bool {
         self.areas.gaps(range).next().is_none()
     }
 
     /// Maps a file, or zeros, over whatever the guest had there. `flags` are those of `mmap`.
     pub fn map(
         &mut self,
-        range: Range<u64>,
+        range: Range<GuestAddr>,
         area: Area,
         flags: u32,
         file: Option<(i32, u64)>,
@@ -120,19 +134,26 @@ impl Memory {
             return Err(Errno::ENOMEM);
         }
         // SAFETY: the range is the guest's, by the check above and the promise made to `new`.
-        unsafe { sys::map_over(&range, area.host_protection(), flags, file) }?;
-        self.adopt(range, area);
+        unsafe { sys::map_over(&range.raw(), area.host_protection(), flags, file) }?;
+        self.insert(range, area);
         Ok(())
     }
 
     /// Takes note of a mapping that exists already, with just the host protection of `area`.
-    pub fn adopt(&mut self, range: Range<u64>, area: Area) {
+    ///
+    /// # Safety
+    /// The range must hold nothing that Rust code relies on, since it can then be written and unmapped.
+    pub unsafe fn adopt(&mut self, range: Range<GuestAddr>, area: Area) {
+        self.insert(range, area);
+    }
+
+    fn insert(&mut self, range: Range<GuestAddr>, area: Area) {
         self.forget(&range);
         self.areas.insert(range, area);
     }
 
     /// Unmaps what the guest has in `range`.
-    pub fn unmap(&mut self, range: &Range<u64>) -> sys::Result<()> {
+    pub fn unmap(&mut self, range: &Range<GuestAddr>) -> sys::Result<()> {
         let parts = if self.is_available(range) {
             alloc::vec![range.clone()]
         } else {
@@ -140,29 +161,29 @@ impl Memory {
         };
         for part in parts {
             // SAFETY: the range is the guest's, as in `map`.
-            unsafe { sys::unmap(&part) }?;
+            unsafe { sys::unmap(&part.raw()) }?;
             self.forget(&part);
         }
         Ok(())
     }
 
     /// Takes note that `range` is gone, or about to be replaced.
-    pub fn forget(&mut self, range: &Range<u64>) {
+    pub fn forget(&mut self, range: &Range<GuestAddr>) {
         self.note_change(range);
-        self.watched.extract_if(range.clone(), |_| true).for_each(drop);
+        self.write_protected.extract_if(range.clone(), |_| true).for_each(drop);
         self.areas.remove(range.clone());
         self.open.take();
     }
 
-    fn note_change(&mut self, range: &Range<u64>) {
+    fn note_change(&mut self, range: &Range<GuestAddr>) {
         if self.areas.overlapping(range).any(|(_, area)| area.allows(EXECUTE)) {
-            self.changed.push(range.clone());
+            self.stale_code.push(range.clone());
             self.origins.remove(range.clone());
         }
     }
 
     /// Changes the guest's rights to the mapped parts of `range`.
-    pub fn protect(&mut self, range: &Range<u64>, protection: u8) -> sys::Result<()> {
+    pub fn protect(&mut self, range: &Range<GuestAddr>, protection: u8) -> sys::Result<()> {
         for (part, area) in self.areas(range) {
             if area.protection != protection {
                 self.release_code(&part);
@@ -173,105 +194,109 @@ impl Memory {
     }
 
     /// Hides or reveals the mapped parts of `range`. Translations of hidden code stay valid.
-    pub fn set_hidden(&mut self, range: &Range<u64>, hidden: bool) -> sys::Result<()> {
+    pub fn set_hidden(&mut self, range: &Range<GuestAddr>, hidden: bool) -> sys::Result<()> {
         for (part, area) in self.areas(range) {
             if area.hidden != hidden {
-                self.unwatch(&part);
+                self.unprotect_code(&part);
                 self.set(part, Area { hidden, ..area })?;
             }
         }
         Ok(())
     }
 
-    fn set(&mut self, range: Range<u64>, area: Area) -> sys::Result<()> {
+    fn set(&mut self, range: Range<GuestAddr>, area: Area) -> sys::Result<()> {
         // SAFETY: the range is mapped for the guest, and our own accesses to it expect faults.
-        unsafe { sys::protect(&range, area.host_protection()) }?;
+        unsafe { sys::protect(&range.raw(), area.host_protection()) }?;
         self.areas.insert(range, area);
         self.open.take();
         Ok(())
     }
 
     /// Moves a mapped range with its contents.
-    pub fn relocate(&mut self, range: &Range<u64>, to: u64) -> sys::Result<()> {
-        let target = to..to.saturating_add(range.end - range.start);
+    pub fn relocate(&mut self, range: &Range<GuestAddr>, to: GuestAddr) -> sys::Result<()> {
+        let target = to.span(range.length());
         if !self.is_available(range) || !self.is_available(&target) || !self.is_mapped(range) {
             return Err(Errno::EFAULT);
         }
         self.release_code(range);
         for (part, area) in self.areas(range) {
-            let moved = part.start - range.start + to..part.end - range.start + to;
+            let moved = (to + (part.start - range.start)).span(part.length());
             // SAFETY: both ranges are the guest's, by the check above.
-            unsafe { sys::move_pages(part.clone(), moved.start) }?;
+            unsafe { sys::move_pages(part.raw(), moved.start.0) }?;
             self.forget(&part);
-            self.adopt(moved, area);
+            self.insert(moved, area);
         }
         Ok(())
     }
 
     /// Drops the changes made to the mapped parts of `range`.
-    pub fn discard(&mut self, range: &Range<u64>) -> sys::Result<()> {
+    pub fn discard(&mut self, range: &Range<GuestAddr>) -> sys::Result<()> {
         self.release_code(range);
         for (part, _) in self.areas(range) {
             // SAFETY: the range is mapped for the guest.
-            unsafe { sys::advise(&part, kernel::MADV_DONTNEED) }?;
+            unsafe { sys::advise(&part.raw(), kernel::MADV_DONTNEED) }?;
         }
         Ok(())
     }
 
     /// Declares that `range` is read-only code that is the same wherever it has this tag.
-    pub fn set_origin(&mut self, range: Range<u64>, tag: u64) {
+    pub fn set_origin(&mut self, range: Range<GuestAddr>, tag: u64) {
         self.origins.insert(range, tag);
     }
 
-    pub(crate) fn origin(&self, address: u64) -> Option<(&Range<u64>, &u64)> {
+    pub(crate) fn origin(&self, address: GuestAddr) -> Option<(&Range<GuestAddr>, &u64)> {
         self.origins.get_key_value(&address)
     }
 
     /// Makes writes to a page of translated code fault, if the guest can write it.
-    pub(crate) fn watch(&mut self, page: u64) {
-        if self.is_writable(page) && self.watched.insert(page) {
+    pub(crate) fn protect_code(&mut self, page: GuestAddr) {
+        if self.is_writable(page) && self.write_protected.insert(page) {
             // SAFETY: as in `set`.
-            unsafe { sys::protect(&(page..page + PAGE), kernel::PROT_READ) }
-                .expect("too many mappings to watch a page of code; raise vm.max_map_count");
+            unsafe { sys::protect(&page.page().raw(), kernel::PROT_READ) }.expect(
+                "too many mappings to write-protect a page of code; raise vm.max_map_count",
+            );
         }
     }
 
-    pub(crate) fn is_writable(&self, address: u64) -> bool {
+    pub(crate) fn is_writable(&self, address: GuestAddr) -> bool {
         self.area(address).is_some_and(|(_, area)| area.allows(WRITE))
     }
 
-    /// Lets the guest and the kernel write to `range` again. Returns whether any of it was watched.
+    /// Lets the guest and the kernel write to `range` again. Returns whether any of it was
+    /// write-protected for its code.
     #[inline]
-    pub fn unwatch(&mut self, range: &Range<u64>) -> bool {
-        if self.watched.is_empty() || range.is_empty() {
+    pub fn unprotect_code(&mut self, range: &Range<GuestAddr>) -> bool {
+        if self.write_protected.is_empty() || range.is_empty() {
             return false;
         }
-        let pages: Vec<u64> = self.watched.extract_if(pages_of(range), |_| true).collect();
+        let pages: Vec<GuestAddr> =
+            self.write_protected.extract_if(range.pages(), |_| true).collect();
         for &page in &pages {
             // SAFETY: this only gives back a right. It joins mappings, so it cannot fail.
-            let _ = unsafe { sys::protect(&(page..page + PAGE), sys::READ_WRITE) };
-            self.changed.push(page..page + PAGE);
+            let _ = unsafe { sys::protect(&page.page().raw(), sys::READ_WRITE) };
+            self.stale_code.push(page.page());
         }
         !pages.is_empty()
     }
 
     /// Drops the translations of `range`.
-    pub fn release_code(&mut self, range: &Range<u64>) {
-        self.unwatch(range);
+    pub fn release_code(&mut self, range: &Range<GuestAddr>) {
+        self.unprotect_code(range);
         self.note_change(range);
     }
 
     /// Whether the guest could access all of `range` with `right` now.
     #[inline]
-    pub fn check(&self, range: &Range<u64>, right: u8) -> Result<(), Denied> {
-        let is_inside = |&(start, end): &(u64, u64)| start <= range.start && range.end <= end;
+    pub fn check(&self, range: &Range<GuestAddr>, right: u8) -> Result<(), Denied> {
+        let is_inside =
+            |&(start, end): &(GuestAddr, GuestAddr)| start <= range.start && range.end <= end;
         if right != EXECUTE && self.open.get().iter().any(is_inside) {
             return Ok(());
         }
         self.search_and_check(range, right)
     }
 
-    fn search_and_check(&self, range: &Range<u64>, right: u8) -> Result<(), Denied> {
+    fn search_and_check(&self, range: &Range<GuestAddr>, right: u8) -> Result<(), Denied> {
         let mut next = range.start;
         while next < range.end {
             let (found, area) = self.area(next).ok_or(Denied::Unmapped(next))?;
@@ -289,90 +314,103 @@ impl Memory {
 
     /// Reads as the guest would.
     #[inline]
-    pub fn read(&self, address: u64, buffer: &mut [u8]) -> Result<(), Denied> {
+    pub fn read(&self, address: GuestAddr, buffer: &mut [u8]) -> Result<(), Denied> {
         self.check(&span(address, buffer.len())?, READ)?;
-        // SAFETY: `buffer` is ours to write, and guest memory is never borrowed.
-        unsafe { copy_or_fault(buffer.as_mut_ptr() as u64, address, buffer.len()) }
+        copy_out(address, buffer)
     }
 
     /// Writes as the guest would.
     #[inline]
-    pub fn write(&mut self, address: u64, bytes: &[u8]) -> Result<(), Denied> {
+    pub fn write(&mut self, address: GuestAddr, bytes: &[u8]) -> Result<(), Denied> {
         let range = span(address, bytes.len())?;
         self.check(&range, WRITE)?;
-        self.unwatch(&range);
+        self.unprotect_code(&range);
         // SAFETY: the destination is the guest's.
-        unsafe { copy_or_fault(address, bytes.as_ptr() as u64, bytes.len()) }
+        unsafe { copy_in(address, bytes) }
     }
 
     /// Reads mapped memory whatever its rights, hidden or not.
-    pub fn peek(&self, address: u64, buffer: &mut [u8]) -> Result<(), Denied> {
+    pub fn peek(&self, address: GuestAddr, buffer: &mut [u8]) -> Result<(), Denied> {
         if self.read(address, buffer).is_ok() {
             return Ok(());
         }
-        self.opened(&span(address, buffer.len())?, kernel::PROT_READ, || {
-            // SAFETY: as in `read`.
-            unsafe { copy_or_fault(buffer.as_mut_ptr() as u64, address, buffer.len()) }
-        })
+        self.opened(&span(address, buffer.len())?, kernel::PROT_READ, || copy_out(address, buffer))
     }
 
     /// Writes mapped memory whatever its rights, hidden or not.
     #[inline]
-    pub fn poke(&mut self, address: u64, bytes: &[u8]) -> Result<(), Denied> {
+    pub fn poke(&mut self, address: GuestAddr, bytes: &[u8]) -> Result<(), Denied> {
         if self.write(address, bytes).is_ok() {
             return Ok(());
         }
         let range = span(address, bytes.len())?;
-        self.release_code(&pages_of(&range));
+        self.release_code(&range.pages());
         self.opened(&range, sys::READ_WRITE, || {
             // SAFETY: `opened` has checked that the destination is the guest's.
-            unsafe { copy_or_fault(address, bytes.as_ptr() as u64, bytes.len()) }
+            unsafe { copy_in(address, bytes) }
         })
     }
 
+    /// Runs `access` while the host grants the `needed` rights to all of `range`.
     fn opened(
         &self,
-        range: &Range<u64>,
+        range: &Range<GuestAddr>,
         needed: u32,
         access: impl FnOnce() -> Result<(), Denied>,
     ) -> Result<(), Denied> {
         if let Some(hole) = self.areas.gaps(range).next() {
             return Err(Denied::Unmapped(hole.start));
         }
-        let mut closed = self.areas(&pages_of(range));
+        let mut closed = self.areas(&range.pages());
         closed.retain(|(_, area)| area.host_protection() & needed != needed);
         for (part, _) in &closed {
             // SAFETY: this only adds rights. If it fails, the access reports a fault.
-            let _ = unsafe { sys::protect(part, needed) };
+            let _ = unsafe { sys::protect(&part.raw(), needed) };
         }
         let result = access();
         for (part, area) in &closed {
             // SAFETY: this restores the earlier state.
-            let _ = unsafe { sys::protect(part, area.host_protection()) };
+            let _ = unsafe { sys::protect(&part.raw(), area.host_protection()) };
         }
         result
     }
 
     /// The page of code that holds `address`, and a little of the next page if that is code too;
     /// otherwise why not.
-    pub(crate) fn fetch(&self, address: u64) -> Result<(&[u8], Result<(), Denied>), Denied> {
-        let fetchable = |at: u64| {
+    pub(crate) fn fetch(&self, address: GuestAddr) -> Result<(&[u8], Result<(), Denied>), Denied> {
+        let fetchable = |at: GuestAddr| {
             self.check(&span(at, 1)?, EXECUTE)?;
-            // SAFETY: the byte on our stack is ours to write.
-            unsafe { copy_or_fault(sys::output(&mut 0u8), at, 1) }
+            copy_out(at, &mut [0])
         };
         fetchable(address)?;
-        let page_end = page_of(address) + PAGE;
+        let page_end = address.page_end();
         let next_page = fetchable(page_end);
         let length = PAGE + if next_page.is_ok() { 16 } else { 0 };
         // SAFETY: both pages have just been read, and the guest does not run while `self` is borrowed.
-        let code =
-            unsafe { core::slice::from_raw_parts(page_of(address) as *const u8, length as usize) };
+        let code = unsafe {
+            core::slice::from_raw_parts(address.page_start().0 as *const u8, length as usize)
+        };
         Ok((code, next_page))
     }
 }
 
 #[inline]
-fn span(address: u64, length: usize) -> Result<Range<u64>, Denied> {
-    Ok(address..address.checked_add(length as u64).ok_or(Denied::Unmapped(address))?)
+fn span(address: GuestAddr, length: usize) -> Result<Range<GuestAddr>, Denied> {
+    address.checked_span(length as u64).ok_or(Denied::Unmapped(address))
+}
+
+#[inline]
+fn copy_out(address: GuestAddr, buffer: &mut [u8]) -> Result<(), Denied> {
+    // SAFETY: `buffer` is ours to write.
+    unsafe { copy_or_fault(sys::output(buffer), address.0, buffer.len()) }
+        .map_err(|copied| Denied::PastEnd(address + copied as u64))
+}
+
+/// # Safety
+/// The destination must be mapped for the guest.
+#[inline]
+unsafe fn copy_in(address: GuestAddr, bytes: &[u8]) -> Result<(), Denied> {
+    // SAFETY: the caller's promise; Rust code holds no reference into guest memory meanwhile.
+    unsafe { copy_or_fault(address.0, sys::input(bytes), bytes.len()) }
+        .map_err(|copied| Denied::PastEnd(address + copied as u64))
 }

@@ -1,6 +1,11 @@
-//! The guest's general registers.
+//! A thread's general registers, and their numbers.
+//!
+//! The numbers index [`NAMES`] and [`Registers::to_words`]. The first 16 are those of the
+//! instruction encoding. Pinballs hold them, so they never change.
 
 #![allow(missing_docs)]
+
+use crate::GuestAddr;
 
 pub const RAX: usize = 0;
 pub const RCX: usize = 1;
@@ -14,6 +19,16 @@ pub const R8: usize = 8;
 pub const R9: usize = 9;
 pub const R10: usize = 10;
 pub const R11: usize = 11;
+pub const RIP: usize = 16;
+pub const RFLAGS: usize = 17;
+pub const FS_BASE: usize = 18;
+pub const GS_BASE: usize = 19;
+
+/// The names of the registers, by their number.
+pub const NAMES: [&str; 20] = [
+    "rax", "rcx", "rdx", "rbx", "rsp", "rbp", "rsi", "rdi", "r8", "r9", "r10", "r11", "r12", "r13",
+    "r14", "r15", "rip", "rflags", "fs_base", "gs_base",
+];
 
 /// The registers that hold a system call's arguments.
 pub const SYSCALL_ARGUMENTS: [usize; 6] = [RDI, RSI, RDX, R10, R8, R9];
@@ -43,11 +58,23 @@ pub struct Registers {
 }
 
 impl Registers {
+    /// The address of the next instruction.
+    #[inline]
+    pub fn pc(&self) -> GuestAddr {
+        GuestAddr(self.rip)
+    }
+
+    /// The top of the stack.
+    #[inline]
+    pub fn sp(&self) -> GuestAddr {
+        GuestAddr(self.general[RSP])
+    }
+
     /// The fields in order.
     pub fn to_words(&self) -> [u64; 20] {
         let mut words = [0; 20];
-        words[..16].copy_from_slice(&self.general);
-        words[16..].copy_from_slice(&[self.rip, self.rflags, self.fs_base, self.gs_base]);
+        words[..RIP].copy_from_slice(&self.general);
+        words[RIP..].copy_from_slice(&[self.rip, self.rflags, self.fs_base, self.gs_base]);
         words
     }
 
@@ -60,27 +87,24 @@ impl Registers {
     /// The word at `index` in [`Self::to_words`].
     pub fn word_mut(&mut self, index: usize) -> Option<&mut u64> {
         match index {
-            16 => Some(&mut self.rip),
-            17 => Some(&mut self.rflags),
-            18 => Some(&mut self.fs_base),
-            19 => Some(&mut self.gs_base),
+            RIP => Some(&mut self.rip),
+            RFLAGS => Some(&mut self.rflags),
+            FS_BASE => Some(&mut self.fs_base),
+            GS_BASE => Some(&mut self.gs_base),
             _ => self.general.get_mut(index),
         }
     }
 
+    #[inline]
     pub fn syscall_arguments(&self) -> [u64; 6] {
         SYSCALL_ARGUMENTS.map(|register| self.general[register])
     }
 
     /// Does what the `syscall` at `rip` does to the registers, `rax` aside.
+    #[inline]
     pub fn pass_syscall(&mut self, r11: u64) {
         self.rip = self.rip.wrapping_add(2);
         self.general[RCX] = self.rip;
         self.general[R11] = r11;
     }
-}
-
-/// The value of up to eight bytes.
-pub(crate) fn little_endian(bytes: &[u8]) -> u64 {
-    bytes.iter().rfold(0, |value, &byte| value << 8 | u64::from(byte))
 }

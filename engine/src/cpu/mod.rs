@@ -1,0 +1,168 @@
+//! One virtual CPU: the state of the guest thread that runs on it.
+//!
+//! The general registers are here between runs. `xmm0` to `xmm15` are in the CPU's context, and all
+//! other vector state and the FS base stay in the host's registers, which our own code never uses.
+
+mod vectors;
+
+use alloc::vec::Vec;
+use core::ptr::NonNull;
+
+use iced_x86::{Decoder, DecoderError, DecoderOptions, Instruction, InstructionInfoFactory};
+use pinball_guest::registers::flags;
+use pinball_guest::{Count, Registers};
+
+use crate::access::{self, Access, Gather};
+use crate::context::Context;
+use crate::layout::{Layout, high, low};
+use crate::memory::Memory;
+use crate::stop::{Remark, Stop};
+use crate::sys::{self, Sysno};
+use crate::vector::VectorState;
+
+const ARCH_SET_GS: u64 = 0x1001;
+const ARCH_SET_FS: u64 = 0x1002;
+const HWCAP2_FSGSBASE: u64 = 2;
+
+/// What a running guest thread has to itself.
+pub struct Cpu {
+    /// The thread's general registers.
+    pub registers: Registers,
+    /// Instructions completed.
+    pub count: Count,
+    /// The state components that the guest is shown, as bits of `XCR0`.
+    pub components: u64,
+    /// What was noticed about the code that ran here, for the caller to take.
+    pub remarks: Vec<Remark>,
+    /// `pause` instructions since the last [`Stop::Spinning`].
+    pub(crate) pauses: u32,
+    /// A signal handler has asked for the run to end.
+    pub(crate) is_preempted: bool,
+    /// The GS base of translated code.
+    pub(crate) shadow_stack: u64,
+    context: NonNull<Context>,
+    has_base_instructions: bool,
+    /// What the host's FS base is known to hold.
+    host_fs_base: Option<u64>,
+    factory: InstructionInfoFactory,
+}
+
+impl Cpu {
+    /// `hardware_capabilities` is the host's `AT_HWCAP2`.
+    ///
+    /// # Safety
+    /// The low area must be mapped, and no other CPU may use its context. The process must use
+    /// neither FS nor GS, nor floating point, nor more vector state than `xmm0` to `xmm15`.
+    pub(crate) unsafe fn new(layout: Layout, hardware_capabilities: u64) -> Self {
+        let context = NonNull::new((layout.low + low::CONTEXT) as *mut Context);
+        let cpu = Self {
+            registers: Registers { rflags: flags::ALWAYS, ..Registers::default() },
+            count: Count::ZERO,
+            components: 3,
+            remarks: Vec::new(),
+            pauses: 0,
+            is_preempted: false,
+            shadow_stack: layout.high + high::SHADOW_STACK_BASE,
+            context: context.expect("nothing is mapped at address 0"),
+            has_base_instructions: hardware_capabilities & HWCAP2_FSGSBASE != 0,
+            host_fs_base: None,
+            factory: InstructionInfoFactory::new(),
+        };
+        cpu.reset_host_gs();
+        cpu
+    }
+
+    #[inline]
+    pub(crate) fn context(&mut self) -> &mut Context {
+        // SAFETY: the context is this CPU's alone, and translated code is not running.
+        unsafe { self.context.as_mut() }
+    }
+
+    /// The guest's `xmm0` to `xmm15`.
+    #[inline]
+    pub fn xmm(&mut self) -> &mut [u8; 256] {
+        &mut self.context().xmm
+    }
+
+    /// The thread's x87, vector and mask registers.
+    pub fn vectors(&mut self) -> VectorState {
+        vectors::read(self.xmm())
+    }
+
+    /// Replaces the thread's x87, vector and mask registers.
+    pub fn set_vectors(&mut self, state: &VectorState) {
+        vectors::write(state, self.xmm());
+    }
+
+    /// Must be called when another host thread than the last is about to run on this CPU.
+    pub fn change_host_thread(&mut self) {
+        self.host_fs_base = None;
+    }
+
+    /// Points the host thread's GS at the shadow stack. A new host thread inherits that.
+    pub fn reset_host_gs(&self) {
+        set_host_gs(self.shadow_stack);
+    }
+
+    /// Gives the guest its own GS base, until [`Self::reset_host_gs`]. No linked code may run.
+    pub(crate) fn load_guest_gs(&self) {
+        set_host_gs(self.registers.gs_base);
+    }
+
+    /// Makes the host's FS base the guest's.
+    #[inline(always)]
+    pub(crate) fn sync_fs_base(&mut self) {
+        if self.host_fs_base != Some(self.registers.fs_base) {
+            self.load_fs_base();
+        }
+    }
+
+    #[cold]
+    fn load_fs_base(&mut self) {
+        let base = self.registers.fs_base;
+        self.host_fs_base = Some(base);
+        self.context().fs_base = base;
+        // SAFETY: nothing but the guest uses FS. The shifts make the address canonical.
+        unsafe {
+            if self.has_base_instructions {
+                core::arch::asm!("wrfsbase {}", in(reg) (base as i64) << 16 >> 16, options(nostack));
+            } else {
+                let _ = sys::call(Sysno::arch_prctl, [ARCH_SET_FS, base]);
+            }
+        }
+    }
+
+    /// The instruction at `rip`.
+    pub fn decode(&self, memory: &Memory) -> Result<Instruction, Stop> {
+        let pc = self.registers.pc();
+        let (page, next_page) = memory.fetch(pc).map_err(Stop::fetching)?;
+        let code = &page[pc.page_offset() as usize..];
+        let mut decoder = Decoder::with_ip(64, code, pc.0, DecoderOptions::NONE);
+        let instruction = decoder.decode();
+        match (decoder.last_error(), next_page) {
+            (DecoderError::NoMoreBytes, Err(denied)) => Err(Stop::fetching(denied)),
+            _ => Ok(instruction),
+        }
+    }
+
+    /// The memory that the instruction at `rip` is about to use.
+    pub fn accesses(&mut self, instruction: &Instruction) -> Vec<Access> {
+        self.find_accesses(instruction, true)
+    }
+
+    /// All that a gather or scatter could use. After a fault, its mask lacks the elements done.
+    pub fn unmasked_accesses(&mut self, instruction: &Instruction) -> Vec<Access> {
+        self.find_accesses(instruction, false)
+    }
+
+    fn find_accesses(&mut self, instruction: &Instruction, obeys_mask: bool) -> Vec<Access> {
+        let gather = instruction.is_vsib().then(|| Gather { vectors: self.vectors(), obeys_mask });
+        let Self { factory, registers, components, .. } = self;
+        access::accesses(factory, instruction, registers, *components, gather.as_ref())
+    }
+}
+
+fn set_host_gs(base: u64) {
+    // SAFETY: nothing but translated code uses GS.
+    let _ = unsafe { sys::call(Sysno::arch_prctl, [ARCH_SET_GS, base]) };
+}

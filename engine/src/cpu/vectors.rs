@@ -1,0 +1,61 @@
+//! Moves the guest's vector state between the host's registers and a [`VectorState`].
+//!
+//! It covers every component that the host has, shown to the guest or not: a program may use AVX
+//! without asking `cpuid`, and its threads must still keep their own registers.
+
+use core::arch::asm;
+
+use crate::cpuid::host_layout;
+use crate::vector::{EXTENDED, LEGACY_SIZE, SSE, VectorState, X87, part};
+
+/// Reads the CPU's state, and takes `xmm0` to `xmm15` from `xmm`.
+pub(super) fn read(xmm: &[u8; 256]) -> VectorState {
+    let (mut real, mut state) = (VectorState::INITIAL, VectorState::INITIAL);
+    let host = host_layout();
+    // SAFETY: the buffer is aligned, and no host puts these components beyond Intel's end.
+    unsafe {
+        if host.components == 0 {
+            asm!("fxsave64 [{}]", in(reg) &raw mut real, options(nostack));
+        } else {
+            let mask = host.components as u32;
+            asm!("xsave64 [{}]", in(reg) &raw mut real, in("eax") mask, in("edx") 0, options(nostack));
+        }
+    }
+    let held = if host.components == 0 { X87 } else { u64::from(real.0[LEGACY_SIZE]) };
+    let legacy = if held & X87 == 0 { part::MXCSR } else { 0..part::X87.end };
+    state.0[legacy.clone()].copy_from_slice(&real.0[legacy]);
+    state.0[part::XMM].copy_from_slice(xmm);
+    for ((bit, ours), offset) in EXTENDED.into_iter().zip(host.offsets) {
+        if held >> bit & 1 != 0 {
+            state.0[ours.clone()].copy_from_slice(&real.0[offset..][..ours.len()]);
+        }
+    }
+    state.tidy();
+    state
+}
+
+/// Loads `state` into the CPU, and its `xmm0` to `xmm15` into `xmm`.
+pub(super) fn write(state: &VectorState, xmm: &mut [u8; 256]) {
+    let (mut real, host) = (VectorState::INITIAL, host_layout());
+    real.0[..part::XMM.end].copy_from_slice(&state.0[..part::XMM.end]);
+    real.tidy();
+    // Parts that are not in use stay so for the CPU too, which is faster then.
+    let held = (state.in_use() | SSE) & host.components;
+    real.0[LEGACY_SIZE] = held as u8;
+    for ((bit, ours), offset) in EXTENDED.into_iter().zip(host.offsets) {
+        if held >> bit & 1 != 0 {
+            real.0[offset..][..ours.len()].copy_from_slice(&state.0[ours]);
+        }
+    }
+    xmm.copy_from_slice(&state.0[part::XMM]);
+    // SAFETY: the image is aligned and valid. Our own code keeps nothing in these registers
+    // across the statement, and uses no floating point.
+    unsafe {
+        if host.components == 0 {
+            asm!("fxrstor64 [{}]", in(reg) &raw const real, clobber_abi("C"), options(nostack));
+        } else {
+            asm!("xrstor64 [{}]", in(reg) &raw const real, in("eax") host.components as u32,
+                    in("edx") 0, clobber_abi("C"), options(nostack));
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! What the caller's signal handlers must ask of the engine: to take over a fault of translated
+//! code, and to end a run early.
+//!
+//! A handler has no reference to the engine's parts, so these functions find the context and the
+//! cache's tables by their fixed addresses. They touch them only while translated code is running.
+
+use core::slice::from_raw_parts;
+use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use pinball_guest::{GuestAddr, PAGE};
+
+use crate::cache::{Fixup, Fragment, Site};
+use crate::context::{Context, FAULTED};
+use crate::emit::{Host, Reg};
+use crate::fault::{Fault, SYNCHRONOUS, SignalInfo, UserContext};
+use crate::layout::low;
+use crate::memory::copy_routine;
+
+/// Where the low area starts, once there is an engine.
+pub(crate) static LOW_AREA: AtomicU64 = AtomicU64::new(0);
+
+fn is_translated(area: u64, rip: u64) -> bool {
+    (area + low::CODE.start..area + low::CODE.end).contains(&rip)
+}
+
+/// Deals with a signal if it is a fault of translated code or of one of our copies, and says so.
+/// The handler of every [`SYNCHRONOUS`] signal must ask here first.
+///
+/// # Safety
+/// The arguments must be those that the kernel gave to the running signal handler.
+pub unsafe fn intercept_fault(info: &SignalInfo, interrupted: &mut UserContext) -> bool {
+    if info.code <= 0 || !SYNCHRONOUS.contains(&info.signal) {
+        return false;
+    }
+    if copy_routine().contains(&interrupted.rip) {
+        interrupted.rip = copy_routine().end;
+        return true;
+    }
+    let area = LOW_AREA.load(Relaxed);
+    // A return through an empty slot of the shadow stack arrives at address 0.
+    if area == 0 || !(is_translated(area, interrupted.rip) || interrupted.rip < PAGE) {
+        return false;
+    }
+    // SAFETY: only the thread that runs translated code gets here, and it has lent that code the
+    // context.
+    let context = unsafe { &mut *((area + low::CONTEXT) as *mut Context) };
+    let SignalInfo { signal, code, fields: [address, ..], .. } = *info;
+    let UserContext { trap, error, rip, .. } = *interrupted;
+    context.fault = Fault { signal, code, address: GuestAddr(address), trap, error };
+    context.fault_host = rip;
+    context.exit = FAULTED;
+    interrupted.rip = area + low::CODE.start;
+    true
+}
+
+/// Makes translated code, if that is what a signal has interrupted, stop at its next budget test
+/// with [`Stop::Limit`](crate::Stop::Limit), by taking away the rest of its budget. Without this a
+/// signal could wait for ever behind a loop of few and slow instructions, such as `rep stosb`.
+///
+/// It does nothing in the few instructions that move the counter to another register.
+///
+/// # Safety
+/// `interrupted` must be what the kernel gave to the running signal handler.
+pub unsafe fn preempt(interrupted: &mut UserContext) {
+    let area = LOW_AREA.load(Relaxed);
+    if area == 0 || !is_translated(area, interrupted.rip) {
+        return;
+    }
+    // SAFETY: this thread is running translated code, so it has lent that code the context, with
+    // the lengths of the two tables, and nothing is changing them.
+    let (context, sites, fragments) = unsafe {
+        let context = &mut *((area + low::CONTEXT) as *mut Context);
+        let sites = from_raw_parts((area + low::SITES.start) as *const Site, context.sites);
+        let fragments = (area + low::FRAGMENTS.start) as *const Fragment;
+        let fragments = from_raw_parts(fragments, context.fragments);
+        (context, sites, fragments)
+    };
+    let Some(counter) = counter_at(interrupted.rip as Host, sites, fragments) else { return };
+    let slots = UserContext::GENERAL_ORDER.iter().zip(&mut interrupted.general);
+    for (_, value) in slots.filter(|&(&number, _)| number == usize::from(counter)) {
+        if (*value as i64) < 0 {
+            context.forfeited = core::mem::take(value).wrapping_neg();
+        }
+    }
+}
+
+/// The register that holds the counter at any host instruction. A move is always followed by a
+/// site, so it stays put between two sites of one fragment that agree.
+fn counter_at(host: Host, sites: &[Site], fragments: &[Fragment]) -> Option<Reg> {
+    let next = sites.partition_point(|site| site.host <= host);
+    let before = sites.get(next.checked_sub(1)?)?;
+    let (state, fixup) = before.unpack();
+    let fragment_of = |site: &Site| fragments.partition_point(|each| each.host <= site.host);
+    let agrees = |after: &Site| {
+        after.unpack().0.counter() == state.counter() && fragment_of(after) == fragment_of(before)
+    };
+    let is_known = before.host == host || sites.get(next).is_some_and(agrees);
+    (is_known && fixup != Fixup::Spilled(state.counter())).then_some(state.counter())
+}

@@ -1,0 +1,139 @@
+//! An address space with one CPU: the engine's parts put together, and the operations that need
+//! more than one of them.
+
+use alloc::collections::BTreeSet;
+use alloc::vec::Vec;
+use core::sync::atomic::Ordering::Relaxed;
+
+use iced_x86::Instruction;
+use pinball_guest::GuestAddr;
+
+use crate::cache::CodeCache;
+use crate::cpu::Cpu;
+use crate::dispatch::Dispatcher;
+use crate::handlers::LOW_AREA;
+use crate::layout::Layout;
+use crate::memory::Memory;
+use crate::observe::{Blocks, Observer, Watchpoint};
+use crate::stop::{Limit, Stop};
+use crate::sys;
+use crate::translate::{Listing, Translator};
+
+/// Runs one address space, whose threads take turns on its CPU. The parts can be borrowed apart.
+pub struct Machine {
+    /// The current thread.
+    pub cpu: Cpu,
+    /// The guest's mappings.
+    pub memory: Memory,
+    /// The translations.
+    pub cache: CodeCache,
+    /// What makes them.
+    pub translator: Translator,
+    /// Block counts, the trace and the watchpoints.
+    pub observer: Observer,
+}
+
+impl Machine {
+    /// `hardware_capabilities` is the host's `AT_HWCAP2`.
+    ///
+    /// # Safety
+    /// - There must be only one in a process, and the layout's low area and shadow stack must be free.
+    /// - The process must keep nothing that it relies on outside the layout's areas.
+    /// - It must use neither FS nor GS, nor floating point, nor more vector state than `xmm0` to `xmm15`.
+    /// - It must send faults to [`intercept_fault`](crate::handlers::intercept_fault), on an
+    ///   alternate stack.
+    /// - It must bear that a guest can write anywhere in it, the engine's areas included.
+    pub unsafe fn new(layout: Layout, hardware_capabilities: u64) -> sys::Result<Self> {
+        // SAFETY: the caller's promises. The cache maps the low area for the other parts.
+        let machine = unsafe {
+            let cache = CodeCache::new(layout)?;
+            Self {
+                cpu: Cpu::new(layout, hardware_capabilities),
+                memory: Memory::new(layout),
+                cache,
+                translator: Translator::new(layout),
+                observer: Observer::new(layout),
+            }
+        };
+        LOW_AREA.store(layout.low, Relaxed);
+        Ok(machine)
+    }
+
+    #[inline(always)]
+    fn dispatcher(&mut self) -> Dispatcher<'_> {
+        let Self { cpu, memory, cache, translator, observer } = self;
+        Dispatcher { cpu, memory, cache, translator, observer }
+    }
+
+    /// Runs the guest.
+    #[inline(always)]
+    pub fn run(&mut self, limit: Limit) -> Stop {
+        self.dispatcher().run(limit)
+    }
+
+    /// Runs one instruction, breakpoint or not. `None` if it completed and nothing else happened.
+    pub fn step(&mut self) -> Option<Stop> {
+        self.dispatcher().step().err()
+    }
+
+    /// Lets the host run `instruction`, which is at `rip`, and counts it if it completes.
+    pub fn run_natively(&mut self, instruction: &Instruction) -> Result<(), Stop> {
+        self.dispatcher().run_natively(instruction)
+    }
+
+    /// Counts the instruction at `rip`, whose work the caller is about to do.
+    #[inline]
+    pub fn retire(&mut self) {
+        self.dispatcher().retire();
+    }
+
+    /// The instruction at `rip`.
+    pub fn decode(&self) -> Result<Instruction, Stop> {
+        self.cpu.decode(&self.memory)
+    }
+
+    /// Forgets every translation.
+    pub fn flush(&mut self) {
+        self.dispatcher().flush();
+    }
+
+    /// Chooses what is observed from here on. With `transfers`, the trace has each call, return and
+    /// jump out of a function.
+    pub fn observe(&mut self, blocks: Blocks, transfers: bool) {
+        if (blocks, transfers) != (self.observer.mode, self.observer.traces_transfers) {
+            self.flush();
+            self.observer.set_mode(blocks, transfers);
+        }
+    }
+
+    /// Replaces the watchpoints.
+    pub fn set_watchpoints(&mut self, watchpoints: Vec<Watchpoint>) {
+        if watchpoints != self.observer.watches.points {
+            self.flush();
+            self.observer.watches.set(watchpoints);
+        }
+    }
+
+    /// Replaces the breakpoints.
+    pub fn set_breakpoints(&mut self, breakpoints: BTreeSet<GuestAddr>) {
+        let changed = breakpoints.symmetric_difference(&self.translator.breakpoints);
+        self.memory.stale_code.extend(changed.map(|pc| pc.span(1)));
+        // Adopted translations are not listed by page yet, so they cannot be dropped one by one.
+        if self.cache.has_unconfirmed() && !breakpoints.is_empty() {
+            self.flush();
+        }
+        self.translator.breakpoints = breakpoints;
+    }
+
+    /// Whether translations made now differ from those of a plain run.
+    pub fn is_instrumented(&self) -> bool {
+        self.observer.is_active() || !self.translator.breakpoints.is_empty()
+    }
+
+    /// Forgets all translations and translates the code at `rip`, unless that cannot be fetched.
+    pub fn list_translation(&mut self) -> Option<Listing> {
+        self.flush();
+        let Self { cpu, memory, cache, translator, observer } = self;
+        translator.list(cpu.registers.pc(), memory, cache, observer)
+    }
+}

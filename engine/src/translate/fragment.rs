@@ -1,0 +1,69 @@
+//! Emits one planned fragment, segment by segment, from the pieces in the neighbouring modules.
+
+use super::branches::{emit_head, emit_transfer};
+use super::copy::emit_copy;
+use super::counting::emit_count;
+use super::probes::{observe, open_block};
+use super::segments::Segment;
+use super::transfers::{record_branch, record_running_on};
+use super::writer::Writer;
+use crate::cache::{EntryKind, Fixup};
+use crate::classify::{Addresses, Class, is_harmless};
+use crate::emit::JMP;
+
+/// Returns the entry for the plan's own address and kind.
+pub(super) fn emit_fragment(writer: &mut Writer) -> u32 {
+    let plan = writer.plan;
+    let first_entry = writer.cache.entries.len() as u32;
+    writer.cache.open_fragment(plan.pc, plan.kind, plan.straddles());
+    emit_head(writer);
+    for segment in &plan.segments {
+        emit_segment(writer, segment);
+    }
+    if let Some(state) = plan.converts_to {
+        writer.convert_to(state);
+    }
+    if let Some(reason) = plan.ending {
+        writer.leave_by(JMP, plan.end, reason);
+    }
+    writer.resolve_branches();
+    first_entry
+}
+
+fn emit_segment(writer: &mut Writer, segment: &Segment) {
+    let items = &writer.plan.items[segment.items.clone()];
+    let pc = items[0].instruction.pc();
+    if items[0].is_label {
+        writer.add_entry(pc, EntryKind(writer.state.0));
+    }
+    let mut observed = open_block(writer, segment);
+    for (index, item) in segment.items.clone().zip(items) {
+        if segment.count_before == Some(index) {
+            // The moves would part the test from the instruction that makes the flags right.
+            writer.free_registers(index);
+            emit_count(writer, segment, index);
+        }
+        writer.free_registers(index);
+        if let Some(block) = &mut observed {
+            observe(writer, block, index);
+            if writer.observer.traces_transfers {
+                record_branch(writer, index);
+            }
+            writer.free_registers(index);
+        }
+        if writer.target.marks_all
+            || writer.marked != Some(writer.state.0)
+            || !is_harmless(&item.instruction)
+        {
+            writer.mark(item, Fixup::None);
+        }
+        match item.class {
+            Class::Plain => emit_copy(writer, item),
+            _ => emit_transfer(writer, item, segment.ends_group()),
+        }
+        writer.pending += 1;
+    }
+    if observed.is_some() {
+        record_running_on(writer, &items[items.len() - 1]);
+    }
+}

@@ -1,0 +1,52 @@
+//! One instruction of a planned fragment, and the limits on a fragment's size.
+
+use iced_x86::Instruction;
+use pinball_guest::GuestAddr;
+
+use crate::classify::{Addresses, Class};
+
+/// The most instructions that are decoded for one fragment. Unrolling can double them.
+pub(super) const MAX_FRAGMENT: usize = 200;
+/// The odds, in 255ths, under which an exit is better counted by itself than on the way to it.
+const RARE: u8 = 64;
+
+#[derive(Clone, Copy)]
+pub(super) struct Item {
+    pub instruction: Instruction,
+    pub class: Class,
+    /// The general registers that it names, as bits.
+    pub named: u16,
+    /// Where in it a displacement from `rip` lies; 0 if it has none.
+    pub displacement_at: u8,
+    /// A branch of this fragment leads here.
+    pub is_label: bool,
+    /// It is a branch to a label that comes before it.
+    pub goes_back: bool,
+    /// It is a branch or a jump, and its target comes next.
+    pub is_followed: bool,
+    /// How often it leaves the fragment, in 255ths, if that is known.
+    pub exit_odds: Option<u8>,
+}
+
+impl Item {
+    /// Where a direct branch or a jump leaves for.
+    pub fn exit(&self) -> Option<GuestAddr> {
+        match (self.class, self.is_followed) {
+            (Class::Branch, true) => Some(self.instruction.next_pc()),
+            (Class::Jump | Class::Branch | Class::ShortBranch, false) => {
+                Some(self.instruction.target())
+            }
+            _ => None,
+        }
+    }
+
+    pub fn rarely_exits(&self) -> bool {
+        self.exit_odds.is_some_and(|odds| odds < RARE)
+    }
+
+    /// Inverts a branch: its exit and its fall-through change places.
+    pub fn invert(&mut self) {
+        self.is_followed = !self.is_followed;
+        self.exit_odds = self.exit_odds.map(|odds| u8::MAX - odds);
+    }
+}

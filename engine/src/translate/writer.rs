@@ -1,0 +1,204 @@
+//! The state of a fragment while its code is written: the register allocation, the instructions not
+//! yet counted, and the branches not yet resolved.
+//!
+//! Two registers are borrowed: one counts instructions, and `r10` is scratch. When the guest names
+//! the counter's register, the counter moves to one that it does not; when it names `r10`, it gets
+//! it back until we need it again. Code is translated once for each [`Allocation`] in which it is
+//! reached, so a hot loop settles in one that needs no moves. Calls, returns and indirect jumps use
+//! [`Allocation::USUAL`].
+
+use alloc::vec::Vec;
+
+use iced_x86::{Instruction, Register};
+use pinball_guest::GuestAddr;
+
+use super::item::Item;
+use super::plan::Plan;
+use crate::cache::{Allocation, CodeCache, Entry, EntryKind, ExitReason, Fixup, Site};
+use crate::classify::{Addresses, general_number};
+use crate::emit::{ADDRESS_32, Emitter, Host, Mem, R10, Reg};
+use crate::layout::{Layout, low};
+use crate::observe::Observer;
+
+/// A branch whose target is looked for once the fragment is whole.
+struct PendingBranch {
+    pc: GuestAddr,
+    branch: Host,
+    reason: ExitReason,
+    state: Allocation,
+}
+
+pub(super) struct Writer<'a> {
+    pub cache: &'a mut CodeCache,
+    pub observer: &'a mut Observer,
+    pub plan: &'a Plan,
+    /// The guest's code from the start of the fragment's page.
+    pub code: &'a [u8],
+    pub target: Target,
+    pub state: Allocation,
+    /// Instructions completed, minus those in the counter.
+    pub pending: i8,
+    /// The allocation and the fixup of the last site.  [`crate::handlers::preempt`] needs
+    /// a site wherever the counter has moved.
+    pub marked: Option<u8>,
+    branches: Vec<PendingBranch>,
+}
+
+/// What stays the same from one translation to the next.
+#[derive(Clone, Copy)]
+pub(super) struct Target {
+    pub layout: Layout,
+    pub has_bmi2: bool,
+    /// `loop` is one operation, as on AMD. On Intel it is several.
+    pub has_fast_loop: bool,
+    /// Every instruction gets a site, for a listing.
+    pub marks_all: bool,
+}
+
+impl<'a> Writer<'a> {
+    pub fn new(
+        cache: &'a mut CodeCache,
+        observer: &'a mut Observer,
+        plan: &'a Plan,
+        code: &'a [u8],
+        target: Target,
+    ) -> Self {
+        let state = plan.kind.state().unwrap_or(Allocation::USUAL);
+        let branches = Vec::with_capacity(plan.segments.len() + 1);
+        Self { cache, observer, plan, code, target, state, pending: 0, marked: None, branches }
+    }
+
+    pub fn out(&mut self) -> &mut Emitter {
+        &mut self.cache.code
+    }
+
+    pub fn add_entry(&mut self, pc: GuestAddr, kind: EntryKind) {
+        if self.cache.find(pc, kind).is_none() {
+            let entry = Entry::new(pc, kind, self.cache.code.here());
+            self.cache.add_entry(Entry { length: self.plan.items.len() as u8, ..entry });
+        }
+    }
+
+    /// Adds a site: a fault from here on is that of `item`, in the present allocation.
+    #[inline]
+    pub fn mark(&mut self, item: &Item, fixup: Fixup) {
+        let fixup = Fixup::ALL.iter().position(|&each| each == fixup).unwrap_or(0) as u8;
+        let state_and_fixup = *self.marked.insert(fixup << 5 | self.state.0);
+        self.cache.sites.push(Site {
+            host: self.cache.code.here(),
+            offset: item.instruction.pc().page_offset() as u16,
+            pending: self.pending,
+            state_and_fixup,
+        });
+    }
+
+    pub fn bytes_of(&self, instruction: &Instruction) -> &'a [u8] {
+        &self.code[instruction.pc().page_offset() as usize..][..instruction.len()]
+    }
+
+    /// Gives the guest the registers that an instruction names.
+    #[inline]
+    pub fn free_registers(&mut self, index: usize) {
+        let named = self.plan.items[index].named;
+        if named >> self.state.counter() & 1 != 0 {
+            self.move_counter(self.plan.least_needed_register(index));
+        }
+        if named >> R10 & 1 != 0 {
+            self.return_scratch();
+        }
+    }
+
+    /// ```text
+    /// mov [home + to], to
+    /// mov to, counter
+    /// mov counter, [home + counter]
+    /// ```
+    fn move_counter(&mut self, to: Reg) {
+        let (from, routines) = (self.state.counter(), self.cache.routines);
+        if from != to {
+            self.out().store(routines.home(to), to);
+            self.out().copy(to, from);
+            self.out().load(from, routines.home(from));
+            self.state = Allocation(self.state.0 & !15 | to);
+        }
+    }
+
+    /// Borrows `r10`. If the guest had it, its value is still there afterwards.
+    pub fn take_scratch(&mut self) {
+        if !self.state.has_scratch() {
+            let home = self.cache.routines.home(R10);
+            self.out().store(home, R10);
+            self.state = Allocation(self.state.counter());
+        }
+    }
+
+    fn return_scratch(&mut self) {
+        if self.state.has_scratch() {
+            let home = self.cache.routines.home(R10);
+            self.out().load(R10, home);
+            self.state.0 |= Allocation::GUEST_HAS_R10;
+        }
+    }
+
+    pub fn convert_to(&mut self, state: Allocation) {
+        self.move_counter(state.counter());
+        if state.has_scratch() { self.take_scratch() } else { self.return_scratch() }
+    }
+
+    /// Emits a branch to a guest address, or to the engine.
+    pub fn leave_by(&mut self, opcode: &[u8], pc: GuestAddr, reason: ExitReason) {
+        let branch = self.out().branch(opcode, 0);
+        let links = reason == ExitReason::JUMP || reason == ExitReason::BRANCH;
+        let reason = if links && !self.plan.is_linked() { ExitReason::UNLINKED } else { reason };
+        self.branches.push(PendingBranch { pc, branch, reason, state: self.state });
+    }
+
+    /// Links what can be linked at once. A target in another page waits for the engine, which
+    /// knows whether that page's translations can be trusted.
+    pub fn resolve_branches(&mut self) {
+        for PendingBranch { pc, branch, reason, state } in self.branches.drain(..) {
+            let entry = match reason {
+                _ if pc.page_start() != self.plan.pc.page_start() => None,
+                ExitReason::JUMP | ExitReason::BRANCH => self.cache.find(pc, EntryKind(state.0)),
+                ExitReason::CALL => self.cache.find(pc, EntryKind::CALL),
+                _ => None,
+            };
+            match entry {
+                // A page's fragments die together, so this link is never undone.
+                Some(entry) => {
+                    let target = self.cache.entries[entry as usize].host;
+                    self.cache.code.retarget(branch, target);
+                }
+                None => _ = self.cache.add_exit(pc, branch, reason, state, 0),
+            }
+        }
+    }
+
+    /// A guest's address as an operand of ours. Emits what has to come first: a far address into
+    /// `r10`, or the prefix for 32-bit addresses.
+    pub fn address_form(
+        &mut self,
+        base: Register,
+        index: Register,
+        scale: u32,
+        offset: u64,
+    ) -> Mem {
+        let form = Mem {
+            base: general_number(base),
+            index: general_number(index).map(|index| (index, scale.trailing_zeros() as u8)),
+            displacement: offset as i32,
+        };
+        if base.is_gpr32() || index.is_gpr32() {
+            self.out().push(ADDRESS_32);
+        } else if i64::from(form.displacement) as u64 != offset {
+            self.out().set(R10, offset);
+            return Mem::based(R10, 0);
+        }
+        form
+    }
+
+    /// The page that our probes fault on.
+    pub fn guard(&self) -> Host {
+        (self.target.layout.low + low::GUARD) as Host
+    }
+}
