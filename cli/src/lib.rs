@@ -33,6 +33,7 @@ use std::sync::Arc;
 pub use iced_x86;
 pub use pinball_format::Exit;
 use pinball_format::event::Standard;
+pub use pinball_replayer::ReadError;
 pub use pinball_replayer::tool::{
     Access, Block, Code, Guest, Probe, Symbol, Syscall, Tool, Transfer, Wants,
 };

@@ -16,9 +16,17 @@ pub const MAX_EVENT_BYTES: usize = 1 << 20;
 pub const MAX_FRAME_BYTES: usize = 2 << 20;
 /// How many times its size in the file a frame may unpack to.
 pub const MAX_RATIO: usize = 4096;
+/// How far the pieces of a page store may pass [`MAX_RATIO`] times its size. Pieces of zeros and
+/// repeated ones take next to no room in the file.
+pub const STORE_ALLOWANCE: u64 = 1 << 30;
 /// Bytes in one piece of an object.
 pub const MAX_PIECE_BYTES: usize = 1 << 20;
 /// Frames in the page store.
 pub const MAX_STORE_ENTRIES: usize = 1 << 24;
 /// Bytes in the path of an object. The writer cuts a longer one short.
 pub const MAX_PATH_BYTES: usize = 4096;
+
+/// The most bytes that the pieces in the first `file_bytes` of a page store may add up to.
+pub fn most_piece_bytes(file_bytes: u64) -> u64 {
+    file_bytes.saturating_mul(MAX_RATIO as u64).saturating_add(STORE_ALLOWANCE)
+}

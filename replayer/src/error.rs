@@ -40,6 +40,12 @@ pub enum Error {
         "the replay's sandbox failed: {0}; check the memory and process limits, and report it if they are ample"
     )]
     Sandbox(String),
+    /// The sandbox cannot be copied safely here.
+    #[error(
+        "the replay's sandbox cannot fork here: seccomp has no listener for us, and ptrace fails ({0}); \
+         allow ptrace, or replay outside this container or tracer"
+    )]
+    NoForks(nix::errno::Errno),
     /// A debugger cannot be served. The text has the cause and the remedy.
     #[error("{0}")]
     Debugger(String),

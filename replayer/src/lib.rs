@@ -16,6 +16,7 @@ mod sandbox;
 mod session;
 pub mod slice;
 mod symbols;
+mod terminal;
 pub mod tool;
 mod tree;
 
@@ -29,6 +30,7 @@ pub use self::error::{Divergence, Error};
 pub use self::output::Sink;
 pub use self::point::{Point, PointError};
 pub use self::recording::Recording;
-pub use self::session::{Interrupter, Listener, Session, SliceCounts};
+pub use self::session::{Interrupter, Listener, ReadError, Session, SliceCounts};
 pub use self::symbols::Symbols;
+pub use self::terminal::TerminalFilter;
 pub use self::tree::{replay_all, replay_one};

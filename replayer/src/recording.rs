@@ -20,6 +20,14 @@ use crate::Error;
 /// Translations that are kept for later processes, in all.
 const MOST_TRANSLATIONS: u64 = 256 << 20;
 
+/// A list of this many pieces fits one message, and has room for two million ranges.
+const MOST_LEFT_OUT_PIECES: usize = 36;
+
+/// The object in which a region lists the memory that it lacks at its start. No event names it.
+pub(crate) fn left_out_object() -> ObjectId {
+    ObjectId::of(b"left out")
+}
+
 /// An object as a sealed file, and its size in whole pages.
 pub(crate) type Unpacked = Arc<(File, u64)>;
 
@@ -57,6 +65,9 @@ impl Recording {
             return Err(
                 Problem::new(Code::MissingFile, pinball_format::FileName::Events(0), what).into()
             );
+        }
+        if !partial && let Some(damage) = pinball.pages()?.damage() {
+            return Err(damage.clone().into());
         }
         let missing = cpuid::missing_to_replay(&pinball.header().cpu.features);
         if !missing.is_empty() {
@@ -135,14 +146,29 @@ impl Recording {
             return Err(self.not_stored(id));
         }
         let file = memory_file("pinball-object").map_err(Error::sandbox)?;
-        let mut size = pages.object(id).map_or(0, |object| object.size);
-        for (offset, length) in pages.pieces(id) {
+        for (offset, _) in pages.nonzero_pieces(id) {
             file.write_all_at(&pages.read_piece(id, offset)?, offset).map_err(Error::sandbox)?;
-            size = size.max(offset.saturating_add(length));
         }
-        let size = size.checked_next_multiple_of(PAGE).unwrap_or(u64::MAX);
+        let size = self.object_size(id)?.checked_next_multiple_of(PAGE).unwrap_or(u64::MAX);
         file.set_len(size).and_then(|()| seal(&file)).map_err(Error::sandbox)?;
         Ok(Arc::new((file, size)))
+    }
+
+    /// The size of an object's file, or else the end of its last piece.
+    pub(crate) fn object_size(&self, id: ObjectId) -> Result<u64, Error> {
+        let pages = self.pinball.pages()?;
+        let stored = pages.pieces(id).last().map_or(0, |(offset, length)| offset + length);
+        Ok(pages.object(id).map_or(0, |object| object.size).max(stored))
+    }
+
+    /// The encoded list of the memory that a region lacks; empty for any other pinball.
+    pub(crate) fn left_out(&self) -> Vec<u8> {
+        let Ok(pages) = self.pinball.pages() else { return Vec::new() };
+        let pieces = pages.pieces(left_out_object()).take(MOST_LEFT_OUT_PIECES);
+        pieces
+            .flat_map(|(offset, _)| pages.read_piece(left_out_object(), offset))
+            .flatten()
+            .collect()
     }
 
     pub(crate) fn not_stored(&self, id: ObjectId) -> Error {

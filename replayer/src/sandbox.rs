@@ -22,7 +22,7 @@ use crate::{Error, Recording, filter};
 /// A started sandbox and all its copies, even those that we were not told of.
 struct Group {
     leader: Pid,
-    gate: Mutex<Option<Gate>>,
+    gate: Mutex<Gate>,
 }
 
 impl Drop for Group {
@@ -65,7 +65,7 @@ impl Sandbox {
             .process_group(0);
         let enter = move || {
             setrlimit(Resource::RLIMIT_CORE, 0, 0)?;
-            gate::install(libc::STDIN_FILENO);
+            gate::install(libc::STDIN_FILENO)?;
             let arguments = [c"pinball-replayer".as_ptr(), std::ptr::null()];
             // SAFETY: the strings and both lists are terminated. Marking descriptors closes none yet.
             unsafe {
@@ -102,8 +102,8 @@ impl Sandbox {
     pub fn fork(&mut self) -> Result<Self, Error> {
         let (ours, theirs) = UnixStream::pair().map_err(Error::sandbox)?;
         let gate = self.group.gate.lock().unwrap_or_else(PoisonError::into_inner);
-        self.sender.send(&Request::Fork, Some(theirs.as_fd()))?;
-        gate.iter().for_each(|gate| gate.permit_one(self.receiver.as_fd()));
+        let request = || self.sender.send(&Request::Fork, Some(theirs.as_fd()));
+        gate.permit_one(self.pid, self.receiver.as_fd(), request)?;
         drop((gate, theirs));
         self.receiver.receive()?;
         let (sender, mut receiver) = channel::open(ours).map_err(Error::sandbox)?;

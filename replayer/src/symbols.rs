@@ -27,7 +27,7 @@ impl Recording {
             return None;
         }
         let mut bytes = vec![0; size as usize];
-        for (offset, length) in pages.pieces_in(object, 0..size) {
+        for (offset, length) in pages.nonzero_pieces(object).take_while(|it| it.0 < size) {
             let part = &mut bytes[offset as usize..size.min(offset + length) as usize];
             self.read(object, offset, part).ok()?;
         }

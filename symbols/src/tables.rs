@@ -1,4 +1,4 @@
-//! The parts of an ELF file from which names and stack frames are found.
+//! The parts of an ELF file from which names, source lines and stack frames are found.
 
 use std::ops::Range;
 
@@ -9,9 +9,10 @@ use object::read::elf::{FileHeader, SectionHeader};
 use crate::Elf;
 
 /// Sections of plain bytes that are tables all the same, by how their names begin.
-const NAMED: [&[u8]; 5] = [b".eh_frame", b".plt", b".interp", b".gnu_debug", b".debug_frame"];
+const NAMED: [&[u8]; 6] =
+    [b".eh_frame", b".plt", b".interp", b".gnu_debug", b".debug_", b".zdebug_"];
 
-/// Whether names or stack frames are found from a section.
+/// Whether names, lines or stack frames are found from a section.
 pub fn is_table(section: &SectionHeader64<LittleEndian>, name: &[u8]) -> bool {
     match section.sh_type(LittleEndian) {
         SHT_PROGBITS | SHT_NOBITS => NAMED.iter().any(|start| name.starts_with(start)),
@@ -21,7 +22,7 @@ pub fn is_table(section: &SectionHeader64<LittleEndian>, name: &[u8]) -> bool {
     }
 }
 
-/// The offsets of the headers and of the symbol and unwind tables; not of DWARF's lines and types.
+/// The offsets of the headers, the symbol and unwind tables, and the debugging information.
 pub fn tables(bytes: &[u8]) -> Vec<Range<u64>> {
     let Ok(elf) = Elf::parse(bytes) else { return Vec::new() };
     let (header, sections, endian) = (elf.elf_header(), elf.elf_section_table(), LittleEndian);

@@ -9,13 +9,13 @@ fn crashed(flags: &str) -> Scratch {
     scratch
 }
 
-fn debug(scratch: &Scratch, options: &[&str], commands: &[&str]) -> Ran {
+pub fn debug(scratch: &Scratch, options: &[&str], commands: &[&str]) -> Ran {
     let commands: Vec<_> = commands.iter().flat_map(|command| ["-ex", command]).collect();
     scratch.pinball(&[&["debug"], options, &["--", "-batch", "-nx"], &commands].concat())
 }
 
 #[track_caller]
-fn assert_in_order(ran: &Ran, expected: &[&str]) {
+pub fn assert_in_order(ran: &Ran, expected: &[&str]) {
     let all = ran.stdout();
     expected.iter().fold(all.as_str(), |rest, words| match rest.split_once(words) {
         Some((_, after)) => after,

@@ -1,6 +1,7 @@
 //! End-to-end tests, told through the real binary.
 
 mod attaching;
+mod containment;
 mod debug;
 mod divergence;
 mod endings;
@@ -15,3 +16,4 @@ mod stored;
 mod support;
 mod trace;
 mod translator;
+mod unstored;

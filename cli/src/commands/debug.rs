@@ -2,13 +2,12 @@
 
 use std::ffi::OsString;
 use std::io;
-use std::net::{Ipv4Addr, TcpListener};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use pinball_format::units::parse_size;
 use pinball_replayer::Point;
-use pinball_replayer::gdb::{CHECKPOINT_MEMORY, Server};
+use pinball_replayer::gdb::{CHECKPOINT_MEMORY, Port, Server};
 
 use crate::failure::{Failure, USAGE};
 
@@ -55,10 +54,10 @@ pub fn serve(mut server: Server, endpoint: Endpoint) -> Result<ExitCode, Failure
         return Ok(ExitCode::SUCCESS);
     };
     let accept = || {
-        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port))?;
-        eprintln!("pinball: waiting for gdb: target remote {}", listener.local_addr()?);
-        let (stream, _) = listener.accept()?;
-        stream.set_nodelay(true)?;
+        let listener = Port::open(port)?;
+        eprintln!("pinball: waiting for gdb: target remote {}", listener.address()?);
+        let stream =
+            listener.accept(|| eprintln!("pinball: refused a connection of another user"))?;
         io::Result::Ok((stream.try_clone()?, stream))
     };
     let (input, output) = accept().map_err(|error| {

@@ -1,7 +1,7 @@
 //! `pinball replay`
 
 use std::collections::BTreeMap;
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufWriter, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -10,7 +10,9 @@ use pinball_format::Exit;
 use pinball_format::event::{REGISTER_NAMES, Standard};
 use pinball_format::text::escape;
 use pinball_replayer::gdb::{CHECKPOINT_MEMORY, Server};
-use pinball_replayer::{Error, Goal, Halt, Point, Reason, Recording, replay_all, replay_one};
+use pinball_replayer::{
+    Error, Goal, Halt, Point, Reason, Recording, TerminalFilter, replay_all, replay_one,
+};
 use serde::Serialize;
 
 use super::debug;
@@ -41,7 +43,7 @@ pub struct Args {
     /// Print a report of where the replay ended, instead of the program's output
     #[arg(long)]
     json: bool,
-    /// Serve one debugger on stdio or on a port of 127.0.0.1, from the start or from --stop-at
+    /// Serve one debugger on stdio or, to this user only, on a port of 127.0.0.1, from the start or from --stop-at
     #[arg(long, value_name = "stdio|PORT", value_parser = debug::endpoint, conflicts_with = "json")]
     gdb: Option<debug::Endpoint>,
 }
@@ -117,17 +119,26 @@ fn report(halt: &Halt, exit: Option<Exit>) -> Report {
 /// Our stdout and stderr, which may be one file, so their order is kept.
 struct Streams {
     out: BufWriter<io::Stdout>,
+    /// For each of the two that is a terminal.
+    filters: [Option<TerminalFilter>; 2],
 }
 
 impl Streams {
     fn new() -> Self {
-        // Someone who watches should see each output when it is made.
-        let capacity = if io::IsTerminal::is_terminal(&io::stdout()) { 0 } else { 64 << 10 };
-        Self { out: BufWriter::with_capacity(capacity, io::stdout()) }
+        let are_terminals = [io::stdout().is_terminal(), io::stderr().is_terminal()];
+        let filters = are_terminals.map(|is_terminal| is_terminal.then(TerminalFilter::default));
+        Self { out: BufWriter::with_capacity(64 << 10, io::stdout()), filters }
     }
 
     fn write(&mut self, stream: Standard, bytes: &[u8]) -> io::Result<()> {
+        let filter = self.filters[stream as usize].as_mut();
+        let is_watched = filter.is_some();
+        let bytes = filter.map_or(bytes, |filter| filter.filter(bytes));
         match stream {
+            // Someone who watches should see each output when it is made.
+            Standard::Out if is_watched => {
+                self.out.write_all(bytes).and_then(|()| self.out.flush())
+            }
             Standard::Out => self.out.write_all(bytes),
             Standard::Error => self.out.flush().and_then(|()| io::stderr().write_all(bytes)),
         }
@@ -143,6 +154,7 @@ impl From<Error> for Failure {
                 Self::bad_pinball(error)
             }
             Error::Debugger(_)
+            | Error::NoForks(_)
             | Error::MissingFeatures(_)
             | Error::NoSuchProcess(_)
             | Error::NoSuchPoint(_) => Self::usage(error),

@@ -1,4 +1,6 @@
-//! Reading the page store.
+//! Reading the page store: an index of its pieces, whose bodies are unpacked when they are asked for.
+//!
+//! The index ends at the first frame that is damaged or passes a limit.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
@@ -7,7 +9,9 @@ use std::sync::{Arc, Mutex};
 use super::framed::{FIRST_FRAME, Frame, FramedFile};
 use crate::event::{ObjectId, Source};
 use crate::frame::Entry;
-use crate::limits::{MAX_PATH_BYTES, MAX_PIECE_BYTES, MAX_STORE_ENTRIES};
+use crate::limits::{
+    MAX_PATH_BYTES, MAX_PIECE_BYTES, MAX_RATIO, MAX_STORE_ENTRIES, most_piece_bytes,
+};
 use crate::name::FileName;
 use crate::problem::{Code, Problem};
 use crate::wire;
@@ -35,6 +39,8 @@ pub struct PageStore {
     pieces: BTreeMap<(ObjectId, u64), Piece>,
     /// The length of the body of each `Piece` frame, by its position.
     bodies: HashMap<u64, u32>,
+    /// The sum of the pieces' lengths.
+    piece_bytes: u64,
     damage: Option<Problem>,
     finished: bool,
     /// Small reads tend to follow each other through one piece.
@@ -49,6 +55,7 @@ impl PageStore {
             files: BTreeMap::new(),
             pieces: BTreeMap::new(),
             bodies: HashMap::new(),
+            piece_bytes: 0,
             damage: None,
             finished,
             last_body: Mutex::new(None),
@@ -65,6 +72,10 @@ impl PageStore {
                 return Err(self.file.problem(Code::OverLimit, position, what));
             }
             self.add(&frame).map_err(|what| self.file.problem(Code::Malformed, position, what))?;
+            if self.piece_bytes > most_piece_bytes(frame.end()) {
+                let what = format!("makes the file unpack to over {MAX_RATIO} times its size");
+                return Err(self.file.problem(Code::OverLimit, position, what));
+            }
             position = frame.end();
         }
         Ok(())
@@ -97,6 +108,7 @@ impl PageStore {
         if self.overlapping(at.object, at.offset..end).next().is_some() {
             return Err("has a piece that overlaps another");
         }
+        self.piece_bytes += u64::from(piece.length);
         self.pieces.insert((at.object, at.offset), piece);
         Ok(())
     }
@@ -147,12 +159,25 @@ impl PageStore {
 
     /// Whether every one of these bytes is stored.
     pub fn covers(&self, id: ObjectId, offset: u64, length: u64) -> bool {
-        let Some(end) = offset.checked_add(length) else { return false };
-        let reached =
-            self.overlapping(id, offset..end).try_fold(offset, |reached, (covered, _)| {
-                (covered.start <= reached).then_some(covered.end)
-            });
-        reached.is_some_and(|reached| reached >= end)
+        offset.checked_add(length).is_some_and(|end| self.first_gap(id, offset..end).is_none())
+    }
+
+    /// The first offset in `range` that is not stored.
+    pub fn first_gap(&self, id: ObjectId, range: Range<u64>) -> Option<u64> {
+        let mut reached = range.start;
+        for (offset, length) in self.pieces_in(id, range.clone()) {
+            if offset > reached {
+                break;
+            }
+            reached = offset + length;
+        }
+        (reached < range.end).then_some(reached)
+    }
+
+    /// As [`Self::pieces`], without those that are stored as zeros.
+    pub fn nonzero_pieces(&self, id: ObjectId) -> impl Iterator<Item = (u64, u64)> {
+        let nonzero = self.overlapping(id, 0..u64::MAX).filter(|(_, piece)| piece.frame.is_some());
+        nonzero.map(|(covered, piece)| (covered.start, piece.length.into()))
     }
 
     /// The piece that starts at `offset`.
@@ -216,5 +241,41 @@ impl PageStore {
             position = frame.end();
         }
         self.damage.clone().map_or(Ok(()), Err)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::compression::Compression;
+    use crate::frame::{Body, Preamble};
+    use crate::manifest::Manifest;
+
+    /// A store of one real piece, and then 20,000 MiB in entries without a body.
+    fn index_of(entry: impl Fn(Source) -> Entry<'static>) -> PageStore {
+        let manifest = Manifest { id: "0".repeat(32), ..Manifest::default() };
+        let preamble = Preamble::new(&manifest.id, FileName::Pages);
+        let mut bytes = preamble.0.to_vec();
+        let mut add = |entry: Entry, stored: &[u8]| {
+            let mut label = Vec::new();
+            wire::encode(&entry, &mut label);
+            let body = Body { compression: Compression::None, stored, raw_length: stored.len() };
+            preamble.seal(bytes.len() as u64, &label, body, &mut bytes);
+        };
+        let at = |index: u64| Source { object: ObjectId(1), offset: index << 20 };
+        add(Entry::Piece(at(0)), &vec![1; MAX_PIECE_BYTES]);
+        (1..=20_000).for_each(|index| add(entry(at(index)), &[]));
+        let dir = tempfile::tempdir().unwrap();
+        std::fs::write(dir.path().join("pages"), bytes).unwrap();
+        PageStore::index(FramedFile::open(dir.path(), FileName::Pages, &manifest).unwrap(), true)
+    }
+
+    #[test]
+    fn zeros_and_repeats_count_towards_the_limit_on_expansion() {
+        let zeros = index_of(|at| Entry::Zeros { at, length: MAX_PIECE_BYTES as u32 });
+        let repeats = index_of(|at| Entry::Repeat { at, frame: FIRST_FRAME });
+        for store in [zeros, repeats] {
+            assert_eq!(store.damage().map(|problem| problem.code), Some(Code::OverLimit));
+        }
     }
 }

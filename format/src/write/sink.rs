@@ -13,7 +13,7 @@ use crate::units::show_size;
 /// A file that is still growing.
 pub struct Growing {
     name: FileName,
-    length: u64,
+    pub length: u64,
     hasher: blake3::Hasher,
 }
 

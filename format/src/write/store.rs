@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use super::sink::{Growing, Sink};
 use crate::event::{ObjectId, Source};
 use crate::frame::Entry;
-use crate::limits::{MAX_PATH_BYTES, MAX_PIECE_BYTES, MAX_STORE_ENTRIES};
+use crate::limits::{MAX_PATH_BYTES, MAX_PIECE_BYTES, MAX_STORE_ENTRIES, most_piece_bytes};
 use crate::manifest::{Cause, Stop};
 use crate::name::FileName;
 use crate::wire;
@@ -17,6 +17,8 @@ pub struct StoreWriter {
     pieces: BTreeMap<(ObjectId, u64), u64>,
     /// The position of the frame that holds each content.
     frames: HashMap<blake3::Hash, u64>,
+    /// The sum of the pieces' lengths.
+    piece_bytes: u64,
 }
 
 impl StoreWriter {
@@ -26,6 +28,7 @@ impl StoreWriter {
             described: HashSet::new(),
             pieces: BTreeMap::new(),
             frames: HashMap::new(),
+            piece_bytes: 0,
         }
     }
 
@@ -59,11 +62,14 @@ impl StoreWriter {
                 "a piece is too long or overlaps another",
             )
         })?;
-        if is_zero(bytes) {
+        self.piece_bytes += bytes.len() as u64;
+        // Past the limit on expansion, a piece needs a body, which is padded to fit that limit.
+        let may_be_bodiless = self.piece_bytes <= most_piece_bytes(self.file.length);
+        if may_be_bodiless && is_zero(bytes) {
             self.write(sink, &Entry::Zeros { at, length: bytes.len() as u32 }, &[])?;
         } else {
             let hash = blake3::hash(bytes);
-            if let Some(&frame) = self.frames.get(&hash) {
+            if let Some(&frame) = self.frames.get(&hash).filter(|_| may_be_bodiless) {
                 self.write(sink, &Entry::Repeat { at, frame }, &[])?;
             } else {
                 let frame = self.write(sink, &Entry::Piece(at), bytes)?;

@@ -16,14 +16,15 @@ use pinball_format::digest::Chain;
 use pinball_format::event::{
     Assignment, Event, Kind, Outcome, OutputData, Source, Span, Start, Syscall, Task,
 };
+use pinball_format::wire;
 use pinball_guest::registers::{RAX, RCX, Registers};
 use pinball_guest::{GuestAddr, GuestRange};
-use pinball_protocol::{Goal, MAX_MESSAGE, Reason, Reply};
+use pinball_protocol::{Goal, MAX_MESSAGE, MOST_BYTES_AT_ONCE, Reason, Reply};
 use pinball_runtime::convert::place_vectors;
 
 use crate::replay::{Replay, Step, Thread, diverged};
 
-const MOST_LOADED_AT_ONCE: u64 = 1 << 20;
+const MOST_LOADED_AT_ONCE: u64 = MOST_BYTES_AT_ONCE as u64;
 /// A longer output is sent on in parts.
 const MOST_OUTPUT_AT_ONCE: usize = MAX_MESSAGE / 8;
 
@@ -172,7 +173,7 @@ impl Replay {
             }
             Kind::Start(start) => self.start(start),
             Kind::Chain(value) => self.chain = Chain(value),
-            Kind::Ready => self.is_ready = true,
+            Kind::Ready => self.become_ready(),
             Kind::Exec { .. } => return self.replace_program(),
             Kind::Birth { task, tid, count, registers } => {
                 if self.threads.keys().all(|other| other.process != task.process) {
@@ -274,6 +275,13 @@ impl Replay {
         if !start.forked {
             self.machine.cpu.set_vectors(&VectorState::INITIAL);
         }
+    }
+
+    fn become_ready(&mut self) {
+        self.is_ready = true;
+        let answer = self.channel.ask(&Reply::NeedLeftOut);
+        self.space
+            .leave_out(wire::decode(answer.supply()).map_or(Vec::new(), |(ranges, _)| ranges));
     }
 
     fn keep_only_current(&mut self, tid: u32) {
@@ -385,7 +393,9 @@ impl Replay {
     #[inline]
     fn write(&mut self, address: GuestAddr, data: &[u8]) -> Step {
         self.machine.memory.poke(address, data).map_err(impossible("a write"))?;
-        let watched = self.machine.observer.watched_in(&address.span(data.len() as u64));
+        let range = address.span(data.len() as u64);
+        let watched = self.machine.observer.watched_in(&range);
+        self.space.write(range);
         self.written_by_kernel = self.written_by_kernel.or(watched);
         Ok(())
     }
@@ -397,6 +407,7 @@ impl Replay {
             let answer = self.channel.ask(&Reply::NeedBytes(at, length));
             self.machine.memory.poke(address, answer.supply()).map_err(impossible("a load"))?;
         }
+        self.space.write(range);
         Ok(())
     }
 

@@ -7,14 +7,13 @@ use pinball_engine::sys::{self, Sysno};
 use pinball_format::event::{Registers, Span, Task};
 use pinball_guest::{GuestAddr, PAGE};
 use pinball_protocol::{
-    CHANNEL, Goal, Halt, Observation, Reason, Reply, Request, Thread, pack_count,
+    CHANNEL, Content, Goal, Halt, MOST_BYTES_AT_ONCE, Observation, Reason, Reply, Request, Thread,
+    pack_count,
 };
 use pinball_runtime::convert::name_vectors;
 
 use crate::channel::fail;
 use crate::replay::Replay;
-
-const MOST_READ_AT_ONCE: u64 = 1 << 20;
 
 impl Replay {
     pub fn serve(mut self) -> ! {
@@ -33,6 +32,10 @@ impl Replay {
             }
             Request::Fork => self.fork(fd),
             Request::ReadMemory(span) => return self.read_memory(span),
+            Request::LeftOut => {
+                let all = self.space.unwritten(&GuestAddr::USER).into_iter();
+                Reply::LeftOut(all.filter(|it| it.1 == Content::LeftOut).map(|it| it.0).collect())
+            }
             Request::Threads => Reply::Threads(self.list_threads()),
             Request::Vectors(task) => {
                 let waiting = self.threads.get(&task).filter(|_| task != self.task);
@@ -161,7 +164,7 @@ impl Replay {
     }
 
     fn read_memory(&mut self, span: Span) {
-        let mut bytes = alloc::vec![0; span.length.min(MOST_READ_AT_ONCE) as usize];
+        let mut bytes = alloc::vec![0; span.length.min(MOST_BYTES_AT_ONCE as u64) as usize];
         let memory = &self.machine.memory;
         if memory.peek(GuestAddr(span.start), &mut bytes).is_err() {
             let mut done = 0;
@@ -175,7 +178,8 @@ impl Replay {
             }
             bytes.truncate(done);
         }
-        self.channel.send(&Reply::Memory(&bytes));
+        let unwritten = self.space.unwritten(&GuestAddr(span.start).span(bytes.len() as u64));
+        self.channel.send(&Reply::Memory(&bytes, unwritten));
     }
 
     fn list_threads(&self) -> Vec<Thread> {

@@ -1,4 +1,7 @@
-//! What the guest's mappings were made from, and which of them have been used.
+//! Where the contents of the guest's mappings come from, and which of them have been used.
+//!
+//! The engine knows only the rights to each page. This follows the same events, and adds what a
+//! debugger and the cutter of regions need to know.
 
 use alloc::collections::BTreeMap;
 use alloc::rc::Rc;
@@ -8,7 +11,7 @@ use core::ops::Range;
 use pinball_engine::memory::Memory;
 use pinball_format::event::{ObjectId, Source};
 use pinball_guest::{GuestAddr, GuestRange, overlap};
-use pinball_protocol::{Mapping, Touches};
+use pinball_protocol::{Content, Mapping, Touches};
 use rangemap::{RangeMap, RangeSet};
 
 /// Where a range's contents come from. `shift` is the offset there minus the address, which is the
@@ -21,6 +24,10 @@ struct Place {
 }
 
 impl Place {
+    fn source_at(self, address: GuestAddr) -> Option<Source> {
+        Some(Source { object: self.object?, offset: address.0.wrapping_add(self.shift) })
+    }
+
     fn moved(self, by: u64) -> Self {
         Self { shift: self.shift.wrapping_sub(by), ..self }
     }
@@ -30,6 +37,23 @@ impl Place {
 struct Origin {
     place: Option<Place>,
     name: Rc<[u8]>,
+}
+
+impl Origin {
+    /// What it holds when it has just been mapped; `None` for the zeros of anonymous memory.
+    fn unwritten(&self) -> Option<Unwritten> {
+        // The kernel calls anonymous shared memory `/dev/zero (deleted)`.
+        let is_file = self.name.starts_with(b"/") && !self.name.starts_with(b"/dev/zero");
+        self.place.map(Unwritten::Object).or(is_file.then_some(Unwritten::File))
+    }
+}
+
+/// A [`Content`] that is the same for every part of its range.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Unwritten {
+    Object(Place),
+    File,
+    LeftOut,
 }
 
 #[derive(Default)]
@@ -42,6 +66,8 @@ struct Tracking {
 #[derive(Default)]
 pub struct Space {
     origins: RangeMap<GuestAddr, Origin>,
+    /// The memory that the pinball may lack.
+    unwritten: RangeMap<GuestAddr, Unwritten>,
     tracking: Option<Tracking>,
 }
 
@@ -80,11 +106,42 @@ impl Space {
         if let (Some(tracking), Some(place)) = (&mut self.tracking, place) {
             tracking.unused.insert(range.clone(), place);
         }
-        self.origins.insert(range, Origin { place, name: name.into() });
+        let origin = Origin { place, name: name.into() };
+        self.unwritten.extend(origin.unwritten().map(|content| (range.clone(), content)));
+        self.origins.insert(range, origin);
+    }
+
+    /// Takes note that an event has written `range`.
+    #[inline]
+    pub fn write(&mut self, range: Range<GuestAddr>) {
+        if !range.is_empty() && self.unwritten.overlaps(&range) {
+            self.unwritten.remove(range);
+        }
+    }
+
+    /// Takes note of the memory that a region lacks.
+    pub fn leave_out(&mut self, ranges: Vec<Range<GuestAddr>>) {
+        let ranges = ranges.into_iter().filter(|range| !range.is_empty());
+        self.unwritten.extend(ranges.map(|range| (range, Unwritten::LeftOut)));
+    }
+
+    /// The parts of `range` that the pinball may lack, in rising order.
+    pub fn unwritten(&self, range: &Range<GuestAddr>) -> Vec<(Range<GuestAddr>, Content)> {
+        let describe = |(part, unwritten): (&Range<GuestAddr>, &Unwritten)| {
+            let part = overlap(part, range);
+            let content = match *unwritten {
+                Unwritten::Object(place) => Content::Object(place.source_at(part.start)?),
+                Unwritten::File => Content::File,
+                Unwritten::LeftOut => Content::LeftOut,
+            };
+            Some((part, content))
+        };
+        self.unwritten.overlapping(range).filter_map(describe).collect()
     }
 
     pub fn unmap(&mut self, range: &Range<GuestAddr>) {
         self.origins.remove(range.clone());
+        self.unwritten.remove(range.clone());
         if let Some(tracking) = &mut self.tracking {
             tracking.unused.remove(range.clone());
         }
@@ -95,6 +152,10 @@ impl Space {
             place: origin.place.map(|place| place.moved(by)),
             name: origin.name.clone(),
         });
+        shift_range(&mut self.unwritten, range, to, |&unwritten, by| match unwritten {
+            Unwritten::Object(place) => Unwritten::Object(place.moved(by)),
+            other => other,
+        });
         if let Some(tracking) = &mut self.tracking {
             shift_range(&mut tracking.unused, range, to, |place, by| place.moved(by));
         }
@@ -102,9 +163,11 @@ impl Space {
 
     /// A discarded range shows its object again, whose pages may not have been used yet.
     pub fn discard(&mut self, range: &Range<GuestAddr>, memory: &mut Memory) {
-        let Some(tracking) = &mut self.tracking else { return };
+        self.unwritten.remove(range.clone());
         for (part, origin) in self.origins.overlapping(range) {
             let part = overlap(part, range);
+            self.unwritten.extend(origin.unwritten().map(|content| (part.clone(), content)));
+            let Some(tracking) = &mut self.tracking else { continue };
             let _ = memory.set_hidden(&part, origin.place.is_some());
             match origin.place {
                 Some(place) => tracking.unused.insert(part, place),
@@ -123,12 +186,7 @@ impl Space {
                         last.range.length += part.length()
                     }
                     _ => mappings.push(Mapping {
-                        source: origin.place.and_then(|Place { object, shift }| {
-                            Some(Source {
-                                object: object?,
-                                offset: part.start.0.wrapping_add(shift),
-                            })
-                        }),
+                        source: origin.place.and_then(|place| place.source_at(part.start)),
                         range: part.into(),
                         protection: area.protection,
                         name: origin.name.to_vec(),

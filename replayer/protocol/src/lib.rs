@@ -10,17 +10,22 @@ extern crate alloc;
 
 use alloc::string::String;
 use alloc::vec::Vec;
+use core::ops::Range;
 
 pub use pinball_engine::Listing as Translation;
 pub use pinball_engine::observe::{Blocks, Watchpoint};
 use pinball_format::event::{Ending, ObjectId, Registers, Source, Span, Standard, Task, Vectors};
 use pinball_format::wire::{self, bytes};
+use pinball_guest::GuestAddr;
 use serde::{Deserialize, Serialize};
 
 /// The sandbox's descriptor for its channel.
 pub const CHANNEL: i32 = 0;
 /// The largest message.
 pub const MAX_MESSAGE: usize = 40 << 20;
+
+/// The most memory that one message asks for.
+pub const MOST_BYTES_AT_ONCE: usize = 1 << 20;
 
 /// Appends a message to `out`.
 pub fn frame<T: Serialize>(message: &T, out: &mut Vec<u8>) {
@@ -68,6 +73,8 @@ pub enum Request<'a> {
     ChangeStream,
     /// Reads as much of a range as is mapped from its start, up to 1 MiB.
     ReadMemory(Span),
+    /// Lists the memory that is [`Content::LeftOut`].
+    LeftOut,
     /// Lists the tasks.
     Threads,
     /// Reads a task's vector registers.
@@ -152,6 +159,8 @@ pub enum Reply<'a> {
     NeedBytes(Source, u32),
     /// Asks for the bounds of the functions that reach into a page, as rising little-endian words.
     NeedFunctions(u64),
+    /// Asks for the memory that a region lacks at its start, as an encoded list of ranges.
+    NeedLeftOut,
     /// An output has been made again.
     Output {
         /// Whose.
@@ -176,8 +185,10 @@ pub enum Reply<'a> {
     Halted(Halt),
     /// The id of the new process.
     Forked(i32),
-    /// Answers [`Request::ReadMemory`].
-    Memory(#[serde(serialize_with = "bytes")] &'a [u8]),
+    /// Answers [`Request::ReadMemory`] with the bytes, and those parts that the pinball may lack.
+    Memory(#[serde(serialize_with = "bytes")] &'a [u8], Vec<(Range<GuestAddr>, Content)>),
+    /// Answers [`Request::LeftOut`].
+    LeftOut(Vec<Range<GuestAddr>>),
     /// Answers [`Request::Threads`].
     Threads(Vec<Thread>),
     /// Answers [`Request::Vectors`].
@@ -198,6 +209,17 @@ pub enum Reply<'a> {
     Translation(Option<Translation>),
     /// The sandbox cannot go on.
     Failed(&'a str),
+}
+
+/// What memory holds that is not anonymous, and that no event has written since it was mapped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Content {
+    /// An object from this offset on, with zeros where the page store lacks it.
+    Object(Source),
+    /// Zeros in place of a data file or shared memory, whose contents come with later events.
+    File,
+    /// Anything but what the program had there: the pinball is a region, and never uses it.
+    LeftOut,
 }
 
 /// Where a replay stands before an event.

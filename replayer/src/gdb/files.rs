@@ -12,8 +12,8 @@ use object::LittleEndian as LE;
 use object::elf::{FileHeader64, PF_X, PT_DYNAMIC, PT_LOAD, PT_PHDR};
 use object::read::elf::{FileHeader, ProgramHeader};
 use pinball_format::event::{ObjectId, PAGE};
-use tempfile::TempDir;
 
+use super::directory::Directory;
 use crate::{Error, Mapping, Session};
 
 const EXECUTE: u8 = 4;
@@ -43,7 +43,7 @@ struct Loaded {
 }
 
 pub struct Files {
-    directory: TempDir,
+    directory: Directory,
     /// `None` for an object that is not ELF.
     headers: HashMap<ObjectId, Option<Headers>>,
     written: HashMap<PathBuf, ObjectId>,
@@ -87,7 +87,7 @@ fn tame(name: &[u8]) -> PathBuf {
 
 impl Files {
     pub fn new(session: &mut Session) -> Result<Self, Error> {
-        let directory = TempDir::with_prefix("pinball-").map_err(Error::scratch)?;
+        let directory = Directory::create().map_err(Error::scratch)?;
         let (headers, written, program, has_sysroot, auxv, libraries) = Default::default();
         let mut files = Self { directory, headers, written, program, has_sysroot, auxv, libraries };
         let loaded = files.loaded(session)?;

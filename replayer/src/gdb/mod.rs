@@ -1,11 +1,13 @@
 //! A server of gdb's remote protocol, over a replay that can go backwards.
 
 mod checkpoints;
+mod directory;
 mod files;
 mod history;
 mod launch;
 mod link;
 mod outline;
+mod port;
 mod registers;
 mod target;
 
@@ -17,6 +19,7 @@ use gdbstub::stub::GdbStub;
 use self::files::Files;
 use self::history::History;
 use self::link::Link;
+pub use self::port::Port;
 use self::target::Debuggee;
 use crate::{Error, Point, Recording, Session};
 

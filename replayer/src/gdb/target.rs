@@ -22,7 +22,7 @@ use super::files::Files;
 use super::history::{History, Interrupted, Stop, Traps};
 use super::link::Link;
 use super::registers::{Packed, Sheet, X86_64};
-use crate::{Error, Thread, Watchpoint};
+use crate::{Error, ReadError, Thread, Watchpoint};
 
 const EROFS: u8 = 30;
 /// gdb's numbers for Linux's signals, from 0 up to the first real-time ones.
@@ -248,9 +248,17 @@ impl multithread::MultiThreadBase for Debuggee {
 
     fn read_addrs(&mut self, address: u64, data: &mut [u8], tid: Tid) -> TargetResult<usize, Self> {
         self.focus = thread(tid);
-        match self.history.session().read_memory(address, data).map_err(TargetError::Fatal)? {
-            0 => Err(TargetError::NonFatal),
-            length => Ok(length),
+        let read = self.history.session().read_known(GuestAddr(address), data);
+        match read.map_err(TargetError::Fatal)? {
+            (0, None | Some(ReadError::Unmapped(_))) => Err(TargetError::NonFatal),
+            (0, Some(why)) => {
+                let _ = std::io::Write::write_fmt(
+                    &mut std::io::stderr(),
+                    format_args!("pinball: {why}\n"),
+                );
+                Err(TargetError::NonFatal)
+            }
+            (length, _) => Ok(length),
         }
     }
 

@@ -1,6 +1,7 @@
 //! The replay of one process, under the caller's control.
 
 mod listener;
+mod memory;
 mod requests;
 mod serve;
 
@@ -12,13 +13,12 @@ use pinball_format::{EventReader, Process};
 use pinball_protocol::{Difference, Goal, Halt, Reason, Reply, Request};
 
 pub use self::listener::{Listener, SliceCounts};
+pub use self::memory::ReadError;
 use crate::channel::Sender;
 use crate::recording::{Translations, memory_file, seal};
 use crate::sandbox::Sandbox;
 use crate::symbols::describe;
 use crate::{Divergence, Error, Recording};
-
-const MOST_BYTES_AT_ONCE: usize = 1 << 20;
 
 /// Ends a session's run from another thread.
 #[derive(Clone)]

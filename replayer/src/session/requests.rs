@@ -7,11 +7,11 @@ use pinball_protocol::{
     Mapping, Observation, Reply, Request, Thread, Touches, Translation, Watchpoint,
 };
 
-use super::{Listener, MOST_BYTES_AT_ONCE, Session, SliceCounts, out_of_turn};
+use super::{Listener, Session, SliceCounts, out_of_turn};
 use crate::Error;
 
 impl Session {
-    fn ask(&mut self, request: &Request) -> Result<Reply<'_>, Error> {
+    pub(super) fn ask(&mut self, request: &Request) -> Result<Reply<'_>, Error> {
         self.sandbox.sender.send(request, None)?;
         self.sandbox.receiver.receive()
     }
@@ -23,23 +23,6 @@ impl Session {
     ) -> Result<(), Error> {
         self.sandbox.sender.send(request, attached)?;
         self.sandbox.receiver.receive().map(drop)
-    }
-
-    /// Reads guest memory, whatever its protection, and returns how much of it is mapped.
-    pub fn read_memory(&mut self, address: u64, buffer: &mut [u8]) -> Result<usize, Error> {
-        let mut done = 0;
-        for part in buffer.chunks_mut(MOST_BYTES_AT_ONCE) {
-            let span = Span { start: address.wrapping_add(done as u64), length: part.len() as u64 };
-            let Reply::Memory(bytes) = self.ask(&Request::ReadMemory(span))? else {
-                return out_of_turn();
-            };
-            part.get_mut(..bytes.len()).map_or_else(out_of_turn, Ok)?.copy_from_slice(bytes);
-            done += bytes.len();
-            if bytes.len() < part.len() {
-                break;
-            }
-        }
-        Ok(done)
     }
 
     /// The live tasks of the stream.

@@ -4,9 +4,9 @@ use std::os::fd::AsFd;
 
 use pinball_format::event::Source;
 use pinball_format::wire;
-use pinball_protocol::{Halt, Reply, Request};
+use pinball_protocol::{Halt, MOST_BYTES_AT_ONCE, Reply, Request};
 
-use super::{Listener, MOST_BYTES_AT_ONCE, Session, SliceCounts, out_of_turn};
+use super::{Listener, Session, SliceCounts, out_of_turn};
 use crate::Error;
 use crate::sandbox::Sandbox;
 
@@ -37,6 +37,7 @@ impl Session {
                     })?;
                     sender.send(&Request::Supply(frame.unwrap_or_default()), None)?;
                 }
+                Reply::NeedLeftOut => sender.send(&Request::Supply(&recording.left_out()), None)?,
                 Reply::NeedObject(id) => {
                     let (file, size) = &*recording.object(id)?;
                     sender.send(&Request::Supply(&size.to_le_bytes()), Some(file.as_fd()))?;

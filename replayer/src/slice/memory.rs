@@ -1,4 +1,5 @@
-//! A region's first memory: every mapping, and the pages that differ from what was mapped.
+//! A region's first memory: every mapping, the pages that differ from what was mapped, and a list of
+//! the memory that is left out, so that a debugger does not take it for zeros.
 
 use std::fs::File;
 use std::ops::Range;
@@ -6,11 +7,14 @@ use std::os::unix::fs::FileExt;
 
 use pinball_format::event::{Kind, ObjectId, PAGE, Source, Span};
 use pinball_format::limits::MAX_PIECE_BYTES;
+use pinball_format::wire;
 use pinball_guest::registers::{RIP, RSP};
+use pinball_guest::{GuestAddr, GuestRange};
 use rangemap::RangeSet;
 
 use super::store::Kept;
 use super::{Output, SliceError};
+use crate::recording::left_out_object;
 use crate::{Error, Mapping, Session};
 
 /// Enough of a stack for the innermost frames of a backtrace.
@@ -18,6 +22,8 @@ const STACK_TOP: u64 = PAGE;
 const LONGEST_INSTRUCTION: u64 = 15;
 /// In `/proc/PID/pagemap`: the page is in memory, or in swap.
 const IN_USE: u64 = 3 << 62;
+/// In `/proc/PID/pagemap`: the page is the file's own, and no private copy.
+const OF_FILE: u64 = 1 << 61;
 
 /// Writes the mappings, with the `touched` pages or else with all.
 pub fn write(
@@ -29,8 +35,9 @@ pub fn write(
     let mappings = session.mappings()?;
     let wanted = match touched {
         Some(touched) => with_surroundings(session, touched)?,
-        None => pages_in_use(session.sandbox_id(), &mappings),
+        None => written_pages(session.sandbox_id(), &mappings),
     };
+    write_left_out(session, &mappings, touched.map(|_| &wanted), out)?;
     let id = &session.recording().pinball().manifest().id;
     let object = ObjectId::of(format!("{id} region").as_bytes());
     let mut changed = Changed { object, stored: 0, pending: Vec::new(), loads: Vec::new() };
@@ -61,18 +68,49 @@ fn with_surroundings(session: &mut Session, touched: &[Span]) -> Result<RangeSet
     Ok(touched.iter().map(|span| span.range()).chain(next).filter(|it| !it.is_empty()).collect())
 }
 
-/// The pages that may differ from what was mapped. Guests reserve terabytes that they never use.
-fn pages_in_use(sandbox: u32, mappings: &[Mapping]) -> RangeSet<u64> {
+/// Lists what the source lacks already, and all beyond the `kept` pages that may have been written.
+fn write_left_out(
+    session: &mut Session,
+    mappings: &[Mapping],
+    kept: Option<&RangeSet<u64>>,
+    out: &mut Output,
+) -> Result<(), SliceError> {
+    let mut left_out = RangeSet::new();
+    if let Some(kept) = kept {
+        // Anonymous memory is not searched for written pages: guests reserve terabytes of it.
+        left_out =
+            written_pages(session.sandbox_id(), mappings.iter().filter(|it| it.source.is_some()));
+        let anonymous = mappings.iter().filter(|it| it.source.is_none()).map(|it| it.range.range());
+        left_out.extend(anonymous.filter(|range| !range.is_empty()));
+        kept.iter().for_each(|pages| left_out.remove(pages.clone()));
+    }
+    left_out.extend(session.left_out()?.iter().filter(|it| !it.is_empty()).map(GuestRange::raw));
+    if !left_out.is_empty() {
+        let mut encoded = Vec::new();
+        wire::encode(&Vec::from_iter(left_out), &mut encoded);
+        for (offset, piece) in (0..).step_by(MAX_PIECE_BYTES).zip(encoded.chunks(MAX_PIECE_BYTES)) {
+            out.writer.store_piece(left_out_object(), offset, piece)?;
+        }
+    }
+    Ok(())
+}
+
+/// The pages that may differ from what was mapped.
+fn written_pages<'a>(
+    sandbox: u32,
+    mappings: impl IntoIterator<Item = &'a Mapping>,
+) -> RangeSet<u64> {
     const STEP: u64 = 1 << 16;
     let pagemap = File::open(format!("/proc/{sandbox}/pagemap")).ok();
     let (mut used, mut entries) = (RangeSet::new(), vec![[0; 8]; STEP as usize]);
-    for range in mappings.iter().map(|mapping| mapping.range.range()) {
+    for range in mappings.into_iter().map(|mapping| mapping.range.range()) {
         for first in (range.start / PAGE..range.end / PAGE).step_by(STEP as usize) {
             let entries = &mut entries[..STEP.min(range.end / PAGE - first) as usize];
             let read = |file: &File| file.read_exact_at(entries.as_flattened_mut(), first * 8).ok();
             let is_known = pagemap.as_ref().and_then(read).is_some();
             for (page, &entry) in (first..).zip(&*entries) {
-                if !is_known || u64::from_ne_bytes(entry) & IN_USE != 0 {
+                let entry = u64::from_ne_bytes(entry);
+                if !is_known || entry & IN_USE != 0 && entry & OF_FILE == 0 {
                     used.insert(page * PAGE..(page + 1) * PAGE);
                 }
             }
@@ -100,7 +138,7 @@ impl Changed {
     ) -> Result<(), SliceError> {
         let length = (chunk.end - chunk.start) as usize;
         let (mut now, mut mapped) = (vec![0; length], vec![0; length]);
-        session.read_memory(chunk.start, &mut now)?;
+        session.read_mapped(GuestAddr(chunk.start), &mut now)?;
         let offset_of = |source: Source, address| source.offset + (address - mapping.range.start);
         if let Some(source) = mapping.source {
             session.recording().read(source.object, offset_of(source, chunk.start), &mut mapped)?;

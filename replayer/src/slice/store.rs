@@ -10,7 +10,7 @@ use rangemap::RangeSet;
 use super::SliceError;
 use crate::Recording;
 
-/// The symbol and unwind tables of each object that has been looked at; `None` if it is not ELF.
+/// The symbols, unwind tables and debugging information of each object that has been looked at; `None` if it is not ELF.
 pub type Tables = HashMap<ObjectId, Option<Vec<Range<u64>>>>;
 
 pub struct Kept<'a> {
@@ -49,8 +49,8 @@ impl<'a> Kept<'a> {
         let mut bytes = Vec::new();
         for (&object, parts) in &self.parts {
             // An object of which nothing is stored must still be known.
-            let (path, size) = pages.object(object).map_or((&[][..], 0), |it| (&it.path, it.size));
-            writer.describe_object(object, path, size)?;
+            let path = pages.object(object).map_or(&[][..], |it| &it.path);
+            writer.describe_object(object, path, self.recording.object_size(object)?)?;
             for part in parts.iter() {
                 for (offset, length) in pages.pieces_in(object, part.clone()) {
                     let (start, end) = (offset.max(part.start), part.end.min(offset + length));

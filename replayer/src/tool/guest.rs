@@ -1,8 +1,9 @@
 //! What a tool can ask about the guest.
 
+use pinball_guest::GuestAddr;
 use pinball_symbols::Location;
 
-use crate::{Session, Symbols};
+use crate::{ReadError, Session, Symbols};
 
 /// The guest, as it is at the moment that a tool is told of.
 pub struct Guest<'a> {
@@ -23,10 +24,21 @@ impl<'a> Guest<'a> {
         self.symbols.locate(address).map(Symbol)
     }
 
-    /// Reads memory, and returns how many bytes of it are mapped. `None` except at a function of
+    /// Reads memory, and returns how many bytes could be read. `None` except at a function of
     /// [`Wants::stops`](super::Wants::stops): elsewhere the replay has already gone on.
+    ///
+    /// The bytes end where nothing is mapped, or where the pinball has not stored the memory.
+    /// `record --whole-files` and `slice --fat` store more, and [`Self::read_exact`] says which helps.
     pub fn read(&mut self, address: u64, buffer: &mut [u8]) -> Option<usize> {
-        self.session.as_mut()?.read_memory(address, buffer).ok()
+        let (length, _) = self.session.as_mut()?.read_known(GuestAddr(address), buffer).ok()?;
+        Some(length)
+    }
+
+    /// Fills `buffer` as [`Self::read`] does, or says why it cannot.
+    pub fn read_exact(&mut self, address: u64, buffer: &mut [u8]) -> Result<(), ReadError> {
+        let session = self.session.as_mut().ok_or(ReadError::NotStopped)?;
+        let read = session.read_known(GuestAddr(address), buffer);
+        read.map_or(Some(ReadError::NotStopped), |(_, why)| why).map_or(Ok(()), Err)
     }
 }
 
