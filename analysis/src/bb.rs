@@ -1,14 +1,18 @@
 //! SimPoint's `.bb` files: a line for each slice, with the instructions that each block ran.
 
-use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{self, Write};
 use std::path::Path;
 
-use flate2::bufread::MultiGzDecoder;
+use pinball_files::{InputError, Limits, Lines};
+use pinball_format::units::show_count;
 
-use crate::InputError;
-
-const MAX_LINE: u64 = 256 << 20;
+/// A slice takes 250 bytes while it is clustered. With slices of 30M this is 60T instructions.
+pub const MOST_SLICES: usize = 2_000_000;
+/// Pin writes a line for each block as well as for each slice.
+const LIMITS: Limits =
+    Limits { line_bytes: 32 << 20, lines: 20_000_000, bytes: u64::MAX, expansion: 10_000 };
+/// SimPoint 3.2 refuses a line of 1 MiB.
+const MOST_LINE_BYTES: usize = 1_000_000;
 
 /// The instructions that one block ran within a slice: its runs times its length.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,6 +20,41 @@ pub struct BlockCount {
     /// SimPoint itself wants numbers from 1; QEMU's start at 0.
     pub block: u64,
     pub instructions: u64,
+}
+
+#[derive(Debug, thiserror::Error)]
+enum BbError {
+    #[error("'{0:.40}' is not :BLOCK:COUNT; if the file was cut short, write it again")]
+    NotAPair(String),
+    #[error(
+        "it has no line end and is a short slice, so the file seems cut short; write it again \
+         or, if it is whole, end its last line"
+    )]
+    Cut,
+    #[error("it is over the limit of {} slices; use larger ones", show_count(MOST_SLICES as u64))]
+    TooManySlices,
+}
+
+impl BlockCount {
+    /// The length of `:BLOCK:COUNT `.
+    fn text_bytes(&self) -> usize {
+        let digits = |number: u64| number.max(1).ilog10() as usize + 1;
+        digits(self.block) + digits(self.instructions) + 3
+    }
+}
+
+/// Shortens a slice whose line SimPoint would refuse. The blocks that ran least are counted with
+/// the block before them, which first ran at nearly the same time, so the slice keeps its length.
+pub fn fit_line(blocks: &mut Vec<BlockCount>) {
+    let mut threshold = 1;
+    while blocks.iter().map(BlockCount::text_bytes).sum::<usize>() > MOST_LINE_BYTES {
+        threshold *= 2;
+        blocks.dedup_by(|next, kept| {
+            let merges = next.instructions < threshold && kept.instructions < threshold;
+            kept.instructions += if merges { next.instructions } else { 0 };
+            merges
+        });
+    }
 }
 
 /// Writes the line of one slice. Blocks that did not run are left out.
@@ -32,36 +71,28 @@ pub fn write_slice(out: &mut impl Write, blocks: &[BlockCount]) -> io::Result<()
     out.write_all(&line)
 }
 
-/// Calls `each` for every slice of a file from Pin, valgrind, gem5 or QEMU, gzipped or not.
+/// Calls `each` for every slice of a file from `bbv`, Pin, valgrind, gem5 or QEMU.
 pub fn read(file: &Path, mut each: impl FnMut(&[BlockCount])) -> Result<(), InputError> {
-    let unreadable = |error| InputError::unreadable(file, error);
-    let mut source = open(file).map_err(unreadable)?;
-    let (mut text, mut blocks) = (Vec::new(), Vec::new());
-    for line in 1.. {
-        text.clear();
-        match source.by_ref().take(MAX_LINE).read_until(b'\n', &mut text).map_err(unreadable)? {
-            0 => break,
-            length if length as u64 == MAX_LINE => {
-                let message = "the line is over the limit of 256 MiB; is this a .bb file?";
-                return Err(InputError::at(file, line, message));
-            }
-            _ => {}
+    let unreadable = |error| InputError::whole(file, error);
+    let mut lines = Lines::open(file, LIMITS).map_err(unreadable)?;
+    let (mut blocks, mut slices, mut shortest) = (Vec::new(), 0, u128::MAX);
+    while lines.advance().map_err(unreadable)? {
+        let Some(pairs) = pairs_of(lines.line()) else { continue };
+        let wrong = |error| InputError::at(file, lines.number(), error);
+        parse_pairs(pairs, &mut blocks).map_err(wrong)?;
+        let length: u128 = blocks.iter().map(|count| u128::from(count.instructions)).sum();
+        slices += 1;
+        // An editor may drop the last line end, and a slice of full length has lost nothing else.
+        if !lines.is_terminated() && length < shortest {
+            return Err(wrong(BbError::Cut));
+        } else if slices > MOST_SLICES {
+            return Err(InputError::whole(file, BbError::TooManySlices));
+        } else if length > 0 {
+            shortest = shortest.min(length);
         }
-        for part in encoding_rs::UTF_8.decode_with_bom_removal(&text).0.split('\r') {
-            let Some(pairs) = pairs_of(part) else { continue };
-            parse_pairs(pairs, &mut blocks).map_err(|why| InputError::at(file, line, why))?;
-            each(&blocks);
-        }
+        each(&blocks);
     }
     Ok(())
-}
-
-fn open(file: &Path) -> io::Result<Box<dyn BufRead>> {
-    let mut plain = BufReader::with_capacity(1 << 16, File::open(file)?);
-    Ok(match plain.fill_buf()? {
-        [0x1f, 0x8b, ..] => Box::new(BufReader::new(MultiGzDecoder::new(plain))),
-        _ => Box::new(plain),
-    })
 }
 
 /// What follows the `T` of a slice's line. A word that begins with T is not one.
@@ -70,12 +101,10 @@ fn pairs_of(line: &str) -> Option<&str> {
     (pairs.is_empty() || pairs.starts_with(':')).then_some(pairs)
 }
 
-fn parse_pairs(pairs: &str, blocks: &mut Vec<BlockCount>) -> Result<(), String> {
+fn parse_pairs(pairs: &str, blocks: &mut Vec<BlockCount>) -> Result<(), BbError> {
     blocks.clear();
     for pair in pairs.split_ascii_whitespace() {
-        blocks.push(parse_pair(pair).ok_or_else(|| {
-            format!("'{pair:.40}' is not :BLOCK:COUNT; if the file was cut short, drop this line")
-        })?);
+        blocks.push(parse_pair(pair).ok_or_else(|| BbError::NotAPair(pair.into()))?);
     }
     Ok(())
 }

@@ -1,12 +1,16 @@
-//! Tools over a replay. Internal to `pinball`.
+//! What is worked out from a replay: block vectors, SimPoint regions, traces and profiles, and the
+//! pipeline that joins them. Internal to `pinball`.
+//!
+//! Nothing here prints. Progress and warnings go to a callback, and results to a writer.
 
 #![forbid(unsafe_code)]
 
 pub mod bb;
 pub mod bbv;
+mod by_code;
 pub mod combine;
+mod disassembly;
 pub mod estimate;
-mod input;
 pub mod pages;
 pub mod pinplay;
 pub mod pinpoints;
@@ -14,8 +18,9 @@ pub mod profile;
 mod random;
 pub mod regions;
 pub mod simpoint;
+pub mod subject;
+pub mod suite;
 pub mod summary;
+mod table;
 pub mod trace;
 pub mod translation;
-
-pub use input::InputError;

@@ -1,14 +1,28 @@
 //! `pinpoints.json`: what `pinball pinpoints` did, and the regions that it made.
+//!
+//! The field names are JSON keys that users' scripts read, so they may be added to but not changed.
 
 use std::path::Path;
 
+use pinball_files::{InputError, Limits, read_text};
+use pinball_format::Exit;
 use serde::{Deserialize, Serialize};
 
-use crate::InputError;
 use crate::estimate::Estimate;
-use crate::input::read_text;
 
 pub const FILE_NAME: &str = "pinpoints.json";
+/// The page that shows it.
+pub const REPORT: &str = "report.html";
+
+#[derive(Debug, thiserror::Error)]
+enum SummaryError {
+    #[error(
+        "it has no {FILE_NAME}; give the directory that `pinball pinpoints` wrote for one workload"
+    )]
+    Missing,
+    #[error("{0}; run `pinball pinpoints` again to write it anew")]
+    Malformed(serde_json::Error),
+}
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Summary {
@@ -26,18 +40,28 @@ pub struct Summary {
     pub warnings: Vec<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Exit {
-    Code(i32),
-    Signal(i32),
+/// One workload of a suite.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct MemberSummary {
+    /// Its directory, relative to the suite's.
+    pub path: String,
+    /// Why it did not pass.
+    pub failure: Option<String>,
+    #[serde(flatten)]
+    pub summary: Summary,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Phase {
     pub name: String,
     pub status: Status,
     pub reason: Option<String>,
+    /// How long it took, in the run that did its work.
+    #[serde(default)]
+    pub seconds: Option<f64>,
+    /// It failed for want of room.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub disk_full: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -61,15 +85,20 @@ pub struct Region {
     pub trace: Option<String>,
 }
 
+impl Region {
+    pub fn id(&self) -> &str {
+        self.path.rsplit('/').next().unwrap_or(&self.path)
+    }
+}
+
 impl Summary {
     pub fn read(dir: &Path) -> Result<Self, InputError> {
         let file = dir.join(FILE_NAME);
-        let remedy = "give the directory that `pinball pinpoints -o` wrote";
         if !file.exists() {
-            return Err(InputError::whole(dir, format!("it has no {FILE_NAME}; {remedy}")));
+            return Err(InputError::whole(dir, SummaryError::Missing));
         }
-        serde_json::from_str(&read_text(&file)?)
-            .map_err(|error| InputError::whole(&file, format!("{error}; {remedy}")))
+        serde_json::from_str(&read_text(&file, Limits::SMALL)?)
+            .map_err(|error| InputError::whole(&file, SummaryError::Malformed(error)))
     }
 
     pub fn failure(&self) -> Option<&Phase> {
@@ -85,4 +114,9 @@ impl Status {
             Self::Skipped => "skipped",
         }
     }
+}
+
+/// The time of a phase, for people.
+pub fn show_seconds(seconds: Option<f64>) -> String {
+    seconds.map_or("-".into(), |seconds| format!("{seconds:.1} s"))
 }

@@ -23,13 +23,14 @@ fn decode(code: &[u8], address: u64) -> Vec<Instruction> {
     Decoder::with_ip(64, code, address, DecoderOptions::NONE).into_iter().collect()
 }
 
-/// An original stands beside its site or its copy; a branch, beside the first one of its kind.
+/// Puts each original instruction beside the translated one that stands for it: the one that the
+/// fault table maps to it, an identical copy or, for a conditional branch, the next of its kind.
 fn side_by_side(
     original: &[Instruction],
     Translation { host, code, sites, .. }: &Translation,
     out: &mut impl Write,
 ) -> io::Result<()> {
-    let mut formatter = crate::trace::formatter();
+    let mut formatter = crate::disassembly::formatter();
     let mut show = |instruction: &Instruction| {
         let mut text = format!("{:#x}  ", instruction.ip());
         formatter.format(instruction, &mut text);

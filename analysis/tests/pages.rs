@@ -3,10 +3,11 @@
 use std::path::Path;
 
 use pinball_analysis::estimate::{Misses, estimate};
-use pinball_analysis::pages::flame_graph;
 use pinball_analysis::pages::report::Report;
+use pinball_analysis::pages::{flame_graph, suite};
 use pinball_analysis::profile::{CallTree, Calls, Function, Line, callgrind};
-use pinball_analysis::summary::{Exit, Phase, Region, Status, Summary};
+use pinball_analysis::summary::{MemberSummary, Phase, Region, Status, Summary};
+use pinball_format::Exit;
 
 const MARKUP: &str = "\"'></script><img src=x onerror=alert(1)>";
 
@@ -53,6 +54,8 @@ fn the_report_shows_regions_and_keeps_a_guests_text_as_text() {
             name: "slice".into(),
             status: Status::Failed,
             reason: Some(MARKUP.into()),
+            seconds: Some(2.5),
+            disk_full: false,
         }],
         regions: [(1, 100_000, 0.2), (2, 1_600_000, 0.6), (3, 4_600_000, 0.2)].map(region).into(),
     };
@@ -62,11 +65,15 @@ fn the_report_shows_regions_and_keeps_a_guests_text_as_text() {
         slice_size: 1000,
         labels: &labels,
         first_count: 0,
-        simulator_command: Some(MARKUP),
+        has_traces: true,
     };
     let page = keep("report.html", |out| report.write(out));
     assert!(!page.contains("<img") && page.contains("&lt;img"));
     assert!(page.contains("regions/2: slice 1600") && page.contains(">5.00%<"));
+    assert!(page.contains("champsim\npinball combine") && !page.contains("\\n"));
+    let member = MemberSummary { path: MARKUP.into(), failure: Some(MARKUP.into()), summary };
+    let page = keep("suite.html", |out| suite::write(out, &[member]));
+    assert!(!page.contains("<img") && page.contains(">2.5 s<") && page.contains(">5,000,000<"));
 }
 
 #[test]

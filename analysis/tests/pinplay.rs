@@ -7,7 +7,7 @@ use pinball_analysis::simpoint::Clusters;
 fn translate(line: &str) -> Result<(String, Vec<String>), String> {
     let args: Vec<OsString> = line.split_whitespace().map(Into::into).collect();
     assert!(knobs::begins_with_knob(&args));
-    let translation = knobs::translate(&args)?;
+    let translation = knobs::translate(&args).map_err(|error| error.to_string())?;
     let show = |args: &Vec<OsString>| args.join(" ".as_ref()).into_string().unwrap();
     Ok((translation.commands.iter().map(show).collect::<Vec<_>>().join("; "), translation.notes))
 }
@@ -33,6 +33,11 @@ fn knobs_become_our_commands() {
             "-log -log:control start:address:p+0x12b0:count26:bcast -- p",
             "record -o log --start p+0x12b0:26 -- p",
         ),
+        (
+            "-log -control start:address:p+0x12b0:count2 -control stop:icount:300 -- p",
+            "record -o log --start p+0x12b0:2 --length 300 -- p",
+        ),
+        ("-p -xyzzy -p -reserve_memory -p n.address -replay -replay:basename n -- x", "replay n"),
         ("-log -start_address main -- p", "record -o log --start main:1 -- p"),
         ("-xyzzy -reserve_memory n.address -replay -replay:basename n -- nullapp", "replay n"),
         (
@@ -68,7 +73,7 @@ fn read(text: &str, defaults: &str) -> Result<cfg::Config, String> {
         fs::write(dir.path().join(name), text).unwrap();
         dir.path().join(name)
     });
-    cfg::read(&files[0], Some(&files[1])).map_err(|error| error.to_string())
+    cfg::read_all(&files).map(|mut all| all.remove(0)).map_err(|error| error.to_string())
 }
 
 #[test]
@@ -98,4 +103,15 @@ fn a_wrong_configuration_names_the_key() {
     assert!(read("program_name: a", "").unwrap_err().contains("no input_name"));
     assert!(read("\nmaxk: many", base).unwrap_err().contains("line 2: maxk 'many'"));
     assert!(read("program_name: ../a", base).unwrap_err().contains("names a directory"));
+}
+
+#[test]
+fn references_are_expanded_as_python_does_and_a_lone_percent_stays() {
+    let text = "program_name: a\ninput_name: %(size)s # ref\nsize: 10\n\
+                command: ./%(Program_Name)s -n %(input_name)s 50%% $(date +%s)";
+    let config = read(text, "").unwrap();
+    assert_eq!((&*config.name, &*config.command), ("a.10", "./a -n 10 50% $(date +%s)"));
+    assert_eq!(config.notes, [""; 0]);
+    assert!(read("command: %(absent)s", text).unwrap_err().contains("line 1: %(absent)s names no"));
+    assert!(read("command: %(command)s", text).unwrap_err().contains("in a circle"));
 }

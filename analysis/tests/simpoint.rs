@@ -1,6 +1,5 @@
 use std::io::Write;
 
-use flate2::write::GzEncoder;
 use pinball_analysis::bb::{self, BlockCount};
 use pinball_analysis::simpoint::{Clusters, Selection, Slices, select};
 
@@ -56,14 +55,11 @@ fn a_short_last_slice_weighs_less_and_is_never_picked() {
 #[test]
 fn every_producers_spelling_gives_the_same_slices() {
     let clean = "T:1:60 :2:40\nT:3:100\n";
-    let mut gzip = GzEncoder::new(Vec::new(), Default::default());
-    gzip.write_all(clean.as_bytes()).unwrap();
-    let spellings: [&[u8]; 5] = [
+    let spellings: [&[u8]; 4] = [
         b"T:2:40   :1:60   \nT:3:100   \n\n# Thread 1\n",
         b"I: 0\nM: 0x40 1 x\n# Slice ending at 100\nT:1:60 :2:40 \nT:3:100\nEnd of bb\n",
         b"T:0:60 :1:40\nT:2:100",
         b"\xef\xbb\xbfT:1:60 :2:40\r\nTitle\r\n\r\nT:3:100\r\n",
-        &gzip.finish().unwrap(),
     ];
     for spelling in spellings {
         let slices = read(spelling).unwrap();
@@ -81,4 +77,27 @@ fn a_bare_t_keeps_its_number_and_has_no_weight() {
 #[test]
 fn a_broken_pair_is_named_with_its_line() {
     assert!(read(b"T:1:9\nT:1:4 :2\n").err().unwrap().contains("line 2: ':2' is not"));
+}
+
+#[test]
+fn a_file_that_is_cut_in_a_line_is_refused() {
+    let whole = b"T:1:60 :2:40 \nT:1:75 :2:25 \n";
+    for length in 15..26 {
+        assert!(read(&whole[..length]).err().unwrap().contains("cut short"), "{length}");
+    }
+}
+
+#[test]
+fn a_slice_of_very_many_blocks_fits_simpoints_line_and_keeps_its_length_and_hot_blocks() {
+    let hot = BlockCount { block: 77_777, instructions: 1_000_000 };
+    let count = |block| {
+        if block == hot.block { hot } else { BlockCount { block, instructions: 1 + block % 90 } }
+    };
+    let mut blocks = Vec::from_iter((1..300_000).map(count));
+    let length = |blocks: &[BlockCount]| blocks.iter().map(|it| it.instructions).sum::<u64>();
+    let (before, mut line) = (length(&blocks), Vec::new());
+    bb::fit_line(&mut blocks);
+    bb::write_slice(&mut line, &blocks).unwrap();
+    assert!((300_000..1 << 20).contains(&line.len()) && blocks.contains(&hot));
+    assert_eq!(length(&blocks), before);
 }

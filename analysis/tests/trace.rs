@@ -1,9 +1,5 @@
-use std::fs::{self, File};
-use std::io::{Read, Write};
-
 use iced_x86::{Decoder, InstructionInfoFactory};
-use pinball_analysis::trace::champsim::{Access, Template};
-use pinball_analysis::trace::{Compression, Sink};
+use pinball_analysis::trace::champsim::{Access, Encoder, Template};
 
 const IP: u64 = 0x1000;
 
@@ -13,8 +9,8 @@ fn records(code: &[u8], accesses: &[(u64, bool)], next_ip: u64) -> Vec<u8> {
     let accesses: Vec<_> =
         accesses.iter().map(|&(address, is_write)| Access { address, is_write }).collect();
     let mut out = Vec::new();
-    Template::new(&instruction, &mut InstructionInfoFactory::new())
-        .append(&accesses, next_ip, &mut out);
+    let template = Template::new(&instruction, &mut InstructionInfoFactory::new());
+    Encoder::default().append(&template, &accesses, next_ip, &mut out);
     out
 }
 
@@ -86,38 +82,113 @@ fn a_rep_has_a_record_for_each_repetition() {
     assert_eq!(records(b"\xf3\xa4", &[], 0).len(), 64);
 }
 
-/// These decoders, like ChampSim's, stop at the end of the first stream.
-#[test]
-fn compressed_output_is_one_stream() {
+/// For each instruction, the earlier ones that ChampSim would have it wait for.
+fn producers(assembly: &str) -> Vec<Vec<usize>> {
     let dir = tempfile::tempdir().unwrap();
-    // Runs of four bytes are what bzip2's first pass makes longer.
-    let long: Vec<u8> =
-        (0..2_200_000u32).map(|n| ((n / 4).wrapping_mul(n / 4096 + 1)) as u8).collect();
-    for ending in ["xz", "gz", "bz2", "zst", "raw"] {
-        for data in [&long[..], &[]] {
-            let path = dir.path().join("trace").with_extension(ending);
-            let mut sink = Sink::new(File::create(&path).unwrap(), Compression::of(&path)).unwrap();
-            data.chunks(100_001).for_each(|part| sink.write_all(part).unwrap());
-            sink.finish().unwrap();
-            let stored = &fs::read(&path).unwrap()[..];
-            let mut decoder: Box<dyn Read> = match ending {
-                "xz" => Box::new(liblzma::read::XzDecoder::new(stored)),
-                "gz" => Box::new(flate2::read::GzDecoder::new(stored)),
-                "bz2" => Box::new(bzip2::read::BzDecoder::new(stored)),
-                "zst" => Box::new(zstd::Decoder::new(stored).unwrap()),
-                _ => Box::new(stored),
-            };
-            let mut decoded = Vec::new();
-            decoder.read_to_end(&mut decoded).unwrap();
-            assert!(decoded == data, "{ending}, {} bytes", data.len());
-        }
+    std::fs::write(dir.path().join("a.s"), format!(".intel_syntax noprefix\n{assembly}\n"))
+        .unwrap();
+    let mut build = std::process::Command::new("sh");
+    build.args(["-c", "as a.s -o a.o && objcopy -O binary -j .text a.o a"]).current_dir(&dir);
+    assert!(build.status().unwrap().success());
+    let (code, mut encoder, mut out) =
+        (std::fs::read(dir.path().join("a")).unwrap(), Encoder::default(), Vec::new());
+    for instruction in Decoder::with_ip(64, &code, IP, 0) {
+        let template = Template::new(&instruction, &mut InstructionInfoFactory::new());
+        encoder.append(&template, &[], 0, &mut out);
+    }
+    let mut writers = [None; 256];
+    let each = |(index, record): (usize, &[u8])| {
+        let named = |slots: &[u8]| {
+            Vec::from_iter(
+                slots.iter().filter(|it| ![0, 26].contains(it)).map(|&it| usize::from(it)),
+            )
+        };
+        let found = Vec::from_iter(named(&record[12..16]).into_iter().filter_map(|it| writers[it]));
+        named(&record[10..12]).into_iter().for_each(|it| writers[it] = Some(index));
+        found
+    };
+    out.chunks(64).enumerate().map(each).collect()
+}
+
+/// Whether the last instruction waits for the first, directly or through others.
+fn last_waits_for_first(assembly: &str) -> bool {
+    let mut waits = vec![true];
+    for own in &producers(assembly)[1..] {
+        waits.push(own.iter().any(|&producer| waits[producer]));
+    }
+    waits.pop().unwrap()
+}
+
+#[test]
+fn every_class_of_instruction_keeps_its_true_dependences() {
+    for assembly in [
+        // More results than a record has room for.
+        "div rbx; mov rsi, [rdx]",
+        "div rbx; mov rsi, [rax]",
+        "mul rbx; mov rsi, [rax]",
+        "mul rbx; mov rsi, [rdx]",
+        "mul rbx; mov eax, 1; jo .",
+        "xadd rax, rbx; setc cl",
+        "cmpxchg16b [rdi]; jnz .",
+        "cpuid; add esi, ebx",
+        "cpuid; add esi, ecx",
+        "cpuid; add esi, edx",
+        "rep movsb; add eax, ecx",
+        "repe cmpsb; jne .",
+        "syscall; test eax, eax",
+        "mov rdi, [rbx]; syscall",
+        // The old value may survive.
+        "mov rax, [rsi]; cmovz rax, rbx",
+        "mov rax, [rsi]; cmovz eax, ebx",
+        "mov rax, [rsi]; cmovz eax, [rdi + rbx]",
+        "mov rax, [rsi]; bsf eax, ebx",
+        "mov rax, [rsi]; mov al, 1",
+        "mov rax, [rsi]; mov ah, [rdi]",
+        "mov rax, [rsi]; mov ax, bx",
+        "mov rax, [rsi]; setz al",
+        "mov rax, [rsi]; lahf",
+        "movaps xmm0, [rsi]; cvtsi2sd xmm0, eax",
+        "movaps xmm0, [rsi]; sqrtsd xmm0, xmm1",
+        "movaps xmm0, [rsi]; movss xmm0, xmm1",
+        "movaps xmm0, [rsi]; movhps xmm0, [rdi]",
+        "movaps xmm0, [rsi]; pinsrq xmm0, rax, 1",
+        "vmovaps zmm0, [rsi]; vaddps zmm0{k1}, zmm1, zmm2",
+        "kmovw k1, eax; vaddps zmm0{k1}{z}, zmm1, zmm2",
+        "vmovaps ymm9, [rsi]; vzeroupper; vaddps xmm0, xmm9, xmm2",
+        // A flag that passes an instruction by.
+        "adc rax, [rsi]; mov eax, 0; dec rcx; inc rdi; jnz .; adc rbx, [rdi]",
+        "cmp rax, [rsi]; bt rbx, 1; jz .",
+        // The x87 stack.
+        "fld qword ptr [rsi]; fstp qword ptr [rdi]",
+        "fld qword ptr [rsi]; fld1; fld1; fmul st, st(2)",
+        "fld qword ptr [rsi]; fld1; fstp st(0); fsqrt",
+        "fld qword ptr [rsi]; ftst; fnstsw ax; sahf; jz .",
+        // Addresses.
+        "mov rsi, [rdi]; prefetcht0 [rsi]",
+        "mov rsi, [rdi]; cmpxchg16b [rbp + rsi]",
+        "vmovaps ymm1, [rdi]; vpgatherdd ymm0, [rsi + ymm1 * 4], ymm2",
+        "mov rbp, [rdi]; leave; pop rax",
+    ] {
+        assert!(last_waits_for_first(assembly), "{assembly}");
     }
 }
 
 #[test]
-fn a_full_disk_is_an_error() {
-    for compression in [Compression::None, Compression::Xz, Compression::Zstd] {
-        let mut sink = Sink::new(File::create("/dev/full").unwrap(), compression).unwrap();
-        assert!(sink.write_all(b"record").and_then(|()| sink.finish()).is_err());
+fn independent_instructions_stay_independent() {
+    for assembly in [
+        "mov rax, [rsi]; xor eax, eax",
+        "mov rax, [rsi]; mov eax, 1",
+        "mov rax, [rsi]; movzx eax, bl",
+        "movaps xmm0, [rsi]; pxor xmm0, xmm0",
+        "movaps xmm0, [rsi]; movsd xmm0, [rdi]",
+        "cmp rax, [rsi]; inc rdi",
+        "cmp rax, [rsi]; dec rdi; jnz .",
+        "add rax, [rbx]; rep movsb",
+        "mul rbx; test esi, esi; jz .",
+        "vmovaps ymm1, [rsi]; vzeroupper; vaddps xmm0, xmm0, xmm0",
+        "fld qword ptr [rsi]; fld1; fsqrt",
+        "mov rax, [rsi]; nop dword ptr [rax]",
+    ] {
+        assert!(!last_waits_for_first(assembly), "{assembly}");
     }
 }

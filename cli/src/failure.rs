@@ -1,11 +1,15 @@
 //! Why a command stopped, and the status that says so.
 
 use std::fmt::Display;
-use std::io::{self, Write};
+use std::io;
 use std::process::ExitCode;
 
-use pinball_format::text::escape;
+use pinball_files::{InputError, OutputError};
 use pinball_format::{OpenError, Problem};
+use pinball_replayer::Error;
+use pinball_replayer::slice::SliceError;
+
+use crate::output::say;
 
 /// The pinball diverged, or is incomplete or damaged.
 pub const BAD_PINBALL: u8 = 1;
@@ -39,10 +43,7 @@ impl Failure {
 
     /// Prints the line, and gives the status to exit with.
     pub fn report(self) -> ExitCode {
-        if let Some(line) = self.line {
-            // With stderr gone there is nobody left to tell.
-            let _ = writeln!(io::stderr(), "pinball: {}", escape(line));
-        }
+        self.line.into_iter().for_each(say);
         ExitCode::from(self.status)
     }
 }
@@ -70,5 +71,54 @@ impl From<OpenError> for Failure {
 impl From<Problem> for Failure {
     fn from(problem: Problem) -> Self {
         Self::bad_pinball(problem)
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Open(error) => error.into(),
+            Error::Output(error) => error.into(),
+            Error::Damaged(_) | Error::Diverged(_) | Error::NoRoom | Error::Sandbox(_) => {
+                Self::bad_pinball(error)
+            }
+            Error::Debugger(_)
+            | Error::NoForks(_)
+            | Error::MissingFeatures(_)
+            | Error::NoSuchProcess(_)
+            | Error::NoSuchPoint(_) => Self::usage(error),
+        }
+    }
+}
+
+impl From<SliceError> for Failure {
+    fn from(error: SliceError) -> Self {
+        match error {
+            SliceError::Replay(error) => error.into(),
+            SliceError::Write(_) | SliceError::Range(_) => Self::usage(error),
+        }
+    }
+}
+
+impl From<pinball_recorder::Error> for Failure {
+    fn from(error: pinball_recorder::Error) -> Self {
+        Self::new(error.status(), error)
+    }
+}
+
+impl From<InputError> for Failure {
+    fn from(error: InputError) -> Self {
+        Self::usage(error)
+    }
+}
+
+impl From<OutputError> for Failure {
+    fn from(error: OutputError) -> Self {
+        match error {
+            OutputError::Unwritable { cause, .. } if cause.kind() == io::ErrorKind::BrokenPipe => {
+                cause.into()
+            }
+            _ => Self::usage(error),
+        }
     }
 }

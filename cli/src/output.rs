@@ -1,8 +1,23 @@
-//! Results on stdout.
+//! Results on stdout, and messages on stderr. A guest's text is escaped in both.
 
+use std::fmt::Display;
 use std::io::{self, Write};
 
+use pinball_format::text::escape;
 use serde::Serialize;
+
+/// Writes a line to stderr. If that is full or closed there is nobody to tell, and the work goes on.
+pub fn status_line(line: impl Display) {
+    let _ = io::stderr().write_all((escape(line.to_string()) + "\n").as_bytes());
+}
+
+pub fn say(message: impl Display) {
+    status_line(format_args!("pinball: {message}"));
+}
+
+pub fn warn(message: impl Display) {
+    say(format_args!("warning: {message}"));
+}
 
 /// Writes `value` as one line of JSON.
 pub fn json_line(out: &mut impl Write, value: &impl Serialize) -> io::Result<()> {

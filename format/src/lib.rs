@@ -47,5 +47,5 @@ pub use self::{
     problem::{Code, OpenError, Problem},
     read::{EventReader, ObjectInfo, PageStore, Pinball},
     verify::{Report, check_files, check_sizes, verify},
-    write::{WriteError, WriteOptions, Writer},
+    write::{Destination, Scratch, WriteError, WriteOptions, Writer, enclosing_pinball, parent_of},
 };

@@ -3,6 +3,9 @@
 use alloc::format;
 use alloc::string::{String, ToString};
 
+/// What people and spreadsheets put between thousands. The last two are no-break spaces.
+const THOUSANDS_MARKS: [char; 7] = [',', '.', '\'', '’', ' ', '\u{a0}', '\u{202f}'];
+
 /// Text that is not a count or a size.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum UnitError {
@@ -15,13 +18,19 @@ pub enum UnitError {
     /// It is a count with a fraction.
     #[error("not a whole number; leave out the fraction")]
     Fraction,
+    /// Its mark separates thousands in some countries, and the fraction in others.
+    #[error(
+        "ambiguous: the mark before its last three digits may be a decimal point or separate \
+         thousands; write thousands as 800000 or 800_000, and a fraction as 1.5M or 1250k"
+    )]
+    Ambiguous,
     /// It does not fit.
     #[error("too large; the limit is 18446744073709551615")]
     TooLarge,
 }
 
 /// Reads a COUNT: `30000000`, `30_000_000`, `30,000,000`, `30M`, `1.5G` or `3e7`.
-/// K, M, G (or B) and T are powers of 1000.
+/// K, M, G (or B) and T are powers of 1000. `800.000` and `1,500M` are refused as ambiguous.
 pub fn parse_count(text: &str) -> Result<u64, UnitError> {
     let text = text.trim().to_ascii_lowercase();
     let (number, suffix) = split_suffix(&text);
@@ -33,7 +42,7 @@ pub fn parse_count(text: &str) -> Result<u64, UnitError> {
         "t" => 12,
         _ => suffix.strip_prefix('e').and_then(|e| e.parse().ok()).ok_or(UnitError::NotACount)?,
     };
-    let (digits, divisor) = decimal(number, UnitError::NotACount)?;
+    let (digits, divisor) = decimal(number, suffix, UnitError::NotACount)?;
     let scaled = 10u128.checked_pow(exponent).and_then(|scale| scale.checked_mul(digits));
     let scaled = scaled.ok_or(UnitError::TooLarge)?;
     if !scaled.is_multiple_of(divisor) {
@@ -54,7 +63,10 @@ pub fn parse_size(text: &str) -> Result<u64, UnitError> {
         "t" | "tb" | "tib" => 40,
         _ => return Err(UnitError::NotASize),
     };
-    let (digits, divisor) = decimal(number, UnitError::NotASize)?;
+    let (digits, divisor) = decimal(number, suffix, UnitError::NotASize)?;
+    if shift == 0 && !digits.is_multiple_of(divisor) {
+        return Err(UnitError::Fraction);
+    }
     let scaled = digits.checked_mul(1 << shift).ok_or(UnitError::TooLarge)?;
     u64::try_from(scaled / divisor).map_err(|_| UnitError::TooLarge)
 }
@@ -64,13 +76,32 @@ fn split_suffix(text: &str) -> (&str, &str) {
     (number.trim_end(), suffix)
 }
 
+/// Whether `text` is digits with `mark` between the thousands, and at least one `mark`.
+pub fn is_grouped_by(text: &str, mark: char) -> bool {
+    let is_digits = |group: &str| group.bytes().all(|byte| byte.is_ascii_digit());
+    text.split_once(mark).is_some_and(|(first, rest)| {
+        (1..=3).contains(&first.len())
+            && is_digits(first)
+            && !first.starts_with('0')
+            && rest.split(mark).all(|group| group.len() == 3 && is_digits(group))
+    })
+}
+
 /// A decimal number as its digits and the power of ten that divides them.
-fn decimal(text: &str, malformed: UnitError) -> Result<(u128, u128), UnitError> {
-    let (whole, fraction) = text.split_once('.').unwrap_or((text, ""));
-    // "1,5" may be a decimal comma, so a comma is taken only before a group of three.
-    let grouped = whole.split(',').skip(1).all(|group| group.len() == 3);
-    let digits = whole.replace(['_', ','], "") + fraction;
-    if !grouped || digits.is_empty() || !digits.bytes().all(|byte| byte.is_ascii_digit()) {
+fn decimal(text: &str, suffix: &str, malformed: UnitError) -> Result<(u128, u128), UnitError> {
+    let has_one_group = |mark| is_grouped_by(text, mark) && text.matches(mark).count() == 1;
+    // Nobody gives a bare count three decimals, so only a unit makes `1,500` ambiguous.
+    let has_unit = !suffix.is_empty();
+    if has_one_group('.') && !suffix.starts_with('e') || has_one_group(',') && has_unit {
+        return Err(UnitError::Ambiguous);
+    }
+    let (whole, fraction) = match is_grouped_by(text, '.') && !has_one_group('.') {
+        true => (text, ""),
+        false => text.split_once('.').unwrap_or((text, "")),
+    };
+    let mark = THOUSANDS_MARKS.into_iter().find(|&mark| is_grouped_by(whole, mark));
+    let digits = whole.replace(['_', mark.unwrap_or('_')], "") + fraction;
+    if digits.is_empty() || !digits.bytes().all(|byte| byte.is_ascii_digit()) {
         return Err(malformed);
     }
     let divisor = u32::try_from(fraction.len()).ok().and_then(|places| 10u128.checked_pow(places));
@@ -104,6 +135,9 @@ mod tests {
         {
             assert_eq!(parse_count(text), Ok(30_000_000), "{text}");
         }
+        for text in ["30.000.000", "30 000 000", "30'000'000", "30\u{202f}000k", "3.000e7"] {
+            assert_eq!(parse_count(text), Ok(30_000_000), "{text}");
+        }
         assert_eq!(parse_count(&show_count(u64::MAX)), Ok(u64::MAX));
     }
 
@@ -115,6 +149,15 @@ mod tests {
         assert_eq!(parse_count("1.5"), Err(UnitError::Fraction));
         assert_eq!(parse_count("18446744073709551616"), Err(UnitError::TooLarge));
         assert_eq!(parse_count("1e99"), Err(UnitError::TooLarge));
+    }
+
+    #[test]
+    fn a_mark_that_could_be_read_in_two_ways_is_refused() {
+        for text in ["800.000", "1.234", "1.500M", "1,500M"] {
+            assert_eq!(parse_count(text), Err(UnitError::Ambiguous), "{text}");
+            assert_eq!(parse_size(text), Err(UnitError::Ambiguous), "{text}");
+        }
+        assert_eq!(["800,000", "0.800M", "800000.0"].map(parse_count), [Ok(800_000); 3]);
     }
 
     #[test]

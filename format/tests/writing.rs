@@ -104,7 +104,7 @@ fn max_size_is_kept_and_named() {
     let root = tempdir().unwrap();
     let dir = root.path().join("p");
     let options =
-        WriteOptions { compression: Compression::None, max_size: Some(9000), force: false };
+        WriteOptions { compression: Compression::None, max_size: Some(9000), ..Default::default() };
     let mut writer = Writer::create(&dir, Header::default(), options).unwrap();
     log(&mut writer, 0, &[(0, start(0, 0, false)), (41, syscall())]);
     writer.flush().unwrap();
@@ -132,7 +132,11 @@ fn a_pinball_is_private_and_force_replaces_nothing_else() {
     assert!(matches!(create(true), Err(WriteError::NotAPinball { .. })));
     assert_eq!(codes(&dir), []);
     fs::remove_file(dir.join("thesis.tex")).unwrap();
-    create(true).unwrap().abandon();
+    let replacing = create(true).unwrap();
+    assert!(matches!(create(true), Err(WriteError::InUse { .. })));
+    replacing.abandon();
+    assert_eq!((codes(&dir), fs::read_dir(&root).unwrap().count()), (vec![], 1));
+    fs::remove_dir_all(&dir).unwrap();
     fs::create_dir(&dir).unwrap();
     fs::write(dir.join("manifest.json"), r#"{"name": "a web app"}"#).unwrap();
     assert!(matches!(create(true), Err(WriteError::NotAPinball { .. })));

@@ -4,7 +4,7 @@
 use std::fs;
 
 use pinball_format::WriteOptions;
-use pinball_import::pinplay::Log;
+use pinball_import::pinplay;
 
 const SAMPLE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../import/tests/pinplay-sample");
 
@@ -22,9 +22,9 @@ libfuzzer_sys::fuzz_target!(|edits: Vec<(u8, u8, u8, &[u8])>| {
         }
         fs::write(root.path().join(file.file_name()), text).unwrap();
     }
-    if let Ok(log) = Log::read(&root.path().join("b")) {
+    if let Ok(log) = pinplay::read(&root.path().join("b")) {
         let out = root.path().join("out");
-        log.import(&out, WriteOptions::default(), None).unwrap();
+        pinplay::import(&log, &out, WriteOptions::default(), None).unwrap();
         assert_eq!(pinball_format::verify(&out).unwrap().problems, []);
     }
 });

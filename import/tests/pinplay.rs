@@ -6,7 +6,7 @@ use std::path::Path;
 
 use pinball_format::event::{Kind, OutputData, Registers};
 use pinball_format::{Code, Exit, Pinball, Tracker, WriteOptions, verify};
-use pinball_import::pinplay::{Log, Probe, Survey};
+use pinball_import::pinplay::{self, Probe, ProbeError, Survey};
 use tempfile::{TempDir, tempdir};
 
 /// A copy of the sample, with each file as `save` gives it.
@@ -23,7 +23,13 @@ fn sample(save: impl Fn(String, String) -> (String, Vec<u8>)) -> TempDir {
 /// The events that matter, as "thread count what".
 fn import(dir: &TempDir, probe: Option<&mut dyn Probe>) -> Vec<String> {
     let out = dir.path().join("out");
-    Log::read(&dir.path().join("b")).unwrap().import(&out, WriteOptions::default(), probe).unwrap();
+    pinplay::import(
+        &pinplay::read(&dir.path().join("b")).unwrap(),
+        &out,
+        WriteOptions::default(),
+        probe,
+    )
+    .unwrap();
     assert_eq!(verify(&out).unwrap().problems, []);
     let pinball = Pinball::open(&out).unwrap();
     let (mut events, mut tracker, mut told) =
@@ -83,19 +89,19 @@ fn compression_and_windows_line_ends_change_nothing() {
 fn a_probe_supplies_the_output_and_the_status() {
     struct Guest;
     impl Probe for Guest {
-        fn registers_at(&mut self, count: u64, _: u32) -> Result<Registers, String> {
+        fn registers_at(&mut self, count: u64, _: u32) -> Result<Registers, ProbeError> {
             let mut registers = Registers::default();
             (registers.0[0], registers.0[7]) = match count {
                 2 => (56, 0),
                 9 => (1, 1),
                 14 => (231, 14),
-                _ => return Err(format!("no call at {count}")),
+                _ => return Err(ProbeError::NoThread { thread: 0, count }),
             };
             Ok(registers)
         }
 
-        fn read(&mut self, _: u64, _: &mut [u8]) -> Result<(), String> {
-            Err("no call reads memory".into())
+        fn read(&mut self, _: u64, _: &mut [u8]) -> Result<(), ProbeError> {
+            Err(ProbeError::NoMemory(0))
         }
     }
     let dir = sample(|name, text| (name, text.into()));

@@ -15,7 +15,6 @@ mod supervisor;
 mod writing;
 
 use std::ffi::OsString;
-use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
@@ -181,28 +180,6 @@ fn with_process_id(dir: &Path, pid: i32) -> PathBuf {
         }
         _ => dir.into(),
     }
-}
-
-/// Records with one chaos seed after another, from that of `options` or a random one, until a run
-/// fails or is interrupted. Returns its number, its seed and the recording; the others are removed.
-pub fn until_failure(
-    command: &[OsString],
-    dir: &Path,
-    mut options: Options,
-    runs: u64,
-    notify: &(dyn Fn(Notice) + Sync),
-) -> Result<Option<(u64, u64, Recorded)>, Error> {
-    let first = options.chaos.unwrap_or_else(|| RandomState::new().hash_one(()) >> 40);
-    for (run, seed) in (1..=runs).map(|run| (run, first.wrapping_add(run - 1))) {
-        options.chaos = Some(seed);
-        let recorded = record(command, dir, &options, notify)?;
-        if recorded.exit != Exit::Code(0) || recorded.was_interrupted || recorded.manifest.is_err()
-        {
-            return Ok(Some((run, seed, recorded)));
-        }
-        std::fs::remove_dir_all(&recorded.path)?;
-    }
-    Ok(None)
 }
 
 /// Lets go of the caller's stdin and stdout, so that the other ends of their pipes learn when the

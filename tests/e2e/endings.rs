@@ -151,10 +151,10 @@ fn after_a_kill_at_any_moment_nothing_is_left_but_a_usable_log() {
         seed = seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
         let (delay, kills_both) = ((seed >> 40) % (1000 << (round % 10)), round % 2 == 0);
         let events = scratch.path("run/0.events");
-        scratch.shell("rm -f stop ended").assert_exit(0);
+        scratch.shell("rm -rf run stop ended").assert_exit(0);
         let mut supervisor = scratch
             .command("setsid")
-            .args([PINBALL, "record", "--force", "-o", "run", "--", &guest])
+            .args([PINBALL, "record", "-o", "run", "--", &guest])
             .stdout(Stdio::piped())
             .spawn()
             .unwrap();

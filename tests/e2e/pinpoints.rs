@@ -106,16 +106,91 @@ fn a_failed_phase_says_why_and_foreign_files_are_left_alone() {
 }
 
 #[test]
-fn a_suite_gives_each_file_a_directory() {
-    let scratch = phases();
-    for name in ["a", "b"] {
-        let keys = format!("program_name: p\ninput_name: {name}\ncommand: ./phases >{name}.out");
-        let text = format!("[Parameters]\n{keys}\nslice_size: 500000\nnum_cores: 4\n");
-        fs::write(scratch.path(&format!("{name}.cfg")), text).unwrap();
+fn a_finished_log_is_replaced_by_another_command_only_with_force() {
+    let scratch = Scratch::new();
+    let run = |options: &str| scratch.shell(&format!("$PINBALL pinpoints -o out {options}"));
+    let logged = || scratch.shell("$PINBALL replay out/whole; ls out/regions").stdout();
+    run("-- echo one").assert_exit(0);
+    let summary = fs::read(scratch.path("out/pinpoints.json")).unwrap();
+    run("-- echo two").assert_exit(2).assert_says("--force");
+    run("--cpu x86-64-v2 -- echo one").assert_exit(2).assert_says("--force");
+    assert_eq!(fs::read(scratch.path("out/pinpoints.json")).unwrap(), summary);
+    run("--force -- sh -c ./tpyo").assert_exit(1).assert_says("status 127");
+    assert_eq!(logged(), "one\n1\n");
+    run("--force -- echo two").assert_exit(0);
+    assert_eq!(logged(), "two\n1\n");
+}
+
+#[test]
+fn a_shell_s_failure_to_run_a_command_fails_and_another_status_is_shown() {
+    let scratch = Scratch::new();
+    let run = |line: &str| scratch.shell(&format!("$PINBALL pinpoints -o out -- sh -c {line}"));
+    run("./tpyo").assert_exit(1).assert_says("status 127");
+    run("/dev/null").assert_exit(1).assert_says("status 126");
+    assert!(run("'exit 3'").assert_exit(0).stdout().contains("exited with status 3"));
+}
+
+#[test]
+fn the_program_is_recorded_again_when_what_it_read_has_changed() {
+    let scratch = Scratch::new();
+    let files = "mkdir data; echo 1 >data/a; echo 1 >in; cp /bin/cat program";
+    scratch.shell(files).assert_exit(0);
+    let command = "sh -c 'read x; cd data; ../program * ../optional >../result; true' <in";
+    let is_recorded_after = |change: &str, options: &str| {
+        let line = format!(
+            "{change}\n$PINBALL pinpoints -o out --json --until verify {options} -- {command}"
+        );
+        passed(&scratch.shell(&line).assert_exit(0).json()).starts_with("log")
+    };
+    assert!(is_recorded_after("", ""));
+    for harmless in ["", "touch in data/a program", "rm result; touch notes", "export UNRELATED=1"]
+    {
+        assert!(!is_recorded_after(harmless, ""), "{harmless}");
     }
-    let suite = scratch.shell("$PINBALL pinpoints -o suite --jobs 2 --cfg a.cfg b.cfg");
-    suite.assert_exit(0).assert_says("num_cores is not honoured");
-    scratch.shell("$PINBALL verify suite/p.{a,b}/regions/1 && grep done b.out").assert_exit(0);
+    for change in [
+        "cp -p data/a old; echo 2 >data/a; touch -r old data/a",
+        "echo 2 >in",
+        "touch data/b",
+        "touch optional",
+        "cp /bin/head program",
+        "export OMP_NUM_THREADS=3",
+    ] {
+        assert!(
+            !is_recorded_after(change, "--keep-log") && is_recorded_after(change, ""),
+            "{change}"
+        );
+    }
+    scratch.pinball(&["verify", "out/whole.old"]).assert_exit(0);
+    for input in ["1\n", "2\n"] {
+        let line = format!("printf '{input}' | $PINBALL pinpoints -o piped --until log -- cat");
+        assert!(scratch.shell(&line).assert_exit(0).stdout().starts_with(input));
+    }
+}
+
+#[test]
+fn the_script_simulates_each_region_once_and_combine_reads_what_it_kept() {
+    let scratch = phases();
+    let regions = pinpoints(&scratch, "--warmup 1k --trace champsim -- ./phases")["regions"].take();
+    let simulator = r#"#!/bin/sh
+        [ $# = 3 ] && [ "$1" = --warmup-instructions ] && xz -t "$3" || exit 1
+        id=$(basename "$3" .champsim.xz); echo $id >>../calls
+        echo "CPU 0 cumulative IPC: 1 instructions: 100 cycles: ${id}00""#;
+    fs::write(scratch.path("my sim"), simulator).unwrap();
+    scratch
+        .shell("chmod +x 'my sim'; out/simulate.sh './my sim' && out/simulate.sh './my sim' 1")
+        .assert_exit(0);
+    let regions = regions.as_array().unwrap();
+    assert_eq!(fs::read_to_string(scratch.path("calls")).unwrap().lines().count(), regions.len());
+    let expected: f64 = regions
+        .iter()
+        .zip(1..)
+        .map(|(it, id)| it["weight"].as_f64().unwrap() * f64::from(id))
+        .sum();
+    let cpi = scratch.pinball(&["combine", "out", "--json"]).assert_exit(0).json()["cpi"].as_f64();
+    assert!((cpi.unwrap() - expected).abs() < 1e-9);
+    scratch.shell("out/simulate.sh /bin/false").assert_exit(1).assert_says("now in results.1");
+    scratch.pinball(&["combine", "out"]).assert_exit(2).assert_says("has no result");
+    scratch.pinball(&["combine", "out", "out/results.1"]).assert_exit(0);
 }
 
 #[test]

@@ -66,3 +66,13 @@ fn wrong_code_has_its_line() {
         .assert_exit(2)
         .assert_says("line 3: it needs a linker");
 }
+
+#[test]
+fn annotations_stand_in_any_comment_and_mxcsr_masks_every_exception() {
+    let scratch = Scratch::new();
+    let text = "/* LLVM-EXEGESIS-DEFREG RAX 2a */\n/*\n * LLVM-EXEGESIS-DEFREG MXCSR 0\n */\n\
+                divsd %xmm0, %xmm0 /* 0 / 0 */\nstmxcsr (%rsp)\nmov (%rsp), %ebx\n";
+    snippet(&scratch, text, "").assert_exit(0);
+    let registers = last_registers(&scratch);
+    assert_eq!((&registers["rax"], &registers["rbx"]), (&json!("0x2a"), &json!("0x1f81")));
+}

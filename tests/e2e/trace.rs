@@ -92,8 +92,8 @@ fn inserted_code_never_saves_the_flags_and_changes_them_only_where_they_are_dead
     assert!(emitted("dead", "counts").len() < emitted("live", "counts").len());
 }
 
-/// The address, size and kind of each access of some lines of assembly, whose data is at 0x500000.
-fn accesses_of(code: &str) -> Vec<String> {
+/// Records some lines of assembly, whose data is at 0x500000.
+fn record_assembly(code: &str) -> Scratch {
     let scratch = Scratch::new();
     let source = format!(
         ".intel_syntax noprefix; .globl _start; _start: {code}; mov eax, 60; xor edi, edi; syscall
@@ -103,7 +103,12 @@ fn accesses_of(code: &str) -> Vec<String> {
     std::fs::write(scratch.path("code.s"), source).unwrap();
     scratch.shell("gcc -nostdlib -static -Wl,-Tdata=0x500000 code.s -o code").assert_exit(0);
     scratch.record(&["./code"]).assert_exit(0);
-    lines(&scratch, &["--format", "memory"], &[3, 4, 5])
+    scratch
+}
+
+/// The address, size and kind of each access.
+fn accesses_of(code: &str) -> Vec<String> {
+    lines(&record_assembly(code), &["--format", "memory"], &[3, 4, 5])
 }
 
 #[test]
@@ -132,4 +137,18 @@ fn an_address_follows_each_change_of_its_register() {
         "7f0 8 R", "7f8 8 W", "7f8 8 R", "107 1 R", "100 1 R", "101 1 R", "020 1 R",
     ];
     assert_eq!(accesses_of(code), expected.map(|access| format!("0x500{access}")));
+}
+
+#[test]
+fn a_prefetch_has_its_address_for_champsim_and_is_no_access_otherwise() {
+    let code = "mov ebx, 0x500100; prefetcht0 [rbx + 8]; prefetchw [rbx * 2]; mov al, [rbx]";
+    let scratch = record_assembly(code);
+    assert_eq!(lines(&scratch, &["--format", "memory"], &[3]), ["0x500100"]);
+    // A short trace is stepped, and a long one runs as a block.
+    for length in ["4", "1M"] {
+        let trace = ["trace", "run", "--format", "champsim", "--length", length, "-o", "-"];
+        let bytes = scratch.pinball(&trace).assert_exit(0).0.stdout;
+        let load = |record: &[u8]| u64::from_le_bytes(record[32..40].try_into().unwrap());
+        assert!(bytes.chunks(64).take(4).map(load).eq([0, 0x500108, 0xa00200, 0x500100]));
+    }
 }

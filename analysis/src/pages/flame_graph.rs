@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use pinball_format::units::show_count;
 
-use super::text;
+use super::html::{self, text};
 use crate::profile::{CallTree, Function};
 
 const ROW_PIXELS: usize = 18;
@@ -30,7 +30,7 @@ pub fn write(
     let frames = lay_out(tree, functions);
     let rows = frames.iter().map(|frame| frame.depth + 1).max().unwrap_or(1);
     let whole = frames[0].total;
-    super::begin(out, title)?;
+    html::begin(out, title)?;
     writeln!(
         out,
         "<p>{} instructions. Callers stand above what they call. Click a frame to zoom in, and \
@@ -45,7 +45,7 @@ pub fn write(
         write_frame(out, frame, frame.function.map(|index| &functions[index]), whole)?;
     }
     writeln!(out, "</div>\n<script>{}</script>", include_str!("flame_graph.js"))?;
-    super::end(out)
+    html::end(out)
 }
 
 /// The root comes first. Callees go by name, so that two runs can be compared.

@@ -4,9 +4,9 @@ use std::io::{self, Write};
 
 use pinball_format::units::show_count;
 
-use super::text;
+use super::html::{self, begin_table, text, write_numbers};
 use crate::estimate::{Comparison, Estimate};
-use crate::summary::{Exit, Phase, Summary};
+use crate::summary::{Phase, Summary, show_seconds};
 
 /// A longer run is drawn with several slices to a column.
 const COLUMNS: usize = 1000;
@@ -21,12 +21,13 @@ pub struct Report<'a> {
     pub slice_size: u64,
     /// The cluster of each slice; empty if the clustering did not run.
     pub labels: &'a [usize],
-    pub simulator_command: Option<&'a str>,
+    /// Whether there are traces, and a script that simulates them.
+    pub has_traces: bool,
 }
 
 impl Report<'_> {
     pub fn write(&self, out: &mut impl Write) -> io::Result<()> {
-        super::begin(out, &format!("Regions of {}", self.command))?;
+        html::begin(out, &format!("Regions of {}", self.command))?;
         self.write_overview(out)?;
         if !self.labels.is_empty() {
             self.write_timeline(out)?;
@@ -35,20 +36,20 @@ impl Report<'_> {
         if let Some(estimate) = &self.summary.check {
             write_estimate(out, estimate)?;
         }
-        if let Some(command) = self.simulator_command {
-            writeln!(out, "<h2>Simulate</h2>\n<pre>{}</pre>", text(command))?;
+        if self.has_traces {
+            writeln!(
+                out,
+                "<h2>Simulate</h2>\n<p>In this directory:</p>\n\
+                 <pre>./simulate.sh PATH/TO/champsim\npinball combine .</pre>"
+            )?;
         }
         write_phases(out, &self.summary.phases)?;
-        super::end(out)
+        html::end(out)
     }
 
     fn write_overview(&self, out: &mut impl Write) -> io::Result<()> {
         let Summary { exit, instructions, regions, warnings, .. } = self.summary;
-        let ending = match exit {
-            Some(Exit::Code(code)) => format!("exited with status {code}"),
-            Some(Exit::Signal(signal)) => format!("was killed by signal {signal}"),
-            None => "has no recorded end".into(),
-        };
+        let ending = exit.map_or("has no recorded end".into(), |exit| exit.to_string());
         let kept: u64 = regions.iter().map(|region| region.length).sum();
         writeln!(
             out,
@@ -172,26 +173,15 @@ fn write_estimate(out: &mut impl Write, estimate: &Estimate) -> io::Result<()> {
 }
 
 fn write_phases(out: &mut impl Write, phases: &[Phase]) -> io::Result<()> {
-    writeln!(out, "<h2>Steps</h2>\n<table>")?;
+    writeln!(out, "<h2>Phases</h2>\n<table>")?;
     for phase in phases {
         let status = phase.status.name();
         let (name, reason) = (text(&phase.name), text(phase.reason.as_deref().unwrap_or("")));
-        writeln!(
-            out,
-            "<tr><td>{name}</td><td class=\"{status}\">{status}</td><td>{reason}</td></tr>"
-        )?;
+        write!(out, "<tr><td>{name}</td><td class=\"{status}\">{status}</td>")?;
+        write_numbers(out, &[show_seconds(phase.seconds)])?;
+        writeln!(out, "<td>{reason}</td></tr>")?;
     }
     writeln!(out, "</table>")
-}
-
-fn begin_table(out: &mut impl Write, first: &str, numbers: &[&str]) -> io::Result<()> {
-    write!(out, "<table><tr><th>{first}</th>")?;
-    numbers.iter().try_for_each(|name| write!(out, "<th class=\"number\">{name}</th>"))?;
-    writeln!(out, "</tr>")
-}
-
-fn write_numbers(out: &mut impl Write, cells: &[String]) -> io::Result<()> {
-    cells.iter().try_for_each(|cell| write!(out, "<td class=\"number\">{cell}</td>"))
 }
 
 /// Steps by the golden angle, so that neighbours differ however many there are.

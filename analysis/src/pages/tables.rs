@@ -2,13 +2,13 @@
 
 use std::io::{self, Write};
 
-use super::text;
+use super::html::{self, text};
 use crate::profile::Table;
 
 const MOST_ROWS: usize = 500;
 
 pub fn write(out: &mut impl Write, title: &str, tables: &[Table]) -> io::Result<()> {
-    super::begin(out, title)?;
+    html::begin(out, title)?;
     for Table { caption, columns, rows } in tables {
         writeln!(out, "<h2>{}</h2>\n<table><tr>", text(caption))?;
         for column in columns.iter().filter(|_| !rows.is_empty()) {
@@ -27,5 +27,5 @@ pub fn write(out: &mut impl Write, title: &str, tables: &[Table]) -> io::Result<
             writeln!(out, "<p>And {} more, which --json lists.</p>", rows.len() - MOST_ROWS)?;
         }
     }
-    super::end(out)
+    html::end(out)
 }

@@ -3,7 +3,10 @@
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
-use super::control::{Control, STOP_BY_COUNT, count};
+use pinball_format::units::parse_count;
+
+use super::control::Control;
+pub use super::error::KnobError;
 
 /// Switches whose effect we always have.
 const ALWAYS_ON: [&str; 8] = [
@@ -40,20 +43,21 @@ pub fn begins_with_knob(args: &[OsString]) -> bool {
     first.starts_with(b"-") && !first.starts_with(b"--") && !matches!(first, b"-" | b"-h" | b"-V")
 }
 
-/// An error is one line, with the knob and the remedy.
-pub fn translate(args: &[OsString]) -> Result<Translation, String> {
+pub fn translate(args: &[OsString]) -> Result<Translation, KnobError> {
     let split = args.iter().position(|arg| arg == "--").unwrap_or(args.len());
-    let mut words = args[..split].iter().peekable();
+    // SDE passes the word after each -p on to Pin, and we stand for both.
+    let is_prefix = |word: &&OsString| ["-p", "-p32", "-p64"].iter().any(|prefix| word == prefix);
+    let mut words = args[..split].iter().filter(|word| !is_prefix(word)).peekable();
     let mut knobs = Knobs::default();
     while let Some(word) = words.next() {
         let word = word.to_string_lossy();
         let Some(name) = word.strip_prefix('-') else {
-            return Err(format!("'{word}' is not a knob; put -- before the program"));
+            return Err(KnobError::NotAKnob(word.into()));
         };
         let value = words.next_if(|value| !value.as_encoded_bytes().starts_with(b"-"));
-        knobs.set(name, value).map_err(|why| match value {
-            Some(value) => format!("{word} {}: {why}", value.display()),
-            None => format!("{word}: {why}"),
+        knobs.set(name, value).map_err(|error| {
+            let value = value.map(|value| format!(" {}", value.display())).unwrap_or_default();
+            KnobError::In(format!("{word}{value}"), error.into())
         })?;
     }
     knobs.finish(args.get(split + 1..).unwrap_or(&[]))
@@ -77,8 +81,8 @@ struct Knobs {
 }
 
 impl Knobs {
-    fn set(&mut self, name: &str, value: Option<&OsString>) -> Result<(), String> {
-        let path = || value.cloned().ok_or("it needs a value; give one after it");
+    fn set(&mut self, name: &str, value: Option<&OsString>) -> Result<(), KnobError> {
+        let path = || value.cloned().ok_or(KnobError::NoValue);
         let text = || path().map(|value| value.to_string_lossy().into_owned());
         // Pin spells the logger's knobs with `log:`, and SDE spells some without.
         match name.strip_prefix("log:").unwrap_or(name) {
@@ -87,7 +91,7 @@ impl Knobs {
             "replay" => self.replay = switch(value)?,
             "basename" => self.log_name = Some(path()?),
             "replay:basename" => self.replay_name = Some(path()?),
-            "pid" if name == "pid" => return Err("use `pinball record --attach PID`".into()),
+            "pid" if name == "pid" => return Err(KnobError::Attach),
             "pid" => self.with_pid = switch(value)?,
             "fat" | "whole_image" => self.fat |= switch(value)?,
             "-force" => self.force = switch(value)?,
@@ -97,10 +101,10 @@ impl Knobs {
             "start_address" => self.control.start_address(&text()?)?,
             "control" => self.notes.extend(self.control.chain(&text()?)?),
             "regions:in" | "pcregions:in" => self.regions = Some(path()?),
-            "regions:warmup" => self.warmup = Some(count(&text()?)?),
-            "stop_address" | "stop_ssc_mark" => return Err(STOP_BY_COUNT.into()),
-            "start_ssc_mark" => return Err("marks are not supported; use start_address".into()),
-            "bbprofile" => return Err("use `pinball bbv` on the pinball instead".into()),
+            "regions:warmup" => self.warmup = Some(parse_count(&text()?)?),
+            "stop_address" | "stop_ssc_mark" => return Err(KnobError::StopAtInstruction),
+            "start_ssc_mark" => return Err(KnobError::StartAtMark),
+            "bbprofile" => return Err(KnobError::BlockProfile),
             "reserve_memory" => drop(path()?),
             "regions:prolog" | "regions:epilog" if text()? == "0" => {}
             "replay:playout" | "pcregions:merge_warmup" if switch(value)? => {}
@@ -113,7 +117,7 @@ impl Knobs {
         Ok(())
     }
 
-    fn set_compression(&mut self, name: &str) -> Result<(), String> {
+    fn set_compression(&mut self, name: &str) -> Result<(), KnobError> {
         self.compression = Some(match name.to_ascii_lowercase().as_str() {
             "bzip2" => "bzip2",
             "none" | "0" => "none",
@@ -122,16 +126,16 @@ impl Knobs {
                 self.notes.push("-log:compressed gzip is not honoured: zstd is used".into());
                 "zstd"
             }
-            _ => return Err("unknown compression; use bzip2, zstd or none".into()),
+            _ => return Err(KnobError::UnknownCompression),
         });
         Ok(())
     }
 
-    fn finish(mut self, program: &[OsString]) -> Result<Translation, String> {
+    fn finish(mut self, program: &[OsString]) -> Result<Translation, KnobError> {
         let range = self.control.range()?;
         let has_range = range != (None, None);
         if has_range && self.regions.is_some() {
-            return Err("-regions:in cannot go with another start or stop; give one".into());
+            return Err(KnobError::RegionsAndRange);
         }
         let name = self.log_name.clone().unwrap_or("log".into());
         let source = self.replay_name.clone().unwrap_or("log".into());
@@ -148,7 +152,7 @@ impl Knobs {
         self.note_unless(self.replay, self.replay_name.is_some(), "-replay:basename");
         let directory = Path::new(&name).parent().filter(|_| self.log).map(Path::to_owned);
         let commands = match (self.log, self.replay) {
-            (false, false) => return Err("neither -log nor -replay is given; add one".into()),
+            (false, false) => return Err(KnobError::NoAction),
             (false, true) => vec![vec!["replay".into(), source]],
             (true, true) => vec![self.slice(source, name, range)?],
             (true, false) if cuts => vec![
@@ -174,9 +178,9 @@ impl Knobs {
         output: OsString,
         (start, length): (Option<String>, Option<u64>),
         program: &[OsString],
-    ) -> Result<Vec<OsString>, String> {
+    ) -> Result<Vec<OsString>, KnobError> {
         if program.is_empty() {
-            return Err("there is no program to log; end with -- PROGRAM [ARGS...]".into());
+            return Err(KnobError::NoProgram);
         }
         let mut args = vec!["record".into(), "-o".into(), output];
         args.extend(self.force.then(|| "--force".into()));
@@ -194,11 +198,11 @@ impl Knobs {
         source: OsString,
         output: OsString,
         (start, length): (Option<String>, Option<u64>),
-    ) -> Result<Vec<OsString>, String> {
+    ) -> Result<Vec<OsString>, KnobError> {
         let mut args = vec!["slice".into(), source, "-o".into(), output];
         push_option(&mut args, "--regions", self.regions.as_ref());
         if self.regions.is_none() {
-            let length = length.ok_or("the region has no end; add -log:length or -regions:in")?;
+            let length = length.ok_or(KnobError::NoEnd)?;
             push_option(&mut args, "--start", start.or(Some("0".into())));
             push_option(&mut args, "--length", Some(length.to_string()));
         }
@@ -217,17 +221,17 @@ fn suffixed(mut name: OsString, suffix: &str) -> OsString {
     name
 }
 
-fn switch(value: Option<&OsString>) -> Result<bool, String> {
+fn switch(value: Option<&OsString>) -> Result<bool, KnobError> {
     match value.map(|value| value.as_encoded_bytes()) {
         None | Some(b"1") => Ok(true),
         Some(b"0") => Ok(false),
-        Some(_) => Err("a switch takes only 0 or 1; put -- before the program".into()),
+        Some(_) => Err(KnobError::NotASwitch),
     }
 }
 
-fn check_tool(tool: &OsStr) -> Result<(), String> {
+fn check_tool(tool: &OsStr) -> Result<(), KnobError> {
     match Path::new(tool).file_name().and_then(OsStr::to_str) {
-        Some("pinplay-driver.so" | "sde-pinplay-driver.so") => Ok(()),
-        _ => Err("Pin tools cannot be loaded; only pinplay-driver.so is built in".into()),
+        Some("pinplay-driver.so" | "sde-pinplay-driver.so" | "pcregions_control.so") => Ok(()),
+        _ => Err(KnobError::OtherTool),
     }
 }

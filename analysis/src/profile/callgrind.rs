@@ -5,7 +5,7 @@ use std::io::{self, Write};
 
 use pinball_format::text::escape;
 
-use super::{Calls, Function};
+use super::function::{Calls, Function};
 
 pub fn write(out: &mut impl Write, command: &str, functions: &[Function]) -> io::Result<()> {
     let total: u64 = functions.iter().flat_map(|function| function.lines.values()).sum();

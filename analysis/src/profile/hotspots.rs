@@ -6,11 +6,12 @@ use pinball_replayer::tool::{Code, Guest};
 use pinball_replayer::{Error, Session};
 use serde::Serialize;
 
+use super::call_tree::CallTree;
+use super::function::{Calls, Function};
 use super::places::{Place, Places};
 use super::stacks::Stacks;
 use super::view::{View, follow};
-use super::{CallTree, Calls, Function};
-use crate::trace::keep;
+use crate::by_code::ByCode;
 
 #[derive(Serialize)]
 pub struct Hotspots {
@@ -47,14 +48,14 @@ pub struct HotLine {
 #[derive(Default)]
 struct Counter {
     /// By a code's id: the place of each instruction.
-    codes: Vec<Box<[Place]>>,
+    codes: ByCode<Box<[Place]>>,
     by_place: Vec<u64>,
 }
 
 impl View for Counter {
     fn code(&mut self, code: &Code, places: &mut Places, guest: &Guest) {
         let own = code.instructions.iter().map(|it| places.look_up(it.ip(), guest).place);
-        keep(&mut self.codes, code.id, own.collect());
+        self.codes.insert(code.id, own.collect());
         self.by_place.resize(places.lines.len(), 0);
     }
 

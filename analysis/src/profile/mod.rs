@@ -2,6 +2,7 @@
 
 mod call_tree;
 pub mod callgrind;
+mod function;
 mod hotspots;
 mod memory;
 mod places;
@@ -11,39 +12,9 @@ mod stacks;
 mod threads;
 mod view;
 
-use std::collections::BTreeMap;
-
 pub use self::call_tree::{CallTree, Node};
+pub use self::function::{Calls, Function, Line};
 pub use self::hotspots::{Hotspots, hotspots};
 pub use self::memory::{Memory, memory};
 pub use self::show::Table;
 pub use self::threads::{Threads, threads};
-
-/// A place in the source. The default stands for one that is not known.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Line {
-    pub file: String,
-    pub number: u32,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Function {
-    pub name: String,
-    pub image: String,
-    /// The line of its first instruction.
-    pub entry: Line,
-    /// Its own instructions.
-    pub lines: BTreeMap<Line, u64>,
-    pub calls: Vec<Calls>,
-}
-
-/// All calls from one line to one function.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Calls {
-    pub from: Line,
-    /// An index into the profile's functions.
-    pub callee: usize,
-    pub count: u64,
-    /// Those of the callee and of all that it called.
-    pub instructions: u64,
-}

@@ -5,7 +5,7 @@ use pinball_replayer::tool::{Code, Guest};
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Serialize;
 
-use super::{Function, Line};
+use super::function::{Function, Line};
 
 /// A line of a function, as an index into [`Places`].
 pub type Place = u32;

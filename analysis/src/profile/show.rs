@@ -6,8 +6,10 @@ use std::io::{self, Write};
 use pinball_format::text::escape;
 use pinball_format::units::{show_count, show_size};
 
+use super::hotspots::Hotspots;
+use super::memory::Memory;
 use super::places::Caller;
-use super::{Hotspots, Memory, Threads};
+use super::threads::Threads;
 
 /// A sentence, and rows under it. All text is the guest's own, not yet escaped.
 pub struct Table {

@@ -6,7 +6,7 @@
 use pinball_replayer::tool::{Guest, Syscall, Transfer};
 use rustc_hash::FxHashMap;
 
-use super::CallTree;
+use super::call_tree::CallTree;
 use super::places::{Place, Places, Spot};
 use super::recent::{Call, Link, Recent};
 

@@ -11,7 +11,7 @@ use pinball_format::event;
 use pinball_replayer::{Blocks, Error, Goal, Observation, Reason, Recording, Session};
 use rustc_hash::FxHashMap;
 
-use super::{Marker, Span};
+use super::region::{Marker, Span, plain_field};
 
 /// The image of code that is in no file. Its offsets are addresses.
 const ANONYMOUS: &str = "anonymous";
@@ -83,7 +83,7 @@ impl Counter {
                 continue;
             };
             let path = String::from_utf8_lossy(&mapping.name);
-            let image = super::write::plain_field(path.rsplit('/').next().unwrap_or(&path)).into();
+            let image = plain_field(path.rsplit('/').next().unwrap_or(&path)).into();
             let base = *bases.entry(source.object).or_insert(mapping.range.start);
             self.files.push(File { image, base, addresses: mapping.range.range() });
         }
@@ -166,13 +166,13 @@ pub fn resolve(
 }
 
 /// A count with its marker.
-pub struct Moment {
+pub struct MarkedCount {
     count: u64,
     marker: Marker,
     before: Runs,
 }
 
-impl Moment {
+impl MarkedCount {
     pub fn until(&self, end: &Self) -> Span {
         Span {
             start: self.marker.clone(),
@@ -202,11 +202,11 @@ impl Marking {
 
     /// Runs one instruction to see which it is, since a switch or a signal may come before it.
     /// At the end of the process, the marker is one that is never reached.
-    pub fn mark(&mut self) -> Result<Moment, Error> {
+    pub fn mark(&mut self) -> Result<MarkedCount, Error> {
         let (count, before) = (self.counter.count(), self.runs.clone());
         let rip = self.counter.session.position().map_or(0, |halt| halt.registers.0[16]);
         let next = self.counter.run_adding(count + 1, &mut self.runs)?;
         let next = next.unwrap_or_else(|| self.counter.marker_at(rip));
-        Ok(Moment { count, marker: Marker { count: before.of(&next) + 1, ..next }, before })
+        Ok(MarkedCount { count, marker: Marker { count: before.of(&next) + 1, ..next }, before })
     }
 }

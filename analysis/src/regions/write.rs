@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use super::{Counts, Marker, Markers, Region, Span};
+use super::region::{Counts, Marker, Markers, Region, Span, plain_field};
 
 /// The run that the regions stand for.
 #[derive(Clone, Copy, Debug)]
@@ -48,16 +48,36 @@ pub fn write_by_address(
     for region @ Region { id, weight, bounds, .. } in regions {
         let (comment, thread, span) = (comment(region), thread(region), span(&bounds.span));
         let multiplier = bounds.multiplier;
-        writeln!(out, "{comment},{thread},{id},{span},{weight:.7},{multiplier:.3},simulation")?;
+        let shares = format!("Weight = {weight:.7} Multiplier = {multiplier:.3}");
+        write_comments(out, *id, region.slice, &bounds.span, &shares)?;
+        writeln!(out, "{comment},{thread},{id},{span},{weight:.7},{multiplier:.3},simulation\n")?;
     }
     let last_id = regions.iter().map(|region| region.id).max().unwrap_or(0);
     for region @ Region { id, bounds, .. } in regions {
         let Some(warmup) = &bounds.warmup else { continue };
         let (thread, own_id, span) = (thread(region), last_id + id, span(warmup));
-        writeln!(out, "Warmup for regionid {id},{thread},{own_id},{span},0.0,0.0,warmup:{id}")?;
+        write_comments(out, own_id, None, warmup, &format!("WarmupOf = {id}"))?;
+        writeln!(out, "Warmup for regionid {id},{thread},{own_id},{span},0.0,0.0,warmup:{id}\n")?;
     }
-    writeln!(out)?;
     write_totals(out, regions.iter().map(|region| region.bounds.span.length), workload)
+}
+
+/// The three comments that Intel's `split.pc-csvfile.py` needs before each row.
+fn write_comments(
+    out: &mut impl Write,
+    id: u64,
+    slice: Option<usize>,
+    Span { start, end, end_relative_count, length }: &Span,
+    details: &str,
+) -> io::Result<()> {
+    let place = |Marker { address, image, offset, count }: &Marker| {
+        let image = plain_field(image);
+        format!("pc : {address:#x} image: {image} offset: {offset:#x} absolute_count: {count}")
+    };
+    let slice = slice.map(|slice| format!(" Slice = {slice}")).unwrap_or_default();
+    writeln!(out, "# RegionId = {id}{slice} Length = {length} {details}")?;
+    writeln!(out, "#Start: {}", place(start))?;
+    writeln!(out, "#End: {} relative_count: {end_relative_count}", place(end))
 }
 
 fn comment<B>(region: &Region<B>) -> String {
@@ -78,16 +98,6 @@ fn span(span: &Span) -> String {
     };
     let Span { start, end, end_relative_count, length } = span;
     format!("{},{},{end_relative_count},{length}", marker(start), marker(end))
-}
-
-/// The format has no quoting, so what would split a field or start a formula becomes `_`.
-pub(super) fn plain_field(name: &str) -> String {
-    let plain = |(index, character): (usize, char)| {
-        let is_formula = index == 0 && "=+-@".contains(character);
-        let splits = character.is_control() || ",;\"".contains(character);
-        if is_formula || splits { '_' } else { character }
-    };
-    name.char_indices().map(plain).collect()
 }
 
 fn write_totals(

@@ -1,7 +1,8 @@
 //! k-means, with Hamerly's bounds to skip the distances that cannot change a label.
 
 use std::f64::consts::TAU;
-use std::thread;
+
+use rayon::prelude::*;
 
 use crate::random::{Draws, Purpose};
 
@@ -56,11 +57,8 @@ pub fn best_of_starts(vectors: &[Vector], k: usize, seed: u64) -> Clustering {
         let chosen = Draws::new(seed, Purpose::Centres, start).distinct(k, vectors.len());
         refine(vectors, chosen.into_iter().map(|index| vectors[index]).collect())
     };
-    thread::scope(|scope| {
-        let runs: Vec<_> = (0..STARTS).map(|start| scope.spawn(move || run(start))).collect();
-        let runs = runs.into_iter().map(|run| run.join().expect("k-means does not panic"));
-        runs.max_by(|a, b| a.score.total_cmp(&b.score)).expect("there is a start")
-    })
+    let runs: Vec<_> = (0..STARTS).into_par_iter().map(run).collect();
+    runs.into_iter().max_by(|a, b| a.score.total_cmp(&b.score)).expect("there is a start")
 }
 
 fn refine(vectors: &[Vector], mut centres: Vec<Vector>) -> Clustering {
@@ -99,8 +97,14 @@ fn neighbours(own: usize, centres: &[Vector]) -> Vec<(f64, usize)> {
 }
 
 impl Assignment {
-    /// `own_at_most` must be exact. A centre that is far from the present one is far from `vector`.
-    fn look_around(&mut self, vector: &Vector, centres: &[Vector], neighbours: &[(f64, usize)]) {
+    /// Finds the nearest centre. By the triangle inequality, a centre that is far from the present
+    /// one is far from `vector` too, which ends the search. `own_at_most` must be exact.
+    fn search_neighbours(
+        &mut self,
+        vector: &Vector,
+        centres: &[Vector],
+        neighbours: &[(f64, usize)],
+    ) {
         let own = self.own_at_most;
         let (mut best, mut second) = (own * own, f64::INFINITY);
         for &(gap, other) in neighbours {
@@ -133,7 +137,7 @@ fn reassign(
             assignment.own_at_most = squared_distance(vector, &centres[label]).sqrt();
         }
         if assignment.own_at_most > assignment.others_at_least {
-            assignment.look_around(vector, centres, &neighbours[label]);
+            assignment.search_neighbours(vector, centres, &neighbours[label]);
             changed |= assignment.label != label;
         }
     }

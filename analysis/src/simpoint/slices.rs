@@ -2,19 +2,22 @@
 
 use std::path::Path;
 
+use pinball_files::InputError;
 use rustc_hash::FxHashMap;
 
 use super::kmeans::{DIMENSIONS, Vector};
-use crate::InputError;
 use crate::bb::{self, BlockCount};
 use crate::random::{Draws, Purpose};
+
+/// A compiler has a few hundred thousand blocks. This many rows take 135 MB.
+const MOST_CACHED_ROWS: usize = 900_000;
 
 /// The slices of a run, in order.
 pub struct Slices {
     pub(super) seed: u64,
     pub(super) vectors: Vec<Vector>,
     lengths: Vec<u64>,
-    /// The rows of the projection. Each follows from the seed and its block's number alone.
+    /// A cache of the projection's rows. Each follows from the seed and its block's number alone.
     directions: FxHashMap<u64, Vector>,
 }
 
@@ -35,6 +38,9 @@ impl Slices {
         let total: u128 = blocks.iter().map(|count| u128::from(count.instructions)).sum();
         let mut vector = [0.0; DIMENSIONS];
         for count in blocks.iter().filter(|count| count.instructions > 0) {
+            if self.directions.len() == MOST_CACHED_ROWS {
+                self.directions.clear();
+            }
             let direction = self.directions.entry(count.block).or_insert_with(|| {
                 let mut draws = Draws::new(self.seed, Purpose::Projection, count.block);
                 std::array::from_fn(|_| draws.signed_unit())

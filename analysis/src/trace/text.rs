@@ -5,46 +5,43 @@ use pinball_format::text::escape;
 use pinball_replayer::tool::{Block, Code, Guest, Tool, Wants};
 use pinball_replayer::{Error, Session};
 
-use super::records::{Filter, Format, Output, Written, keep};
+use super::buffer::{Buffer, Written};
+use super::filter::Filter;
+use crate::by_code::ByCode;
+use crate::disassembly::formatter;
+
+/// What has a line.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    Accesses,
+    Code,
+}
 
 struct Lines<'a> {
     is_memory: bool,
     filter: &'a Filter,
-    output: Output<'a>,
+    buffer: Buffer<'a>,
     formatter: IntelFormatter,
     /// By code and instruction: the part of a line that never changes, unless it is filtered out.
-    texts: Vec<Vec<Option<String>>>,
+    texts: ByCode<Vec<Option<String>>>,
     written: Written,
 }
 
 pub(super) fn write<'a>(
     session: &mut Session,
     until: Option<u64>,
-    format: Format,
+    kind: Kind,
     filter: &'a Filter,
-    mut output: Output<'a>,
+    mut buffer: Buffer<'a>,
 ) -> Result<Written, Error> {
-    let is_memory = format == Format::Memory;
+    let is_memory = kind == Kind::Accesses;
     let columns = if is_memory { "address\tsize\tkind" } else { "image\tsymbol\tcode" };
-    output.buffer.extend(format!("# count\tthread\tinstruction\t{columns}\n").bytes());
-    let (formatter, texts, written) = (formatter(), Vec::new(), Written::default());
-    let mut tool = Lines { is_memory, filter, output, formatter, texts, written };
+    buffer.bytes.extend(format!("# count\tthread\tinstruction\t{columns}\n").bytes());
+    let (formatter, texts, written) = (formatter(), ByCode::default(), Written::default());
+    let mut tool = Lines { is_memory, filter, buffer, formatter, texts, written };
     session.run_tool(&mut tool, until)?;
-    tool.output.finish()?;
+    tool.buffer.finish()?;
     Ok(tool.written)
-}
-
-/// Intel syntax, with numbers as in the rest of our output.
-pub fn formatter() -> IntelFormatter {
-    let mut formatter = IntelFormatter::new();
-    let options = formatter.options_mut();
-    options.set_hex_prefix("0x");
-    options.set_hex_suffix("");
-    options.set_uppercase_hex(false);
-    options.set_branch_leading_zeros(false);
-    options.set_show_branch_size(false);
-    options.set_space_after_operand_separator(true);
-    formatter
 }
 
 fn name(guest: &Guest, address: u64) -> Option<String> {
@@ -100,10 +97,10 @@ impl Lines<'_> {
     #[inline]
     fn begin(&mut self, block: &Block, index: usize) -> bool {
         let Some(text) = &self.texts[block.id][index] else { return false };
-        self.output.drain_if_full(block.count);
-        push_decimal(&mut self.output.buffer, block.count + index as u64);
-        push_decimal(&mut self.output.buffer, block.thread.into());
-        self.output.buffer.extend_from_slice(text.as_bytes());
+        self.buffer.drain_if_full(block.count);
+        push_decimal(&mut self.buffer.bytes, block.count + index as u64);
+        push_decimal(&mut self.buffer.bytes, block.thread.into());
+        self.buffer.bytes.extend_from_slice(text.as_bytes());
         self.written.records += 1;
         true
     }
@@ -116,7 +113,7 @@ impl Tool for Lines<'_> {
 
     fn code(&mut self, code: &Code, guest: &Guest) {
         let texts = code.instructions.iter().map(|it| self.describe(it, guest)).collect();
-        keep(&mut self.texts, code.id, texts);
+        self.texts.insert(code.id, texts);
     }
 
     fn block(&mut self, block: &Block) {
@@ -127,7 +124,7 @@ impl Tool for Lines<'_> {
                 if self.filter.admits_bytes(access.address, access.size.into())
                     && self.begin(block, access.instruction)
                 {
-                    let out = &mut self.output.buffer;
+                    let out = &mut self.buffer.bytes;
                     push_hex(out, access.address);
                     push_decimal(out, access.size.into());
                     out.extend_from_slice(if access.is_write { b"W\n" } else { b"R\n" });
@@ -139,6 +136,6 @@ impl Tool for Lines<'_> {
     }
 
     fn is_done(&self) -> bool {
-        self.output.failure.is_some()
+        self.buffer.has_failed()
     }
 }

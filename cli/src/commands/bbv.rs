@@ -1,17 +1,17 @@
 //! `pinball bbv`
 
-use std::fs::File;
-use std::io;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use pinball_analysis::bb::write_slice;
 use pinball_analysis::bbv::{self, DEFAULT_SLICE_SIZE, Slicing};
-use pinball_analysis::trace::{Compression, Sink};
+use pinball_files::OutputFile;
 use pinball_replayer::Error;
 
-use super::slice::positive_count;
+use crate::arguments::positive_count;
 use crate::failure::Failure;
-use crate::progress;
+use crate::open::{open, subject};
+use crate::{cleanup, progress};
 
 /// Write a run's basic block vectors, in SimPoint's .bb format
 #[derive(clap::Args)]
@@ -25,44 +25,26 @@ pub struct Args {
     /// Count only this thread [default: all, in recorded order]
     #[arg(long, value_name = "N")]
     thread: Option<u32>,
-    /// The process to count [default: the first]
+    /// The process to count [default: the one with the most instructions]
     #[arg(long, value_name = "N")]
     process: Option<u32>,
-    /// The file to write; gzipped if it ends in .gz
+    /// The file to write, compressed if it ends in .xz, .gz, .bz2 or .zst; - for stdout
     #[arg(short, long, value_name = "FILE")]
     output: PathBuf,
 }
 
 pub fn run(args: Args) -> Result<ExitCode, Failure> {
     let Args { dir, slice_size, thread, process, output } = args;
-    let recording = super::replay::open(&dir, false)?;
-    let process = process.unwrap_or(recording.first_process());
-    let listed = recording.pinball().manifest().process(process);
-    let listed = listed.ok_or(Error::NoSuchProcess(process))?;
-    if let Some(thread) = thread
-        && !bbv::has_thread(&recording, process, thread)?
-    {
-        return Err(Failure::usage(format!(
-            "no thread {thread} runs in process {process}; `pinball profile --view threads` lists them"
-        )));
-    }
-    let unwritable = |error: io::Error| {
-        Failure::usage(format!(
-            "cannot write {}: {error}; choose another with -o",
-            output.display()
-        ))
-    };
-    let sink = File::create(&output).and_then(|file| Sink::new(file, Compression::of(&output)));
-    let mut out = io::BufWriter::new(sink.map_err(unwritable)?);
-    let bar = progress::bar("bbv", listed.instructions - listed.first_count);
-    let advance = |count: u64| bar.set_position(count.saturating_sub(listed.first_count));
-    match bbv::write(&recording, Slicing { process, thread, slice_size }, &mut out, advance) {
-        Err(Error::Output(error)) => return Err(unwritable(error)),
+    cleanup::on_signals();
+    let subject = subject(open(&dir, false)?, process, thread)?;
+    let mut out = OutputFile::create(&output)?;
+    let bar = progress::bar("bbv", subject.instructions());
+    let advance = |count: u64| bar.set_position(count.saturating_sub(subject.process.first_count));
+    let write = |blocks: &[_]| write_slice(&mut out, blocks);
+    match bbv::for_each_slice(&subject, Slicing { thread, slice_size }, write, advance) {
+        Err(Error::Output(cause)) => return Err(out.error(cause).into()),
         other => other?,
     };
-    out.into_inner()
-        .map_err(io::IntoInnerError::into_error)
-        .and_then(Sink::finish)
-        .map_err(unwritable)?;
+    out.commit()?;
     Ok(ExitCode::SUCCESS)
 }

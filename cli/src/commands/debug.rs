@@ -10,6 +10,8 @@ use pinball_replayer::Point;
 use pinball_replayer::gdb::{CHECKPOINT_MEMORY, Port, Server};
 
 use crate::failure::{Failure, USAGE};
+use crate::open::open;
+use crate::output::say;
 
 /// Open a pinball in gdb, which can then run it forwards and backwards
 #[derive(clap::Args)]
@@ -55,9 +57,8 @@ pub fn serve(mut server: Server, endpoint: Endpoint) -> Result<ExitCode, Failure
     };
     let accept = || {
         let listener = Port::open(port)?;
-        eprintln!("pinball: waiting for gdb: target remote {}", listener.address()?);
-        let stream =
-            listener.accept(|| eprintln!("pinball: refused a connection of another user"))?;
+        say(format!("waiting for gdb: target remote {}", listener.address()?));
+        let stream = listener.accept(|| say("refused a connection of another user"))?;
         io::Result::Ok((stream.try_clone()?, stream))
     };
     let (input, output) = accept().map_err(|error| {
@@ -68,7 +69,7 @@ pub fn serve(mut server: Server, endpoint: Endpoint) -> Result<ExitCode, Failure
 }
 
 pub fn run(args: Args) -> Result<ExitCode, Failure> {
-    let recording = super::replay::open(&args.dir, false)?;
+    let recording = open(&args.dir, false)?;
     let process = args.process.unwrap_or(recording.first_process());
     let memory = args.checkpoint_memory.unwrap_or(CHECKPOINT_MEMORY);
     let server = Server::open(&recording, process, args.start.as_ref(), memory)?;

@@ -4,8 +4,9 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use pinball_format::{Code, WriteOptions};
-use pinball_import::pinplay::{self, ImportError, Log};
+use pinball_import::pinplay::{self, ImportError};
 
+use crate::cleanup;
 use crate::failure::Failure;
 
 /// Turn a fat x86-64 pinball of PinPlay's into one of ours
@@ -27,9 +28,10 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
         let path = args.basename.display();
         Failure::usage(format!("there is no {path}.address; give the name before that ending"))
     })?;
-    let options = WriteOptions { force: args.force, ..WriteOptions::default() };
-    let log = Log::read(&basename).map_err(|problem| explain(problem.into()))?;
-    log.import_by_replay(&args.output, options).map_err(explain)?;
+    cleanup::on_signals();
+    let log = pinplay::read(&basename).map_err(|problem| explain(problem.into()))?;
+    pinplay::import_by_replay(&log, &args.output, WriteOptions::derived(args.force))
+        .map_err(explain)?;
     Ok(ExitCode::SUCCESS)
 }
 

@@ -1,12 +1,12 @@
 //! `pinball man`
 
-use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::{fs, io};
 
-use clap::CommandFactory;
+use pinball_files::OutputError;
+use pinball_format::{Scratch, enclosing_pinball};
 
-use crate::Cli;
 use crate::failure::Failure;
 
 /// Print the manual page, or write one for every command
@@ -18,15 +18,26 @@ pub struct Args {
     output: Option<PathBuf>,
 }
 
-pub fn run(args: Args) -> Result<ExitCode, Failure> {
-    match args.output {
-        None => clap_mangen::Man::new(Cli::command()).render(&mut io::stdout())?,
-        Some(dir) => std::fs::create_dir_all(&dir)
-            .and_then(|()| clap_mangen::generate_to(Cli::command(), &dir))
-            .map_err(|error| {
-                let dir = dir.display();
-                Failure::usage(format!("cannot write to {dir}: {error}; choose another with -o"))
-            })?,
+pub fn run(args: Args, pinball: clap::Command) -> Result<ExitCode, Failure> {
+    let Some(dir) = args.output else {
+        clap_mangen::Man::new(pinball).render(&mut io::stdout())?;
+        return Ok(ExitCode::SUCCESS);
+    };
+    if let Some(pinball) = enclosing_pinball(&dir) {
+        return Err(OutputError::InsidePinball { path: dir.join("pinball.1"), pinball }.into());
     }
+    write_pages(pinball, &dir).map_err(|cause| OutputError::unwritable(&dir, cause))?;
     Ok(ExitCode::SUCCESS)
+}
+
+/// Unlike other results, the pages are for every user to read.
+fn write_pages(pinball: clap::Command, dir: &Path) -> io::Result<()> {
+    fs::create_dir_all(dir)?;
+    let scratch = Scratch::beside(&dir.join("pinball.1"))?;
+    clap_mangen::generate_to(pinball, scratch.path())?;
+    for page in fs::read_dir(scratch.path())? {
+        let page = page?;
+        fs::rename(page.path(), dir.join(page.file_name()))?;
+    }
+    Ok(())
 }

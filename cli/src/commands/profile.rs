@@ -1,18 +1,18 @@
 //! `pinball profile`
 
-use std::fs::File;
 use std::io::{self, BufWriter, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use pinball_analysis::pages::{flame_graph, tables};
 use pinball_analysis::profile::{self, Table, callgrind};
-use pinball_replayer::{Error, Session};
+use pinball_files::{OutputError, OutputFile, is_same_file};
 use serde::Serialize;
 
 use crate::failure::Failure;
+use crate::open::{open, subject};
 use crate::output::json_line;
-use crate::progress;
+use crate::{cleanup, progress};
 
 /// The lines of a stack on a terminal.
 const MOST_LINES: usize = 7;
@@ -26,7 +26,7 @@ pub struct Args {
     /// What to look at
     #[arg(long, ignore_case = true)]
     view: View,
-    /// The process to profile [default: the first]
+    /// The process to profile [default: the one with the most instructions]
     #[arg(long, value_name = "N")]
     process: Option<u32>,
     /// The rows of each table
@@ -54,18 +54,10 @@ enum View {
 }
 
 fn save(
-    path: Option<&Path>,
-    write: impl FnOnce(&mut BufWriter<File>) -> io::Result<()>,
-) -> Result<(), Failure> {
-    let Some(path) = path else { return Ok(()) };
-    let mut opened = File::create(path).map(BufWriter::new);
-    let saved = match &mut opened {
-        Ok(out) => write(out).and_then(|()| out.flush()),
-        Err(_) => opened.map(drop),
-    };
-    saved.map_err(|error| {
-        Failure::usage(format!("cannot write {}: {error}; choose another file", path.display()))
-    })
+    file: Option<OutputFile>,
+    write: impl FnOnce(&mut OutputFile) -> io::Result<()>,
+) -> Result<(), OutputError> {
+    file.map_or(Ok(()), |file| file.fill(write))
 }
 
 fn print(args: &Args, report: &impl Serialize, tables: &[Table]) -> io::Result<()> {
@@ -84,20 +76,27 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
     if args.callgrind.is_some() && args.view != View::Hotspots {
         return Err(Failure::usage("--callgrind holds only hotspots; use --view hotspots"));
     }
-    let recording = super::replay::open(&args.dir, false)?;
-    let process = args.process.unwrap_or(recording.first_process());
-    let listed = recording.pinball().manifest().process(process);
-    let listed = listed.ok_or(Error::NoSuchProcess(process))?;
-    let (session, command) = (&mut Session::open(&recording, process)?, listed.command.join(" "));
-    let bar = progress::bar("profile", listed.instructions.saturating_sub(listed.first_count));
-    let advance = &mut |count: u64| bar.set_position(count.saturating_sub(listed.first_count));
-    let html = args.html.as_deref();
+    if let (Some(html), Some(callgrind)) = (&args.html, &args.callgrind)
+        && is_same_file(html, callgrind)
+    {
+        return Err(Failure::usage("--html and --callgrind name the same file; give each its own"));
+    }
+    cleanup::on_signals();
+    let subject = subject(open(&args.dir, false)?, args.process, None)?;
+    // A file that cannot be written is refused before the replay, not after it.
+    let [html, graph] =
+        [&args.html, &args.callgrind].map(|path| path.as_deref().map(OutputFile::create));
+    let (html, graph) = (html.transpose()?, graph.transpose()?);
+    let (session, command) = (&mut subject.open()?, subject.process.command.join(" "));
+    let bar = progress::bar("profile", subject.instructions());
+    let advance =
+        &mut |count: u64| bar.set_position(count.saturating_sub(subject.process.first_count));
     match args.view {
         View::Hotspots => {
             let report = profile::hotspots(session, advance)?;
             drop(bar);
             save(html, |out| flame_graph::write(out, &command, &report.tree, &report.graph))?;
-            save(args.callgrind.as_deref(), |out| callgrind::write(out, &command, &report.graph))?;
+            save(graph, |out| callgrind::write(out, &command, &report.graph))?;
             print(&args, &report, &report.tables())?;
         }
         View::Threads => {

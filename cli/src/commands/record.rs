@@ -1,22 +1,22 @@
 //! `pinball record`
 
 use std::ffi::OsString;
-use std::io::{self, IsTerminal, Write};
-use std::os::fd::AsFd;
+use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
+use pinball_capture::{LastRun, Range, RangeError};
 use pinball_format::event::Topic;
-use pinball_format::text::escape;
 use pinball_format::units::{parse_size, show_count};
 use pinball_format::{Compression, Exit, Manifest, WriteError, WriteOptions};
-use pinball_recorder::{Error, Level, Logged, Notice, Options, Recorded};
-use pinball_replayer::slice::{self, scratch_beside};
-use pinball_replayer::{Point, Recording};
+use pinball_recorder::{Level, Options, Recorded};
+use pinball_replayer::Point;
 
-use super::slice::{positive_count, warn_if_short};
+use crate::arguments::{self, positive_count};
 use crate::failure::{Failure, RECORDING_FAILED};
+use crate::output::say;
+use crate::{cleanup, notices};
 
 /// Run a program, or attach to a running one, and log all that it does into a pinball
 #[derive(clap::Args)]
@@ -30,14 +30,14 @@ pub struct Args {
     /// Where the pinball goes; %p stands for the program's process id [default: PROGRAM.pinball, or PID.pinball]
     #[arg(short, long, value_name = "DIR")]
     output: Option<PathBuf>,
-    /// Replace a pinball that is already there
+    /// Replace a pinball that is already there, once the new one is finished
     #[arg(long)]
     force: bool,
     /// zstd, bzip2 or none
     #[arg(long, value_name = "METHOD", default_value = "zstd")]
     compress: Compression,
     /// Show the program only the features of native, x86-64-v2, x86-64-v3 or x86-64-v4
-    #[arg(long, value_name = "LEVEL", default_value = "native", value_parser = parse_level)]
+    #[arg(long, value_name = "LEVEL", default_value = "native", value_parser = arguments::level)]
     cpu: Level,
     /// Stop logging at this size, and let the program finish
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
@@ -69,21 +69,10 @@ pub struct Args {
     command: Vec<OsString>,
 }
 
-pub fn parse_level(text: &str) -> Result<Level, &'static str> {
-    let is_named = |level: &Level| pinball_recorder::level_name(*level).eq_ignore_ascii_case(text);
-    let levels = [Level::Native, Level::V2, Level::V3, Level::V4];
-    levels.into_iter().find(is_named).ok_or("give native, x86-64-v2, x86-64-v3 or x86-64-v4")
-}
-
 fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
     let seconds = text.strip_suffix('s').unwrap_or(text).parse().ok();
     let duration = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     duration.filter(|it| !it.is_zero()).ok_or("give a number of seconds above 0, such as 10 or 0.5")
-}
-
-fn say(line: impl AsRef<str>) {
-    // With stderr gone there is nobody to tell, and the recording must go on.
-    let _ = writeln!(io::stderr(), "pinball: {}", escape(line.as_ref()));
 }
 
 pub fn run(args: Args) -> Result<ExitCode, Failure> {
@@ -92,36 +81,33 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
         Path::new(Path::new(program).file_name().unwrap_or(program)).with_added_extension("pinball")
     };
     let dir = args.output.clone().unwrap_or_else(named_after_program);
-    let write =
-        WriteOptions { compression: args.compress, max_size: args.max_size, force: args.force };
+    let (compression, max_size) = (args.compress, args.max_size);
     let options = Options {
-        write,
+        write: WriteOptions { compression, max_size, force: args.force, atomic: false },
         level: args.cpu,
         chaos: args.chaos,
         whole_files: args.whole_files,
-        logged: logged(&args),
-        symbol: match &args.start {
-            Some(Point::Symbol { name, .. }) => name.clone(),
-            _ => String::new(),
-        },
         stands_in: true,
+        ..Options::default()
     };
     if let Some(pid) = args.attach {
         let (path, manifest) =
-            pinball_recorder::attach(pid, args.duration, &dir, &options, &|notice| {
-                hear(&notice, false)
-            })?;
+            pinball_recorder::attach(pid, args.duration, &dir, &options, &notices::show)?;
         let exit = manifest.as_ref().ok().and_then(|manifest| manifest.exit);
         conclude(&path, exit, &manifest)?;
         return Ok(exit.map_or(0, Exit::status).into());
     } else if args.start.is_some() || args.length.is_some() {
-        return record_range(&args, &dir, &options);
+        let range = Range { start: args.start.unwrap_or(Point::Count(0)), length: args.length };
+        return record_range(&args.command, &range, &dir, options);
     }
     let recorded = match args.until_failure {
-        None => {
-            pinball_recorder::record(&args.command, &dir, &options, &|notice| hear(&notice, true))?
-        }
-        Some(runs) => match hunt(&args.command, &dir, options, runs)? {
+        None => pinball_recorder::record(
+            &args.command,
+            &dir,
+            &options,
+            &notices::show_and_release_streams,
+        )?,
+        Some(runs) => match until_failure(&args.command, &dir, options, runs)? {
             Some(recorded) => recorded,
             None => return Ok(ExitCode::SUCCESS),
         },
@@ -130,141 +116,48 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
     Ok(recorded.exit.status().into())
 }
 
-fn logged(args: &Args) -> Logged {
-    let length = args.length.unwrap_or(u64::MAX);
-    match args.start {
-        None if args.length.is_none() => Logged::All,
-        None => Logged::Range { start: 0, end: length },
-        Some(Point::Count(start)) => Logged::Range { start, end: start.saturating_add(length) },
-        Some(Point::Symbol { nth, .. }) => Logged::From { address: None, nth, length },
-        Some(Point::Address { address, nth }) => {
-            Logged::From { address: Some(address), nth, length }
-        }
-    }
-}
-
-/// The count at which the range starts, or why the log has no such count.
-fn first_count(start: &Point, recorded: &Recorded) -> Result<u64, String> {
-    let manifest = recorded.manifest.as_ref().map_err(ToString::to_string);
-    let process = manifest.as_ref().ok().and_then(|manifest| manifest.process(0));
-    // One that was killed before the range has logged nothing.
-    let process = process.filter(|process| process.instructions != 0);
-    let lost = manifest.iter().flat_map(|it| &it.notes).find(|note| note.topic == Topic::Lost);
-    match (start, process, lost) {
-        (.., Some(note)) => Err(note.text.clone()),
-        (&(Point::Symbol { nth, .. } | Point::Address { nth, .. }), ..) if recorded.hits < nth => {
-            manifest.and_then(|_| Err(start.explain_miss(0, recorded.had_symbol, recorded.hits)))
-        }
-        (&Point::Count(start), Some(process), _) if process.instructions <= start => {
-            let ran = show_count(process.instructions);
-            Err(format!("its log ends at count {ran}; start before that"))
-        }
-        (&Point::Count(start), Some(_), _) => Ok(start),
-        (_, Some(process), _) => Ok(process.first_count),
-        (_, None, _) => manifest.and(Err("it never came to the range; start earlier".into())),
-    }
-}
-
-/// Records a little more than the range beside `dir`, and cuts the range from that.
-fn record_range(args: &Args, dir: &Path, options: &Options) -> Result<ExitCode, Failure> {
-    let failed = |why: &dyn std::fmt::Display| Failure::new(RECORDING_FAILED, why);
-    if dir.exists() && !args.force {
-        return Err(failed(&WriteError::Exists { dir: dir.into() }));
-    }
-    let scratch = scratch_beside(dir).map_err(|error| failed(&error))?;
-    let whole = scratch.path().join(dir.file_name().unwrap_or("whole".as_ref()));
-    let recorded =
-        pinball_recorder::record(&args.command, &whole, options, &|notice| hear(&notice, true))?;
-    let Recorded { path, exit, .. } = &recorded;
-    let no_region = |why: &dyn std::fmt::Display| {
-        failed(&format!("the program {exit}, but there is no region: {why}"))
+fn record_range(
+    command: &[OsString],
+    range: &Range,
+    dir: &Path,
+    options: Options,
+) -> Result<ExitCode, Failure> {
+    cleanup::on_signals();
+    let notify = &notices::show_and_release_streams;
+    let (exit, region) = match pinball_capture::record_range(command, range, dir, options, notify) {
+        Err(RangeError::Record(error)) => return Err(error.into()),
+        other => other.map_err(|error| Failure::new(RECORDING_FAILED, error))?,
     };
-    let start = first_count(args.start.as_ref().unwrap_or(&Point::Count(0)), &recorded)
-        .map_err(|why| no_region(&why))?;
-    // The recorder has filled in any `%p`.
-    let dir = path.file_name().map_or(dir.into(), |name| dir.with_file_name(name));
-    let range = (&Point::Count(start), args.length.unwrap_or(u64::MAX), 0);
-    let options = slice::Options { origin: "record", fat: false, write: options.write };
-    let region = Recording::open(path, true)
-        .map_err(Into::into)
-        .and_then(|whole| slice::slice(&whole, 0, range, &dir, options))
-        .map_err(|why| no_region(&why))?;
     if let Some(problem) = region.shortcomings().first() {
-        return Err(failed(problem));
+        return Err(Failure::new(RECORDING_FAILED, problem));
     }
-    warn_if_short(&region, args.length.unwrap_or(0));
+    notices::warn_if_short(&region, range.length.unwrap_or(0));
     Ok(exit.status().into())
 }
 
-/// Records for another command, over any pinball in `dir`. With `keeps_stdout`, the program's stdout
-/// goes to stderr.
-pub fn for_tool(
-    command: &[OsString],
-    level: Level,
-    dir: &Path,
-    keeps_stdout: bool,
-) -> Result<(), String> {
-    let write = WriteOptions { force: true, ..WriteOptions::default() };
-    let options = Options { write, level, stands_in: true, ..Options::default() };
-    let kept = keeps_stdout.then(|| io::stdout().as_fd().try_clone_to_owned().ok()).flatten();
-    let redirect = |to: std::os::fd::BorrowedFd| {
-        nix::unistd::dup2_stdout(to).map_err(|error| format!("cannot redirect stdout: {error}"))
-    };
-    kept.iter().try_for_each(|_| redirect(io::stderr().as_fd()))?;
-    let recorded = pinball_recorder::record(command, dir, &options, &|notice| hear(&notice, false));
-    kept.iter().try_for_each(|stdout| redirect(stdout.as_fd()))?;
-    let Recorded { manifest, was_interrupted, .. } = recorded.map_err(|error| error.to_string())?;
-    if was_interrupted {
-        return Err("it was interrupted; run the same command again".into());
-    }
-    let problem = manifest.map_err(|error| error.to_string())?.shortcomings().into_iter().next();
-    problem.map_or(Ok(()), |problem| Err(problem.to_string()))
-}
-
-fn hunt(
+fn until_failure(
     command: &[OsString],
     dir: &Path,
     options: Options,
     runs: u64,
 ) -> Result<Option<Recorded>, Failure> {
-    let found = pinball_recorder::until_failure(command, dir, options, runs, &|notice| {
-        hear(&notice, false)
-    })?;
-    match &found {
-        Some((run, seed, Recorded { exit, was_interrupted: false, path, .. }))
-            if *exit != Exit::Code(0) =>
-        {
-            say(format!(
-                "run {run} of {runs} failed, with --chaos {seed}: the program {exit}; its pinball is {}",
-                path.display()
-            ));
+    cleanup::on_signals();
+    let last = pinball_capture::until_failure(command, dir, options, runs, &notices::show)?;
+    say(match &last {
+        Some(LastRun {
+            number,
+            seed,
+            recorded: Recorded { exit, was_interrupted: false, path, manifest, .. },
+        }) if *exit != Exit::Code(0) => {
+            let path = path.display();
+            let kept =
+                if manifest.is_ok() { format!("; its pinball is {path}") } else { "".into() };
+            format!("run {number} of {runs} failed, with --chaos {seed}: the program {exit}{kept}")
         }
-        Some((run, ..)) => say(format!("stopped in run {run} of {runs}")),
-        None => say(format!("no failure in {runs} runs, so no pinball is kept; try more runs")),
-    }
-    Ok(found.map(|(.., recorded)| recorded))
-}
-
-fn hear(notice: &Notice, is_only_run: bool) {
-    match notice {
-        Notice::Started if is_only_run => pinball_recorder::release_standard_streams(),
-        Notice::Attached if io::stderr().is_terminal() => {
-            say("recording; Ctrl-C ends that, and the process goes on")
-        }
-        Notice::Started | Notice::Attached => {}
-        Notice::Stopped => say("the process is stopped; the recording starts when it is continued"),
-        Notice::LeftStopped => {
-            say("the process is stopped; the recorder leaves it when it is continued")
-        }
-        Notice::SpaceRunningOut(seconds) => say(format!(
-            "warning: at this rate the disk is full in {seconds} s; free some space, or record elsewhere"
-        )),
-        Notice::WritingFailed(error) => say(format!("{error}. The program runs on, unrecorded")),
-        Notice::WaitingFor(pids) if io::stderr().is_terminal() => {
-            say(format!("the program has ended; waiting for the processes that it left: {pids:?}"))
-        }
-        Notice::WaitingFor(_) => {}
-    }
+        Some(LastRun { number, .. }) => format!("stopped in run {number} of {runs}"),
+        None => format!("no failure in {runs} runs, so no pinball is kept; try more runs"),
+    });
+    Ok(last.map(|last| last.recorded))
 }
 
 /// `exit` is `None` for a process that goes on.
@@ -280,7 +173,12 @@ fn conclude(
             format!("{} is incomplete (the program {exit}): {why}", path.display()),
         )
     };
-    let manifest = manifest.as_ref().map_err(|error| incomplete(error))?;
+    let manifest = manifest.as_ref().map_err(|error| match error {
+        WriteError::NotInstalled { .. } => {
+            Failure::new(RECORDING_FAILED, format!("the program {exit}, but {error}"))
+        }
+        _ => incomplete(error),
+    })?;
     if let Some(problem) = manifest.shortcomings().first() {
         return Err(incomplete(problem));
     }
@@ -301,10 +199,4 @@ fn conclude(
         ));
     }
     Ok(())
-}
-
-impl From<Error> for Failure {
-    fn from(error: Error) -> Self {
-        Self::new(error.status(), error)
-    }
 }

@@ -2,21 +2,18 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, BufWriter, IsTerminal, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
-use std::sync::Arc;
 
 use pinball_format::Exit;
 use pinball_format::event::{REGISTER_NAMES, Standard};
-use pinball_format::text::escape;
 use pinball_replayer::gdb::{CHECKPOINT_MEMORY, Server};
-use pinball_replayer::{
-    Error, Goal, Halt, Point, Reason, Recording, TerminalFilter, replay_all, replay_one,
-};
+use pinball_replayer::{Error, Goal, Halt, Point, Reason, TerminalFilter, replay_all, replay_one};
 use serde::Serialize;
 
 use super::debug;
 use crate::failure::Failure;
+use crate::open::open;
 use crate::output::json_line;
 
 /// The registers of the report: all 16, `rip` and `rflags`.
@@ -55,15 +52,6 @@ struct Report {
     thread: u32,
     exit: Option<Exit>,
     registers: BTreeMap<&'static str, String>,
-}
-
-/// Opens a pinball for any command that replays it.
-pub fn open(dir: &Path, partial: bool) -> Result<Arc<Recording>, Failure> {
-    let recording = Recording::open(dir, partial)?;
-    if let Some(warning) = recording.vendor_warning() {
-        eprintln!("pinball: warning: {}", escape(warning));
-    }
-    Ok(recording)
 }
 
 pub fn run(args: Args) -> Result<ExitCode, Failure> {
@@ -141,23 +129,6 @@ impl Streams {
             }
             Standard::Out => self.out.write_all(bytes),
             Standard::Error => self.out.flush().and_then(|()| io::stderr().write_all(bytes)),
-        }
-    }
-}
-
-impl From<Error> for Failure {
-    fn from(error: Error) -> Self {
-        match error {
-            Error::Open(error) => error.into(),
-            Error::Output(error) => error.into(),
-            Error::Damaged(_) | Error::Diverged(_) | Error::NoRoom | Error::Sandbox(_) => {
-                Self::bad_pinball(error)
-            }
-            Error::Debugger(_)
-            | Error::NoForks(_)
-            | Error::MissingFeatures(_)
-            | Error::NoSuchProcess(_)
-            | Error::NoSuchPoint(_) => Self::usage(error),
         }
     }
 }

@@ -1,19 +1,21 @@
 //! `pinball simpoint`
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
-use std::{fs, io};
 
-use clap::builder::RangedU64ValueParser;
-use pinball_analysis::simpoint::{self, Clusters, DEFAULT_MAX_K, DEFAULT_SEED, K_LIMIT, Slices};
+use pinball_analysis::simpoint::{self, Clusters, DEFAULT_MAX_K, DEFAULT_SEED, Slices};
+use pinball_files::{OutputFile, is_same_file};
 
+use crate::arguments::cluster_count;
+use crate::cleanup;
 use crate::failure::Failure;
+use crate::output::status_line;
 
 /// Pick the slices that stand for a whole run, from its block vectors
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  pinball simpoint run.bb --max-k 30 -o run")]
 pub struct Args {
-    /// A .bb file from `pinball bbv`, Pin, valgrind, gem5 or QEMU, gzipped or not
+    /// A .bb file from `pinball bbv`, Pin, valgrind, gem5 or QEMU, compressed or not
     file: PathBuf,
     /// Search for the best number of clusters up to this one
     #[arg(long, value_name = "K", default_value_t = DEFAULT_MAX_K, value_parser = cluster_count())]
@@ -32,11 +34,7 @@ pub struct Args {
     output: PathBuf,
 }
 
-pub fn cluster_count() -> RangedU64ValueParser<usize> {
-    RangedU64ValueParser::new().range(1..=K_LIMIT as u64)
-}
-
-pub fn share(text: &str) -> Result<f64, &'static str> {
+fn share(text: &str) -> Result<f64, &'static str> {
     let share = match text.strip_suffix('%') {
         Some(percent) => percent.parse().map(|percent: f64| percent / 100.0),
         None => text.parse(),
@@ -46,7 +44,9 @@ pub fn share(text: &str) -> Result<f64, &'static str> {
 }
 
 pub fn run(args: Args) -> Result<ExitCode, Failure> {
-    let slices = Slices::read(&args.file, args.seed).map_err(Failure::usage)?;
+    cleanup::on_signals();
+    let (simpoints, weights) = (create(&args, "simpoints")?, create(&args, "weights")?);
+    let slices = Slices::read(&args.file, args.seed)?;
     let clusters = args.k.map_or(Clusters::AtMost(args.max_k), Clusters::Exactly);
     let mut selection = simpoint::select(&slices, clusters).ok_or_else(|| {
         let file = args.file.display();
@@ -55,22 +55,21 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
         ))
     })?;
     let covered = selection.keep_coverage(args.coverage);
-    save(&args.output, "simpoints", |out| selection.write_simpoints(out))?;
-    save(&args.output, "weights", |out| selection.write_weights(out))?;
+    simpoints.fill(|out| selection.write_simpoints(out))?;
+    weights.fill(|out| selection.write_weights(out))?;
     let (points, slices) = (selection.points.len(), slices.lengths().len());
-    eprintln!("picked {points} of {slices} slices, for {:.1}% of the run", covered * 100.0);
+    status_line(format!(
+        "picked {points} of {slices} slices, for {:.1}% of the run",
+        covered * 100.0
+    ));
     Ok(ExitCode::SUCCESS)
 }
 
-fn save(
-    prefix: &Path,
-    ending: &str,
-    write: impl FnOnce(&mut Vec<u8>) -> io::Result<()>,
-) -> Result<(), Failure> {
-    let mut file = prefix.as_os_str().to_owned();
-    file.push(format!(".{ending}"));
-    let mut bytes = Vec::new();
-    write(&mut bytes).and_then(|()| fs::write(&file, bytes)).map_err(|error| {
-        Failure::usage(format!("cannot write {}: {error}; choose another with -o", file.display()))
-    })
+fn create(args: &Args, ending: &str) -> Result<OutputFile, Failure> {
+    let mut path = args.output.clone().into_os_string();
+    path.push(format!(".{ending}"));
+    if is_same_file(path.as_ref(), &args.file) {
+        return Err(Failure::usage(format!("{} is the input; choose another -o", path.display())));
+    }
+    Ok(OutputFile::create(path.as_ref())?)
 }

@@ -8,12 +8,12 @@ use pinball_format::text::escape;
 use pinball_format::units::{parse_count, show_count};
 use pinball_format::{Exit, WriteOptions};
 use pinball_import::snippet::{self, Fault, Options, Outcome, SnippetError, annotations_for};
-use pinball_recorder::Level;
 use serde_json::{Value, json};
 
-use super::slice::positive_count;
+use crate::arguments::positive_count;
 use crate::failure::Failure;
-use crate::output::json_line;
+use crate::output::{json_line, warn};
+use crate::{cleanup, notices};
 
 const FAULTED: u8 = 1;
 const USUAL_MMAP_MIN_ADDR: u64 = 65536;
@@ -50,24 +50,25 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<ExitCode, Failure> {
     let sysctl = || std::fs::read_to_string("/proc/sys/vm/mmap_min_addr").ok()?.trim().parse().ok();
-    let record = |program: &Path, dir: &Path| {
-        super::record::for_tool(&[program.into()], Level::Native, dir, args.json)
-    };
+    cleanup::on_signals();
     let options = Options {
         repeat: args.repeat,
         map_missing: args.map_missing,
         lowest_address: args.mmap_min_addr.or_else(sysctl).unwrap_or(USUAL_MMAP_MIN_ADDR),
-        write: WriteOptions { force: args.force, ..WriteOptions::default() },
-        record: &record,
+        write: WriteOptions::derived(args.force),
+        capturer: notices::capturer(args.json),
     };
     let file = args.file.display();
     let outcome =
         snippet::run(&args.file, &args.output, &options).map_err(|error| match error {
             SnippetError::Slice(error) => error.into(),
-            SnippetError::Wrong(..) => Failure::usage(format!("{file}: {error}")),
+            SnippetError::Read(error) => error.into(),
+            SnippetError::Wrong(..) | SnippetError::Capture(_) => {
+                Failure::usage(format!("{file}: {error}"))
+            }
         })?;
     for warning in &outcome.warnings {
-        eprintln!("pinball: warning: {}", escape(format!("{file}: {warning}")));
+        warn(format!("{file}: {warning}"));
     }
     if args.json {
         json_line(&mut io::stdout(), &report(&outcome))?;

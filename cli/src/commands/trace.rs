@@ -1,19 +1,19 @@
 //! `pinball trace`
 
-use std::fs::File;
-use std::io;
 use std::ops::Range;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use pinball_analysis::bbv::has_thread;
-use pinball_analysis::trace::{self, Compression, Filter, Sink};
+use pinball_analysis::trace::{self, Filter};
+use pinball_files::{Compression, OutputFile};
 use pinball_format::units::show_count;
-use pinball_replayer::{Error, Point, Session};
+use pinball_replayer::{Error, Point};
 
-use super::slice::positive_count;
+use crate::arguments::positive_count;
 use crate::failure::Failure;
-use crate::progress;
+use crate::open::{open, subject};
+use crate::output::warn;
+use crate::{cleanup, progress};
 
 /// Write a trace of instructions or memory accesses, as text or for ChampSim
 #[derive(clap::Args)]
@@ -35,7 +35,7 @@ pub struct Args {
     /// Only this thread [default: all; for champsim, the one that runs first]
     #[arg(long, value_name = "N")]
     thread: Option<u32>,
-    /// The process to trace [default: the first]
+    /// The process to trace [default: the one with the most instructions]
     #[arg(long, value_name = "N")]
     process: Option<u32>,
     /// Only instructions of this file, such as libc.so.6; may be repeated
@@ -71,69 +71,46 @@ fn address_range(text: &str) -> Result<Range<u64>, &'static str> {
     range.filter(|it| !it.is_empty()).ok_or("not a rising range; write it as 0x401000-0x402000")
 }
 
-fn create(output: &Path) -> io::Result<Sink> {
-    if output == "-" {
-        return Sink::new(io::stdout(), Compression::None);
-    }
-    Sink::new(File::create(output)?, Compression::of(output))
-}
-
 pub fn run(args: Args) -> Result<ExitCode, Failure> {
     let Args { format, thread, output, .. } = args;
-    let recording = super::replay::open(&args.dir, false)?;
-    let process = args.process.unwrap_or(recording.first_process());
-    let mut session = Session::open(&recording, process)?;
-    if let Some(thread) = thread
-        && !has_thread(&recording, process, thread)?
-    {
-        return Err(Failure::usage(format!(
-            "no thread {thread} runs in process {process}; `pinball profile --view threads` lists them"
-        )));
-    }
+    cleanup::on_signals();
+    let subject = subject(open(&args.dir, false)?, args.process, thread)?;
+    let mut out = OutputFile::create(&output)?;
+    let mut session = subject.open()?;
     if let Some(point) = &args.start {
         session.run_to_point(point, &mut ())?;
     }
     let start = session.position().map_or(0, |halt| halt.count);
     let until = args.length.map(|length| start.saturating_add(length));
-    let end = recording.pinball().manifest().process(process).map_or(0, |it| it.instructions);
     let format = match format {
         Format::Champsim => trace::Format::Champsim,
         Format::Memory => trace::Format::Memory,
         Format::Instructions => trace::Format::Instructions,
     };
-    let is_champsim = format == trace::Format::Champsim;
-    if let Some(warning) = Compression::of(&output).champsim_warning().filter(|_| is_champsim) {
-        eprintln!("pinball: warning: {warning}");
+    if format == trace::Format::Champsim && Compression::of(&output) == Compression::Zstd {
+        warn("ChampSim does not read .zst and takes it for raw records; use .xz");
     }
-    let unwritable = |error: io::Error| match error.kind() {
-        io::ErrorKind::BrokenPipe => error.into(),
-        _ => Failure::usage(format!(
-            "cannot write {}: {error}; choose another with -o",
-            output.display()
-        )),
-    };
-    let mut sink = create(&output).map_err(unwritable)?;
     let filter =
         Filter { thread, images: args.image, functions: args.function, addresses: args.range };
-    let bar = progress::bar("trace", until.map_or(end, |it| it.min(end)).saturating_sub(start));
+    let end = until.unwrap_or(u64::MAX).min(subject.process.instructions);
+    let bar = progress::bar("trace", end.saturating_sub(start));
     let mut advance = |count: u64| bar.set_position(count.saturating_sub(start));
-    let written = match trace::write(&mut session, until, format, &filter, &mut sink, &mut advance)
-    {
-        Err(Error::Output(error)) => return Err(unwritable(error)),
+    let written = match trace::write(&mut session, until, format, &filter, &mut out, &mut advance) {
+        Err(Error::Output(cause)) => return Err(out.error(cause).into()),
         other => other?,
     };
-    sink.finish().map_err(unwritable)?;
+    out.commit()?;
     drop(bar);
     if written.records == 0 {
-        eprintln!(
-            "pinball: warning: the trace is empty; widen the filters, with the names that \
-             `pinball profile --view hotspots` lists"
+        warn(
+            "the trace is empty; widen the filters, with the names that `pinball profile --view \
+             hotspots` lists",
         );
     } else if written.left_out > 0 && thread.is_none() {
-        eprintln!(
-            "pinball: warning: {} instructions of other threads are left out; choose with --thread",
-            show_count(written.left_out)
-        );
+        let left_out = show_count(written.left_out);
+        warn(format!(
+            "{left_out} instructions of other threads are left out; choose with --thread"
+        ));
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -8,6 +8,7 @@ use pinball_analysis::translation;
 use pinball_replayer::{Blocks, Observation, Point, Session};
 
 use crate::failure::Failure;
+use crate::open::open;
 
 /// Print a block's original and translated code side by side
 #[derive(clap::Args)]
@@ -39,7 +40,7 @@ enum Observed {
 }
 
 pub fn run(args: Args) -> Result<ExitCode, Failure> {
-    let recording = super::replay::open(&args.dir, false)?;
+    let recording = open(&args.dir, false)?;
     let mut session = Session::open(&recording, args.process.unwrap_or(recording.first_process()))?;
     session.run_to_point(&args.at, &mut ())?;
     let blocks = match args.with {

@@ -12,6 +12,7 @@ use pinball_replayer::{Error, replay_all};
 use serde::Serialize;
 
 use crate::failure::{BAD_PINBALL, Failure, USAGE};
+use crate::open::open;
 use crate::output::json_line;
 
 const UNEXPECTED_EXIT: u8 = 3;
@@ -93,7 +94,7 @@ fn examine(path: &Path) -> Result<Report, OpenError> {
 }
 
 fn replay_problem(dir: &Path) -> Result<Option<Problem>, Failure> {
-    match replay_all(&super::replay::open(dir, false)?, &mut |_, _| Ok(())) {
+    match replay_all(&open(dir, false)?, &mut |_, _| Ok(())) {
         Ok(_) => Ok(None),
         Err(Error::Damaged(problem)) => Ok(Some(problem)),
         Err(Error::Diverged(divergence)) => {

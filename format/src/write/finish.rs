@@ -4,7 +4,7 @@ use std::io;
 
 use super::sink::Growing;
 use super::streams::too_many_processes;
-use super::{WriteError, Writer};
+use super::{Location, WriteError, Writer};
 use crate::address;
 use crate::event::Topic;
 use crate::limits::{MAX_MANIFEST_BYTES, MAX_PROCESSES};
@@ -26,7 +26,24 @@ impl Writer {
             // If even this fails, the first manifest stays, and it says "incomplete".
             let _ = self.commit_stop();
         }
-        finished
+        self.install(finished)
+    }
+
+    /// Moves a pinball that was written beside its destination there. A failed write must not cost
+    /// the user the old pinball too, unless it is the stop that `max_size` asks for.
+    fn install(self, finished: Result<Manifest, WriteError>) -> Result<Manifest, WriteError> {
+        let Location { destination, scratch: Some(scratch), dir } = self.location else {
+            return finished;
+        };
+        let was_asked_for = self.options.max_size.is_some()
+            && self.manifest.stopped.is_some_and(|stop| stop.cause == Cause::SizeLimit);
+        match finished {
+            Err(error @ WriteError::Discarded { .. }) => Err(error),
+            Err(error) if !was_asked_for => {
+                Err(destination.decline(&dir, scratch, error.to_string()))
+            }
+            _ => destination.install(&dir, scratch).and(finished),
+        }
     }
 
     fn write_last_files(&mut self) -> Result<Manifest, Stop> {

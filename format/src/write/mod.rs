@@ -1,19 +1,23 @@
 //! Writing a pinball, so that every prefix of it is usable and every way to fail is named.
 
-mod claim;
+mod destination;
 mod disk;
+mod error;
 mod finish;
+mod scratch;
 mod sink;
 mod store;
 mod streams;
 #[cfg(test)]
 mod tests;
 
-use std::fmt::Display;
 use std::io;
 use std::path::{Path, PathBuf};
 
+pub use self::destination::{Destination, enclosing_pinball};
 use self::disk::{Directory, Disk};
+pub use self::error::WriteError;
+pub use self::scratch::{Scratch, parent_of};
 use self::sink::{Growing, Sink};
 use self::store::StoreWriter;
 use self::streams::StreamsWriter;
@@ -33,43 +37,37 @@ pub struct WriteOptions {
     pub compression: Compression,
     /// Stop before its files pass this many bytes.
     pub max_size: Option<u64>,
-    /// Replace a pinball that is in the way.
+    /// Replace a pinball that is in the way, once the new one is finished.
     pub force: bool,
+    /// Let the pinball appear only when it is finished. Otherwise it grows in place, so that a
+    /// recording that is killed leaves its log where the user looks for it.
+    pub atomic: bool,
 }
 
-/// Why a pinball could not be written.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum WriteError {
-    /// Something is in the way.
-    #[error("{dir} exists; choose another name with -o, or replace a pinball with --force")]
-    Exists {
-        /// Where.
-        dir: PathBuf,
-    },
-    /// Something is in the way that `force` does not replace.
-    #[error("{dir} {reason}, and --force replaces only a pinball; choose another name with -o")]
-    NotAPinball {
-        /// Where.
-        dir: PathBuf,
-        /// What it is.
-        reason: String,
-    },
-    /// The directory or its first files could not be made.
-    #[error("cannot create {dir}: {cause}; choose a place that you can write to with -o")]
-    Create {
-        /// Where.
-        dir: PathBuf,
-        /// Why not.
-        cause: String,
-    },
-    /// A write failed. What came before it is usable.
-    #[error("{}", .0.problem())]
-    Stopped(Stop),
+impl WriteOptions {
+    /// For a pinball that is made from other files, and can be made again.
+    pub fn derived(force: bool) -> Self {
+        Self { force, atomic: true, ..Self::default() }
+    }
 }
 
-impl WriteError {
-    fn create(dir: &Path, cause: impl Display) -> Self {
-        Self::Create { dir: dir.into(), cause: cause.to_string() }
+/// Where a writer's files are, and where they will be.
+struct Location {
+    destination: Destination,
+    /// The directory that they are written in, unless that is the destination itself.
+    scratch: Option<Scratch>,
+    dir: PathBuf,
+}
+
+impl Location {
+    fn prepare(dir: &Path, options: WriteOptions) -> Result<Self, WriteError> {
+        let mut destination = Destination::reserve(dir, options.force)?;
+        if destination.holds_pinball() || options.atomic && !destination.is_empty_directory() {
+            let scratch = destination.scratch()?;
+            return Ok(Self { destination, dir: scratch.path().into(), scratch: Some(scratch) });
+        }
+        destination.create_in_place()?;
+        Ok(Self { destination, scratch: None, dir: dir.into() })
     }
 }
 
@@ -78,7 +76,8 @@ impl WriteError {
 ///
 /// The caller ignores `SIGXFSZ`, or the file size limit kills it before it sees the error.
 pub struct Writer {
-    dir: PathBuf,
+    location: Location,
+    options: WriteOptions,
     manifest: Manifest,
     sink: Sink,
     store: StoreWriter,
@@ -100,18 +99,19 @@ impl Writer {
         options: WriteOptions,
         disk: impl FnOnce(Directory) -> Box<dyn Disk>,
     ) -> Result<Self, WriteError> {
-        claim::claim(dir, options.force)?;
-        Directory::open(dir)
-            .and_then(|directory| Self::begin(dir, header, options, disk(directory)))
+        let location = Location::prepare(dir, options)?;
+        let written = location.dir.clone();
+        Directory::open(&written)
+            .and_then(|directory| Self::begin(location, header, options, disk(directory)))
             .map_err(|error| {
                 // The first error is the one to report.
-                let _ = claim::remove(dir);
+                let _ = destination::remove(&written);
                 WriteError::create(dir, error)
             })
     }
 
     fn begin(
-        dir: &Path,
+        location: Location,
         header: Header,
         options: WriteOptions,
         disk: Box<dyn Disk>,
@@ -133,7 +133,8 @@ impl Writer {
         // Even the smallest limit leaves a pinball that says why it is empty.
         sink.max_size = options.max_size;
         Ok(Self {
-            dir: dir.into(),
+            location,
+            options,
             manifest,
             sink,
             store,
@@ -149,13 +150,20 @@ impl Writer {
         step: impl FnOnce(&mut Self) -> Result<T, Stop>,
     ) -> Result<T, WriteError> {
         if let Some(stop) = &self.manifest.stopped {
-            return Err(WriteError::Stopped(stop.clone()));
+            return Err(self.stopped(stop.clone()));
         }
         step(self).map_err(|stop| {
             let stop = Stop { reached: self.streams.reached(), ..stop };
             self.manifest.stopped = Some(stop.clone());
-            WriteError::Stopped(stop)
+            self.stopped(stop)
         })
+    }
+
+    fn stopped(&self, stop: Stop) -> WriteError {
+        match self.options.atomic && self.options.max_size.is_none() {
+            true => WriteError::Discarded { dir: self.location.destination.path().into(), stop },
+            false => WriteError::Stopped(stop),
+        }
     }
 
     /// Appends whole, wire-encoded events to a stream.
@@ -235,9 +243,9 @@ impl Writer {
         self.manifest.header.cpu.features.extend(names.map(String::from));
     }
 
-    /// Removes all that was written.
+    /// Removes all that was written. A pinball that it was to replace stays.
     pub fn abandon(self) {
         // The caller is already reporting why; what stays behind says "incomplete".
-        let _ = claim::remove(&self.dir);
+        let _ = destination::remove(&self.location.dir);
     }
 }

@@ -3,7 +3,7 @@
 
 use pinball_format::event::{Registers, Span, Standard};
 
-use super::ImportError;
+use super::error::ProbeError;
 
 const WRITE: u64 = 1;
 const WRITEV: u64 = 20;
@@ -15,10 +15,10 @@ const MAX_IOVECS: u64 = 1024;
 pub trait Probe {
     /// Runs to `count`, and returns the registers of `thread`, which runs the next instruction.
     /// A switch to it may still be due at that count.
-    fn registers_at(&mut self, count: u64, thread: u32) -> Result<Registers, String>;
+    fn registers_at(&mut self, count: u64, thread: u32) -> Result<Registers, ProbeError>;
 
     /// Reads guest memory, as it is at the last count given.
-    fn read(&mut self, address: u64, into: &mut [u8]) -> Result<(), String>;
+    fn read(&mut self, address: u64, into: &mut [u8]) -> Result<(), ProbeError>;
 }
 
 /// A system call, as the registers before it give it.
@@ -29,9 +29,9 @@ pub struct Call {
 }
 
 impl Call {
-    pub fn at(probe: &mut dyn Probe, count: u64, thread: u32) -> Result<Self, ImportError> {
+    pub fn at(probe: &mut dyn Probe, count: u64, thread: u32) -> Result<Self, ProbeError> {
         let Registers([rax, _, rdx, _, _, _, rsi, rdi, r8, r9, r10, ..]) =
-            probe.registers_at(count, thread).map_err(ImportError::Replay)?;
+            probe.registers_at(count, thread)?;
         Ok(Self { number: rax, arguments: [rdi, rsi, rdx, r10, r8, r9] })
     }
 
@@ -46,7 +46,7 @@ impl Call {
         &self,
         probe: &mut dyn Probe,
         written: u64,
-    ) -> Result<Vec<(Standard, Span)>, ImportError> {
+    ) -> Result<Vec<(Standard, Span)>, ProbeError> {
         let [descriptor, address, iovecs, ..] = self.arguments;
         let stream = match descriptor as u32 {
             1 => Standard::Out,
@@ -72,10 +72,8 @@ fn read_iovecs(
     probe: &mut dyn Probe,
     address: u64,
     count: usize,
-) -> Result<Vec<[u64; 2]>, ImportError> {
+) -> Result<Vec<[u64; 2]>, ProbeError> {
     let mut iovecs = vec![[[0; 8]; 2]; count];
-    probe
-        .read(address, iovecs.as_flattened_mut().as_flattened_mut())
-        .map_err(ImportError::Replay)?;
+    probe.read(address, iovecs.as_flattened_mut().as_flattened_mut())?;
     Ok(iovecs.into_iter().map(|iovec| iovec.map(u64::from_le_bytes)).collect())
 }

@@ -1,18 +1,20 @@
 //! From PinPlay's records, in scheduled order, to our events.
 
 use std::ops::Range;
+use std::path::Path;
 
-use pinball_format::Writer;
 use pinball_format::event::{
     Assignment, Ending, Event, Kind, ObjectId, Outcome, OutputData, Source, Start, Syscall, Task,
 };
 use pinball_format::limits::MAX_PIECE_BYTES;
+use pinball_format::{Manifest, WriteOptions, Writer};
 
 use super::calls::{Call, Probe};
+use super::error::ImportError;
+use super::log::Log;
 use super::memory::{Pages, range_of};
 use super::schedule::Turn;
-use super::thread::{Action, Step};
-use super::{ImportError, Log, RIP, result_of};
+use super::step::{Action, RIP, Step, result_of};
 
 /// PinPlay stores no protections.
 const READ_WRITE_EXECUTE: u8 = 7;
@@ -27,9 +29,9 @@ struct Converter<'a, 'p> {
     current: usize,
     /// For each thread, the steps and instructions that are behind it.
     reached: Vec<Turn>,
-    /// The process's count, and how much of it no event has told of yet.
+    /// The process's count, and how many of those instructions are in no event yet.
     count: u64,
-    untold: u64,
+    unlogged: u64,
     outputs: u64,
     /// The current thread has exited, and dies at the next switch.
     exited: bool,
@@ -37,7 +39,23 @@ struct Converter<'a, 'p> {
     ending: Ending,
 }
 
-pub fn convert(
+/// Writes `log` as a region pinball. PinPlay stores neither output nor exit status, so without a
+/// `probe` the region replays exactly but has neither.
+pub fn import(
+    log: &Log,
+    dir: &Path,
+    options: WriteOptions,
+    probe: Option<&mut dyn Probe>,
+) -> Result<Manifest, ImportError> {
+    let mut writer = Writer::create(dir, log.header.clone(), options)?;
+    if let Err(error) = convert(log, &mut writer, probe) {
+        writer.abandon();
+        return Err(error);
+    }
+    Ok(writer.finish(None)?)
+}
+
+fn convert(
     log: &Log,
     writer: &mut Writer,
     probe: Option<&mut dyn Probe>,
@@ -50,7 +68,7 @@ pub fn convert(
         current: 0,
         reached: vec![Turn::default(); log.threads.len()],
         count: 0,
-        untold: 0,
+        unlogged: 0,
         outputs: 0,
         exited: false,
         living: 1,
@@ -90,7 +108,7 @@ fn task(thread: usize) -> Task {
 
 impl Converter<'_, '_> {
     fn emit(&mut self, kind: Kind) -> Result<(), ImportError> {
-        let ran = std::mem::take(&mut self.untold);
+        let ran = std::mem::take(&mut self.unlogged);
         if kind.completes_instruction() {
             self.count += 1;
             self.reached[self.current].count += 1;
@@ -141,7 +159,7 @@ impl Converter<'_, '_> {
 
     fn run_to(&mut self, count: u64) {
         let ran = count - std::mem::replace(&mut self.reached[self.current].count, count);
-        self.untold += ran;
+        self.unlogged += ran;
         self.count += ran;
     }
 

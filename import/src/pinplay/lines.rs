@@ -1,15 +1,14 @@
-//! The lines of one of PinPlay's files, compressed or not.
+//! Finds one of PinPlay's files, gives its lines that are not blank, and words what is wrong with them.
 
 use std::fmt::Display;
-use std::fs::File;
-use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
+use pinball_files::{Limits, ReadError};
 use pinball_format::{Code, Problem};
 
-const MAX_LINE_BYTES: u64 = 1 << 20;
-/// Deflate never gets this far, and bzip2 only on nothing but one byte over and over.
-const MAX_RATIO: u64 = 50_000;
+/// Deflate never expands this far, and bzip2 only on nothing but one byte over and over.
+const LIMITS: Limits =
+    Limits { line_bytes: 1 << 20, lines: u64::MAX, bytes: u64::MAX, expansion: 50_000 };
 
 /// A problem whose remedy lies with PinPlay, and not with `pinball record`.
 pub fn problem(code: Code, file: impl Display, predicate: impl Display) -> Problem {
@@ -37,18 +36,26 @@ pub fn name_of(basename: &Path, suffix: &str) -> String {
 
 /// The suffix with its ending for compression, if there is such a file.
 pub fn find(basename: &Path, suffix: &str) -> Option<String> {
-    let candidates = ["", ".bz2", ".gz"].map(|ending| format!("{suffix}{ending}"));
+    let candidates = ["", ".bz2", ".gz", ".xz", ".zst"].map(|ending| format!("{suffix}{ending}"));
     candidates.into_iter().find(|candidate| path_of(basename, candidate).is_file())
 }
 
 pub struct Lines {
     pub name: String,
-    reader: Box<dyn BufRead>,
-    /// How many more bytes the file may unpack to.
-    allowance: u64,
-    number: u64,
-    bytes: Vec<u8>,
-    line: String,
+    lines: pinball_files::Lines,
+}
+
+fn unreadable(name: &str, error: ReadError) -> Problem {
+    let over_limit = |what: &str| problem(Code::OverLimit, name, what);
+    match error {
+        ReadError::Open(error) => Problem::io(name, &error),
+        ReadError::Broken(error) => {
+            problem(Code::Truncated, name, format!("cannot be read to its end: {error}"))
+        }
+        ReadError::LongLine(_) => over_limit("has a line that is longer than 1 MiB"),
+        ReadError::Expands(times) => over_limit(&format!("grows past {times} times its size")),
+        ReadError::ManyLines(_) | ReadError::Large(_) => over_limit("is too large"),
+    }
 }
 
 impl Lines {
@@ -56,39 +63,18 @@ impl Lines {
         let missing = || problem(Code::MissingFile, name_of(basename, suffix), "is missing");
         let suffix = find(basename, suffix).ok_or_else(missing)?;
         let name = name_of(basename, &suffix);
-        let unreadable = |error| Problem::io(&name, &error);
-        let file = File::open(path_of(basename, &suffix)).map_err(unreadable)?;
-        let allowance = file.metadata().map_err(unreadable)?.len().saturating_mul(MAX_RATIO);
-        let reader: Box<dyn Read> = match suffix.rsplit('.').next() {
-            Some("bz2") => Box::new(bzip2::read::MultiBzDecoder::new(file)),
-            Some("gz") => Box::new(flate2::read::MultiGzDecoder::new(file)),
-            _ => Box::new(file),
-        };
-        let reader = Box::new(BufReader::new(reader));
-        Ok(Self { name, reader, allowance, number: 0, bytes: Vec::new(), line: String::new() })
+        let lines = pinball_files::Lines::open(&path_of(basename, &suffix), LIMITS);
+        Ok(Self { lines: lines.map_err(|error| unreadable(&name, error))?, name })
     }
 
     /// Moves to the next line that is not blank; `false` at the end.
     pub fn advance(&mut self) -> Result<bool, Problem> {
-        loop {
-            self.bytes.clear();
-            self.number += 1;
-            let read = self.reader.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut self.bytes);
-            let length = read.map_err(|error| {
-                problem(Code::Truncated, &self.name, format!("cannot be read to its end: {error}"))
-            })? as u64;
-            if length == MAX_LINE_BYTES {
-                return Err(self.fault(Code::OverLimit, "is longer than 1 MiB"));
-            }
-            self.allowance = self.allowance.checked_sub(length).ok_or_else(|| {
-                self.fault(Code::OverLimit, format!("lies past {MAX_RATIO} times the file's size"))
-            })?;
-            self.line.clear();
-            self.line += String::from_utf8_lossy(&self.bytes).trim_start_matches('\u{feff}').trim();
-            if length == 0 || !self.line.is_empty() {
-                return Ok(length != 0);
+        while self.lines.advance().map_err(|error| unreadable(&self.name, error))? {
+            if !self.line().is_empty() {
+                return Ok(true);
             }
         }
+        Ok(false)
     }
 
     /// As [`Self::advance`], where the file must go on.
@@ -101,20 +87,20 @@ impl Lines {
     }
 
     pub fn line(&self) -> &str {
-        &self.line
+        self.lines.line().trim()
     }
 
     pub fn fields(&self) -> Vec<&str> {
-        self.line.split_whitespace().collect()
+        self.line().split_whitespace().collect()
     }
 
     pub fn fault(&self, code: Code, predicate: impl Display) -> Problem {
-        problem(code, &self.name, format!("line {} {predicate}", self.number))
+        problem(code, &self.name, format!("line {} {predicate}", self.lines.number()))
     }
 
     /// The current line is not what the file's syntax has here.
     pub fn not(&self, wanted: &str) -> Problem {
-        let start: String = self.line.chars().take(40).collect();
+        let start: String = self.line().chars().take(40).collect();
         self.fault(Code::Malformed, format!("is \"{start}\", not {wanted}"))
     }
 }

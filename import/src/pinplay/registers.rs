@@ -9,7 +9,7 @@ use pinball_format::{Code, Problem};
 use super::global::Global;
 use super::lines::{Lines, value};
 use super::state::{State, assignment};
-use super::thread::{Action, Steps};
+use super::step::{Action, RIP, Steps};
 
 /// The number after `scs` for a `clone` that makes a thread.
 const CLONE: &str = "3";
@@ -91,7 +91,7 @@ impl Parser<'_> {
             assignment(name, &self.logged[number]).ok_or_else(|| self.cannot_set(name))
         };
         let results: Rc<[_]> = self.numbers.iter().map(result).collect::<Result<_, _>>()?;
-        if !results.iter().any(|result| result.register == super::RIP) {
+        if !results.iter().any(|result| result.register == RIP) {
             return Err(self.lines.fault(Code::Malformed, "ends a record that does not set rip"));
         }
         Ok(results)

@@ -3,39 +3,36 @@
 use std::path::Path;
 
 use pinball_format::event::{Registers, Task};
-use pinball_format::{Manifest, WriteOptions};
-use pinball_replayer::slice::scratch_beside;
+use pinball_format::{Destination, Manifest, WriteOptions};
 use pinball_replayer::{Recording, Session};
 
-use super::{ImportError, Log, Probe};
+use super::calls::Probe;
+use super::convert::import;
+use super::error::{ImportError, ProbeError};
+use super::log::Log;
 
-impl Log {
-    /// Writes it as a region pinball with its system calls, output and exit status.
-    pub fn import_by_replay(
-        &self,
-        dir: &Path,
-        options: WriteOptions,
-    ) -> Result<Manifest, ImportError> {
-        let scratch = scratch_beside(dir)?;
-        let draft = scratch.path().join("draft");
-        self.import(&draft, options, None)?;
-        let failed = |error: pinball_replayer::Error| ImportError::Replay(error.to_string());
-        let recording = Recording::open(&draft, false).map_err(failed)?;
-        let mut session = Session::open(&recording, 0).map_err(failed)?;
-        self.import(dir, options, Some(&mut session))
-    }
+/// Writes `log` as a region pinball with its system calls, output and exit status.
+pub fn import_by_replay(
+    log: &Log,
+    dir: &Path,
+    options: WriteOptions,
+) -> Result<Manifest, ImportError> {
+    let scratch = Destination::reserve(dir, options.force)?.scratch()?;
+    let draft = scratch.path().join("draft");
+    import(log, &draft, options, None)?;
+    let session = Recording::open(&draft, false).and_then(|it| Session::open(&it, 0));
+    import(log, dir, options, Some(&mut session.map_err(ProbeError::from)?))
 }
 
 impl Probe for Session {
-    fn registers_at(&mut self, count: u64, thread: u32) -> Result<Registers, String> {
-        self.run_to(count, &mut ()).map_err(|error| error.to_string())?;
-        let threads = self.threads().map_err(|error| error.to_string())?;
-        let found = threads.iter().find(|it| it.task == Task { process: 0, thread });
-        found.map(|it| it.registers).ok_or(format!("thread {thread} is not alive at count {count}"))
+    fn registers_at(&mut self, count: u64, thread: u32) -> Result<Registers, ProbeError> {
+        self.run_to(count, &mut ())?;
+        let found = self.threads()?.into_iter().find(|it| it.task == Task { process: 0, thread });
+        found.map(|it| it.registers).ok_or(ProbeError::NoThread { thread, count })
     }
 
-    fn read(&mut self, address: u64, into: &mut [u8]) -> Result<(), String> {
-        let length = self.read_memory(address, into).map_err(|error| error.to_string())?;
-        (length == into.len()).then_some(()).ok_or(format!("it has no memory at {address:#x}"))
+    fn read(&mut self, address: u64, into: &mut [u8]) -> Result<(), ProbeError> {
+        let length = self.read_memory(address, into)?;
+        (length == into.len()).then_some(()).ok_or(ProbeError::NoMemory(address))
     }
 }

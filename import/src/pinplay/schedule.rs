@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use super::result_of;
-use super::thread::{Action, Thread};
+use super::step::{Action, result_of};
+use super::thread::Thread;
 
 /// A stretch of one thread: it goes on until it has done `steps` steps and `count` instructions.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -1,67 +1,14 @@
 //! The files of one thread: `.result`, `.reg`, `.sel`, `.race` and `.dyn_text`.
 
 use std::path::Path;
-use std::rc::Rc;
 
-use pinball_format::event::Assignment;
 use pinball_format::{Code, Problem};
 
 use super::global::Global;
 use super::lines::{Lines, find, name_of, problem, value};
 use super::registers::{self, unknown_record};
 use super::state::State;
-
-/// Records over all threads.
-pub const MAX_STEPS: usize = 1 << 24;
-
-/// What happens at an instruction. At one instruction, the order is that of the variants.
-pub enum Action {
-    /// It waits until another thread has completed so many instructions.
-    Wait {
-        thread: usize,
-        count: u64,
-    },
-    /// The low bytes of a value are written just before it.
-    Inject {
-        address: u64,
-        value: u64,
-        size: u8,
-    },
-    Rdtsc(Rc<[Assignment]>),
-    Syscall {
-        results: Rc<[Assignment]>,
-        clones: bool,
-    },
-    /// It is the system call, at this address, that never returns.
-    Exit {
-        address: u64,
-    },
-}
-
-pub struct Step {
-    /// Which of the thread's instructions, from 1.
-    pub instruction: u64,
-    pub action: Action,
-}
-
-pub struct Steps {
-    list: Vec<Step>,
-    room: usize,
-}
-
-impl Steps {
-    pub fn push(&mut self, lines: &Lines, instruction: u64, action: Action) -> Result<(), Problem> {
-        if self.list.len() >= self.room {
-            let what = format!("passes the limit of {MAX_STEPS} records");
-            return Err(lines.fault(Code::OverLimit, what));
-        }
-        if instruction == 0 {
-            return Err(lines.not("a record for an instruction from 1 on"));
-        }
-        self.list.push(Step { instruction, action });
-        Ok(())
-    }
-}
+use super::step::{Action, Step, Steps};
 
 /// What `.result` says.
 #[derive(Clone, Copy, Default)]

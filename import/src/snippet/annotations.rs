@@ -4,10 +4,12 @@ use std::ops::Range;
 
 use pinball_format::event::PAGE;
 
+use super::error::{AnnotationError, Mistake, SnippetError, USER_END};
 use super::registers::Register;
+use super::source::Line;
 
 const PREFIX: &str = "LLVM-EXEGESIS-";
-pub const USER_END: u64 = 0x7fff_ffff_f000;
+const MOST_ANNOTATIONS: usize = 10_000;
 const MOST_DEFINED_BYTES: u64 = 1 << 30;
 
 /// A `MEM-DEF` with its `MEM-MAP`s, which are views of the same memory.
@@ -34,49 +36,48 @@ pub struct Annotations {
     pub has_scratch: bool,
     pub memories: Vec<Memory>,
     pub address: Option<u64>,
-    /// The lines that were passed over, and why.
-    pub unknown: Vec<(usize, String)>,
+    /// Lines that have not had the effect that their author may expect, and why.
+    pub warnings: Vec<(usize, String)>,
 }
 
 pub fn overlaps(a: &Range<u64>, b: &Range<u64>) -> bool {
     a.start < b.end && b.start < a.end
 }
 
-pub fn too_low(address: u64, lowest: u64) -> String {
-    format!(
-        "{address} ({address:#x}) is below vm.mmap_min_addr, {lowest}, so the kernel refuses to map it"
-    )
-}
-
-/// A line's code, and the comment after it.
-pub fn split_comment(line: &str) -> (&str, &str) {
-    let start = ["#", "//"].iter().filter_map(|mark| line.find(mark)).min();
-    let (code, comment) = line.split_at(start.unwrap_or(line.len()));
-    (code, comment.trim_start_matches(['#', '/']).trim())
-}
-
 impl Annotations {
-    /// `lowest` is `vm.mmap_min_addr`. An error has its line's number.
-    pub fn parse(text: &str, lowest: u64) -> Result<Self, (usize, String)> {
-        let mut all = Self::default();
-        for (text, line) in text.lines().zip(1..) {
-            let mut words = split_comment(text).1.split_whitespace();
+    /// `lowest` is `vm.mmap_min_addr`.
+    pub fn parse(lines: &[Line], lowest: u64) -> Result<Self, SnippetError> {
+        let (mut all, mut count) = (Self::default(), 0);
+        let numbered = lines.iter().zip(1..);
+        for (comment, line) in numbered.flat_map(|(it, n)| it.comments.iter().map(move |c| (c, n)))
+        {
+            let mut words = comment.split_whitespace();
             let first = words.next().unwrap_or("").to_ascii_uppercase();
             let Some(kind) = first.strip_prefix(PREFIX) else { continue };
-            let arguments = Vec::from_iter(words.take_while(|word| !word.starts_with('#')));
-            if !all.add(kind, &arguments, lowest).map_err(|why| (line, format!("{kind}: {why}")))? {
-                all.unknown
-                    .push((line, format!("{first} is no known annotation, and has no effect")));
-            }
+            let arguments = Vec::from_iter(words.take_while(|word| !word.starts_with('#')).take(4));
+            count += 1;
+            let added = match count > MOST_ANNOTATIONS {
+                true => Err(AnnotationError::TooMany(MOST_ANNOTATIONS)),
+                false => all.add(kind, &arguments, lowest),
+            };
+            let wrong =
+                |error| SnippetError::Wrong(Some(line), Mistake::Annotation(kind.into(), error));
+            let warning = added.map_err(wrong)?;
+            all.warnings.extend(warning.map(|warning| (line, warning)));
         }
         Ok(all)
     }
 
-    /// False if the kind is unknown.
-    fn add(&mut self, kind: &str, arguments: &[&str], lowest: u64) -> Result<bool, String> {
-        let usage = |form: &str| Err(format!("wrong number of arguments; write {kind} {form}"));
+    /// Returns a warning, if the annotation calls for one.
+    fn add(
+        &mut self,
+        kind: &str,
+        arguments: &[&str],
+        lowest: u64,
+    ) -> Result<Option<String>, AnnotationError> {
+        let usage = |form| Err(AnnotationError::Arguments(form));
         match (kind, arguments) {
-            ("DEFREG", [name, value]) => self.define_register(name, value)?,
+            ("DEFREG", [name, value]) => return self.define_register(name, value),
             ("DEFREG", _) => return usage("REGISTER HEX-VALUE"),
             ("LIVEIN", [name]) => self.has_scratch |= Register::named(name)?.name == "rdi",
             ("LOOP-REGISTER", [name]) => drop(Register::named(name)?),
@@ -87,49 +88,68 @@ impl Annotations {
             ("MEM-MAP", _) => return usage("NAME DECIMAL-ADDRESS"),
             ("SNIPPET-ADDRESS", [address]) => {
                 let parsed = u64::from_str_radix(without_0x(address), 16);
-                let parsed = parsed.map_err(|_| not_hexadecimal(address))?;
+                let parsed =
+                    parsed.map_err(|_| AnnotationError::NotHexadecimal(address.to_string()))?;
                 self.address = Some(check_range(parsed, PAGE, lowest)?.start);
             }
             ("SNIPPET-ADDRESS", _) => return usage("HEX-ADDRESS"),
-            _ => return Ok(false),
+            _ => {
+                return Ok(Some(format!(
+                    "{PREFIX}{kind:.40} is no known annotation, and has no effect"
+                )));
+            }
         }
-        Ok(true)
+        Ok(None)
     }
 
-    fn define_register(&mut self, name: &str, text: &str) -> Result<(), String> {
+    fn define_register(
+        &mut self,
+        name: &str,
+        text: &str,
+    ) -> Result<Option<String>, AnnotationError> {
         let (register, mut value) = (Register::named(name)?, hexadecimal(text)?);
         if value.iter().skip(register.bytes).any(|&byte| byte != 0) {
-            let most = 2 * register.bytes;
-            return Err(format!("{text} does not fit {name}; give at most {most} hex digits"));
+            let (value, digits) = (text.into(), 2 * register.bytes);
+            return Err(AnnotationError::TooWide { value, register: name.into(), digits });
         }
         value.resize(register.bytes, 0);
+        let mut warning = None;
+        if let Some(fixed) = register.fixed_value() {
+            let bytes = fixed.to_le_bytes()[..register.bytes].to_vec();
+            let was_meant = value != bytes && value.iter().any(|&byte| byte != 0);
+            warning = was_meant.then(|| {
+                format!("{name} gets {fixed:x} whatever the value, as in llvm-exegesis; load another in the code")
+            });
+            value = bytes;
+        }
         self.registers.push((register, value));
-        Ok(())
+        Ok(warning)
     }
 
-    fn define_memory(&mut self, name: &str, size: &str, value: &str) -> Result<(), String> {
+    fn define_memory(
+        &mut self,
+        name: &str,
+        size: &str,
+        value: &str,
+    ) -> Result<(), AnnotationError> {
         let (size, pattern) = (decimal(size)?, hexadecimal(value)?);
         if self.memories.iter().any(|memory| memory.name == name) {
-            return Err(format!("{name} is defined already; choose another name"));
+            return Err(AnnotationError::Redefined(name.into()));
         } else if !(1..=MOST_DEFINED_BYTES).contains(&size) {
-            return Err(format!("the size is {size}; give one from 1 to {MOST_DEFINED_BYTES}"));
+            return Err(AnnotationError::Size { size, most: MOST_DEFINED_BYTES });
         } else if !without_0x(value).len().is_multiple_of(2) {
-            return Err(format!("{value} has an odd number of digits; put a 0 before it"));
+            return Err(AnnotationError::OddDigits(value.into()));
         }
         self.memories.push(Memory { name: name.into(), size, pattern, addresses: Vec::new() });
         Ok(())
     }
 
-    fn map(&mut self, name: &str, address: u64, lowest: u64) -> Result<(), String> {
+    fn map(&mut self, name: &str, address: u64, lowest: u64) -> Result<(), AnnotationError> {
         let index = self.memories.iter().position(|memory| memory.name == name);
-        let index =
-            index.ok_or(format!("{name} is not defined; put its MEM-DEF before this line"))?;
+        let index = index.ok_or_else(|| AnnotationError::Undefined(name.into()))?;
         let range = check_range(address, self.memories[index].size, lowest)?;
         if let Some((other, view)) = self.views().find(|(_, view)| overlaps(view, &range)) {
-            let Range { start, end } = view;
-            return Err(format!(
-                "it overlaps {other}, at {start} to {end}; choose another address"
-            ));
+            return Err(AnnotationError::Overlap { other: other.into(), view });
         }
         self.memories[index].addresses.push(address);
         Ok(())
@@ -141,18 +161,17 @@ impl Annotations {
     }
 }
 
-fn check_range(start: u64, size: u64, lowest: u64) -> Result<Range<u64>, String> {
-    let end = start.saturating_add(size.next_multiple_of(PAGE));
-    if !start.is_multiple_of(PAGE) {
-        let page = start / PAGE * PAGE;
-        Err(format!("{start} ({start:#x}) is not a multiple of {PAGE}; use {page} ({page:#x})"))
-    } else if start < lowest {
+fn check_range(address: u64, size: u64, lowest: u64) -> Result<Range<u64>, AnnotationError> {
+    let end = address.saturating_add(size.next_multiple_of(PAGE));
+    if !address.is_multiple_of(PAGE) {
+        Err(AnnotationError::Unaligned { address, page: address / PAGE * PAGE })
+    } else if address < lowest {
         let safe = lowest.checked_next_multiple_of(PAGE).unwrap_or(lowest).max(1 << 20);
-        Err(format!("{}; use {safe} or above, or lower that sysctl", too_low(start, lowest)))
+        Err(AnnotationError::TooLow { address, lowest, safe })
     } else if end > USER_END {
-        Err(format!("{start} ({start:#x}) is past a program's addresses; stay below {USER_END}"))
+        Err(AnnotationError::TooHigh(address))
     } else {
-        Ok(start..end)
+        Ok(address..end)
     }
 }
 
@@ -160,20 +179,18 @@ fn without_0x(text: &str) -> &str {
     text.strip_prefix("0x").or(text.strip_prefix("0X")).unwrap_or(text)
 }
 
-fn decimal(text: &str) -> Result<u64, String> {
+fn decimal(text: &str) -> Result<u64, AnnotationError> {
     let radix = if without_0x(text) == text { 10 } else { 16 };
     u64::from_str_radix(without_0x(text), radix)
-        .map_err(|_| format!("'{text}' is not a decimal number; write it as 4096"))
-}
-
-fn not_hexadecimal(text: &str) -> String {
-    format!("'{text}' is not hexadecimal; write it as 7fff")
+        .map_err(|_| AnnotationError::NotDecimal(text.into()))
 }
 
 /// Little-endian bytes, leading zeros included.
-fn hexadecimal(text: &str) -> Result<Vec<u8>, String> {
+fn hexadecimal(text: &str) -> Result<Vec<u8>, AnnotationError> {
     let digits: Option<Vec<_>> = without_0x(text).chars().map(|it| it.to_digit(16)).collect();
-    let digits = digits.filter(|digits| !digits.is_empty()).ok_or_else(|| not_hexadecimal(text))?;
+    let digits = digits
+        .filter(|digits| !digits.is_empty())
+        .ok_or_else(|| AnnotationError::NotHexadecimal(text.into()))?;
     Ok(digits
         .rchunks(2)
         .map(|pair| pair.iter().fold(0, |byte, &it| byte << 4 | it as u8))
@@ -184,9 +201,12 @@ fn hexadecimal(text: &str) -> Result<Vec<u8>, String> {
 mod tests {
     use super::*;
 
-    fn parse(lines: &[&str]) -> Result<Annotations, (usize, String)> {
+    fn parse(lines: &[&str]) -> Result<Annotations, SnippetError> {
         let annotate = |line| format!("# {PREFIX}{line}\r\n");
-        Annotations::parse(&lines.iter().map(annotate).collect::<String>(), 65536)
+        Annotations::parse(
+            &crate::snippet::source::split(&lines.iter().map(annotate).collect::<String>()),
+            65536,
+        )
     }
 
     #[test]
@@ -211,8 +231,8 @@ mod tests {
             ("DEFREG XMM32 0", "no register"),
             ("SNIPPET-ADDRESS 80000000000000", "past a program's addresses"),
         ] {
-            let (number, why) = parse(&["MEM-DEF a 4096 00", line]).unwrap_err();
-            assert!(number == 2 && why.contains(cause), "{line}: {why}");
+            let why = parse(&["MEM-DEF a 4096 00", line]).unwrap_err().to_string();
+            assert!(why.starts_with("line 2: ") && why.contains(cause), "{line}: {why}");
         }
     }
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use pinball_format::event::PAGE;
 
-use super::annotations::{USER_END, too_low};
+use super::error::{USER_END, too_low};
 
 const SIGSEGV: u8 = 11;
 const SEGV_MAPERR: i32 = 1;

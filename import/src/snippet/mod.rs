@@ -5,60 +5,39 @@
 
 mod annotations;
 mod assemble;
+mod error;
 mod fault;
 mod program;
 mod registers;
+mod source;
 
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::io::Write;
 use std::ops::Range;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::Arc;
 
+use pinball_capture::{Capturer, Level};
+use pinball_files::{Limits, read_text};
 use pinball_format::event::{Event, Kind, PAGE};
-use pinball_format::{Manifest, WriteOptions};
+use pinball_format::{Destination, Manifest, WriteOptions};
+use pinball_guest::registers::RDI;
 use pinball_replayer::slice::{self, SliceError};
 use pinball_replayer::{
     Error, Goal, Halt, Listener, Moment, Observation, Point, Recording, Session,
 };
 
-use self::annotations::{Annotations, Memory, overlaps, split_comment};
-use self::assemble::{Code, Wrong, assemble};
+use self::annotations::{Annotations, Memory, overlaps};
+use self::assemble::{Code, assemble};
+use self::error::Mistake;
+pub use self::error::SnippetError;
 use self::fault::Signal;
 pub use self::fault::{Fault, Place, annotations_for};
 use self::program::{EXIT, EXIT_INSTRUCTIONS, Layout};
 
-const MOST_SOURCE_BYTES: u64 = 16 << 20;
 const MOST_CODE_BYTES: u64 = 256 << 20;
 const MOST_MISSING_PAGES: usize = 1000;
-const RDI: usize = 7;
-
-/// Why there is no pinball.
-#[derive(Debug, thiserror::Error)]
-pub enum SnippetError {
-    /// One line, with the cause and the remedy.
-    #[error("{}{}", .0.map_or(String::new(), |line| format!("line {line}: ")), .1)]
-    Wrong(Option<usize>, String),
-    #[error(transparent)]
-    Slice(#[from] SliceError),
-}
-
-impl From<Wrong> for SnippetError {
-    fn from((line, why): Wrong) -> Self {
-        Self::Wrong(line, why)
-    }
-}
-
-impl From<Error> for SnippetError {
-    fn from(error: Error) -> Self {
-        Self::Slice(error.into())
-    }
-}
-
-fn wrong<T>(why: impl ToString) -> Result<T, SnippetError> {
-    Err(SnippetError::Wrong(None, why.to_string()))
-}
 
 pub struct Options<'a> {
     pub repeat: u64,
@@ -66,8 +45,7 @@ pub struct Options<'a> {
     /// `vm.mmap_min_addr`
     pub lowest_address: u64,
     pub write: WriteOptions,
-    /// Records a program into a directory, over any pinball that is there.
-    pub record: &'a dyn Fn(&Path, &Path) -> Result<(), String>,
+    pub capturer: Capturer<'a>,
 }
 
 pub struct Outcome {
@@ -82,18 +60,19 @@ pub struct Outcome {
 
 /// Runs the snippet in `file`, and writes its pinball to `dir`, whether or not it faults.
 pub fn run(file: &Path, dir: &Path, options: &Options) -> Result<Outcome, SnippetError> {
-    let text = read(file).or_else(|error| wrong(format!("{error}; give an assembly file")))?;
-    let annotations = Annotations::parse(&text, options.lowest_address);
-    let annotations = annotations.map_err(|(line, why)| (Some(line), why))?;
-    let unknown = annotations.unknown.iter().map(|(line, why)| format!("line {line}: {why}"));
-    let mut warnings = Vec::from_iter(unknown);
-    let scratch = pinball_replayer::slice::scratch_beside(dir).map_err(SliceError::from)?;
-    let lines = Vec::from_iter(text.lines().map(|line| split_comment(line).0.trim()));
+    let text = read_text(file, Limits::SMALL)?;
+    let lines = source::split(&text);
+    let annotations = Annotations::parse(&lines, options.lowest_address)?;
+    let noted = annotations.warnings.iter().map(|(line, why)| format!("line {line}: {why}"));
+    let mut warnings = Vec::from_iter(noted);
+    let scratch = Destination::reserve(dir, options.write.force).and_then(|it| it.scratch());
+    let scratch = scratch.map_err(SliceError::from)?;
+    let lines = Vec::from_iter(lines.iter().map(|line| line.code.as_str()));
     let code = assemble(&(lines.join("\n") + "\n"), scratch.path())?;
     if code.bytes.is_empty() {
-        return wrong("it has no instruction; add one");
+        return Err(Mistake::Empty.into());
     } else if (code.bytes.len() as u64).saturating_mul(options.repeat) > MOST_CODE_BYTES {
-        return wrong("its copies pass the limit of 256 MiB; lower --repeat");
+        return Err(Mistake::TooLong.into());
     }
     let snippet = Snippet { lines, code, annotations, options, scratch: scratch.path() };
     let (mut added, mut pages) = (Vec::new(), 0);
@@ -120,16 +99,6 @@ pub fn run(file: &Path, dir: &Path, options: &Options) -> Result<Outcome, Snippe
     let options = slice::Options { fat: true, write: options.write, origin: "snippet" };
     let manifest = slice::slice(&run.recording, 0, (&start, instructions.max(1), 0), dir, options)?;
     Ok(Outcome { manifest, instructions, fault: run.fault, added, warnings })
-}
-
-fn read(file: &Path) -> io::Result<String> {
-    let mut bytes = Vec::new();
-    if File::open(file)?.take(MOST_SOURCE_BYTES).read_to_end(&mut bytes)? as u64
-        == MOST_SOURCE_BYTES
-    {
-        return Err(io::Error::other("it passes the limit of 16 MiB"));
-    }
-    Ok(encoding_rs::UTF_8.decode(&bytes).0.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 fn add_page(ranges: &mut Vec<Range<u64>>, page: u64) {
@@ -179,7 +148,7 @@ impl Snippet<'_> {
         let layout = Layout::new(&annotations, self.code.bytes.len() as u64 * self.options.repeat);
         let (program, whole) = (self.scratch.join("snippet"), self.scratch.join("whole"));
         let code = self.build(&annotations, &layout, &program)?;
-        (self.options.record)(&program, &whole).or_else(wrong)?;
+        self.options.capturer.record(&[program.into()], Level::Native, &whole)?;
         let recording = Recording::open(&whole, false)?;
         let mut session = Session::open(&recording, 0)?;
         let mut signals = Signals(None);
@@ -189,7 +158,7 @@ impl Snippet<'_> {
             // An instruction that faults has not run.
             Err(Error::NoSuchPoint(_)) => match session.position() {
                 Some(end) if end.registers.pc().0 == layout.snippet.start => end.count,
-                _ => return wrong(failed_set_up(&session, &annotations)),
+                _ => return Err(failed_set_up(&session, &annotations).into()),
             },
             reached => reached?.count,
         };
@@ -215,20 +184,23 @@ impl Snippet<'_> {
         path: &Path,
     ) -> Result<Range<u64>, SnippetError> {
         let set_up = assemble(&program::set_up(annotations, layout), self.scratch);
+        // A line of the set-up is none of the user's.
+        let set_up = set_up.map_err(|error| match error {
+            SnippetError::Wrong(_, mistake) => mistake.into(),
+            other => other,
+        })?;
         let mut code = self.code.bytes.repeat(self.options.repeat as usize);
-        code.extend(EXIT.iter().chain(&set_up.or_else(|(_, why)| wrong(why))?.bytes));
+        code.extend(EXIT.iter().chain(&set_up.bytes));
         let range =
             layout.snippet.start..layout.snippet.start + (code.len() as u64).next_multiple_of(PAGE);
         if let Some((name, _)) = annotations.views().find(|(_, view)| overlaps(view, &range)) {
-            return wrong(format!("its code overlaps {name}; choose another SNIPPET-ADDRESS"));
+            return Err(Mistake::CodeOverlaps(name.into()).into());
         }
         let _ = fs::remove_file(path);
         let created = File::options().write(true).create_new(true).mode(0o700).open(path);
         let written =
             created.and_then(|mut file| file.write_all(&program::executable(&code, layout)));
-        written.or_else(|error| {
-            wrong(format!("cannot write {}: {error}; make room", path.display()))
-        })?;
+        written.map_err(Mistake::Scratch)?;
         Ok(range)
     }
 
@@ -244,15 +216,11 @@ impl Snippet<'_> {
     }
 }
 
-fn failed_set_up(session: &Session, annotations: &Annotations) -> String {
+/// The set-up stops at a refused `mmap` with that call's address in `rdi`.
+fn failed_set_up(session: &Session, annotations: &Annotations) -> Mistake {
     let address = session.position().map_or(0, |halt| halt.registers.0[RDI]);
     match annotations.views().find(|(_, view)| view.start == address) {
-        Some((name, _)) => {
-            format!("{name} cannot be mapped at {address} on this machine; choose another address")
-        }
-        None => {
-            "a DEFREG fails, since this CPU lacks the register or refuses the value; take it out"
-                .into()
-        }
+        Some((name, _)) => Mistake::Unmappable { name: name.into(), address },
+        None => Mistake::RegisterRefused,
     }
 }

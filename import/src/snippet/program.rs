@@ -5,7 +5,8 @@ use std::ops::Range;
 
 use pinball_format::event::PAGE;
 
-use super::annotations::{Annotations, Memory, USER_END, overlaps};
+use super::annotations::{Annotations, Memory, overlaps};
+use super::error::USER_END;
 use super::registers::{Class, general_names};
 
 /// `mov $231, %eax; xor %edi, %edi; syscall`

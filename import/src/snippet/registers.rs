@@ -1,5 +1,7 @@
 //! The registers that an annotation can name, and the instructions that load them.
 
+use super::error::AnnotationError;
+
 const LEGACY: [[&str; 4]; 8] = [
     ["rax", "eax", "ax", "al"],
     ["rcx", "ecx", "cx", "cl"],
@@ -39,7 +41,7 @@ pub fn general_names() -> impl Iterator<Item = [String; 4]> {
 }
 
 impl Register {
-    pub fn named(text: &str) -> Result<Self, String> {
+    pub fn named(text: &str) -> Result<Self, AnnotationError> {
         let name = text.trim_start_matches('%').to_ascii_lowercase();
         let width = general_names().find_map(|names| names.iter().position(|it| *it == name));
         let (stem, number) =
@@ -58,14 +60,15 @@ impl Register {
                 "df" => (1, Class::Flags),
                 "mxcsr" => (4, Class::Control),
                 "fpcw" => (2, Class::Control),
-                _ => {
-                    return Err(format!(
-                        "{text} is no register that can be set; name one as RAX or XMM0"
-                    ));
-                }
+                _ => return Err(AnnotationError::UnknownRegister(text.into())),
             },
         };
         Ok(Self { name, bytes, class })
+    }
+
+    /// llvm-exegesis gives the control registers their values at reset, which mask every exception.
+    pub fn fixed_value(&self) -> Option<u32> {
+        (self.class == Class::Control).then_some(if self.name == "mxcsr" { 0x1f80 } else { 0x37f })
     }
 
     /// Assembly that loads it from the operand `from`, which holds `value`.

@@ -54,13 +54,6 @@ impl Default for Options {
     }
 }
 
-/// A directory for a pinball that `dir` will be made from, on the same disk. It goes when dropped.
-pub fn scratch_beside(dir: &Path) -> Result<tempfile::TempDir, WriteError> {
-    let parent = dir.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."));
-    let scratch = tempfile::Builder::new().prefix(".pinball-").tempdir_in(parent);
-    scratch.map_err(|cause| WriteError::Create { dir: dir.into(), cause: cause.kind().to_string() })
-}
-
 /// A region to cut, and where to.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Cut {

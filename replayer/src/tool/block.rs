@@ -24,6 +24,8 @@ pub struct Block<'a> {
     /// Those that completed: all of the code's, or its first few, and at least one.
     pub instructions: &'a [Instruction],
     pub(super) operands: &'a [Operand],
+    /// The operands of all the code's prefetches.
+    pub(super) prefetched: &'a [Operand],
     pub(super) words: &'a [[u8; 8]],
     pub(super) repeats: u64,
 }
@@ -61,6 +63,14 @@ impl Block<'_> {
     #[inline]
     pub fn accesses(&self) -> impl Iterator<Item = Access> {
         Accesses { block: *self, rest: self.operands.iter(), repetition: 0 }
+    }
+
+    /// With [`Wants::accesses`](super::Wants::accesses): the address of each prefetch, as a read
+    /// of one byte. These are not among the [`accesses`](Self::accesses), and need not be mapped.
+    #[inline]
+    pub fn prefetches(&self) -> impl Iterator<Item = Access> {
+        let has_run = |it: &&Operand| usize::from(it.instruction) < self.instructions.len();
+        self.prefetched.iter().filter(has_run).map(|operand| self.access(operand, 0))
     }
 
     #[inline(always)]

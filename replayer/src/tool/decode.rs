@@ -70,6 +70,7 @@ pub trait Consumer {
 struct Definition {
     instructions: Box<[Instruction]>,
     operands: Box<[Operand]>,
+    prefetched: Box<[Operand]>,
     /// The size of each record.
     words: usize,
 }
@@ -121,6 +122,12 @@ fn operands(described: u64, offset: u64) -> impl Iterator<Item = Operand> {
     let operand =
         move |(_, is_write)| Operand { instruction, word, offset, size, stride, is_write };
     wanted.filter(move |(flag, _)| described & flag != 0).map(operand)
+}
+
+/// The operand of a prefetch, which the engine describes as neither a read nor a write.
+fn prefetch(described: u64, offset: u64) -> Option<Operand> {
+    let is_prefetch = described & (tag::READS | tag::WRITES) == 0;
+    operands(described | tag::READS, offset).next().filter(|_| is_prefetch)
 }
 
 impl Trace {
@@ -196,7 +203,17 @@ impl Trace {
         }
         if !instructions.is_empty() {
             let (id, thread, count) = (2 * index, 0, 0);
-            consumer.block(Block { id, thread, count, instructions, operands, words, repeats: 1 });
+            let (prefetched, repeats) = (&known.prefetched[..], 1);
+            consumer.block(Block {
+                id,
+                thread,
+                count,
+                instructions,
+                operands,
+                prefetched,
+                words,
+                repeats,
+            });
         }
         Some(rest)
     }
@@ -255,6 +272,9 @@ impl Trace {
         let (described, rest) = rest.split_at_checked(2 * accesses)?;
         let instructions = Box::from_iter(decoder(&code.as_flattened()[..bytes], address));
         let described = described.as_chunks().0.iter();
+        let prefetched = Box::from_iter(
+            described.clone().filter_map(|[it, offset]| prefetch(number(it), number(offset))),
+        );
         let mut operands =
             Box::from_iter(described.flat_map(|[it, offset]| operands(number(it), number(offset))));
         operands.sort_by_key(|it| (it.instruction, it.is_write));
@@ -264,13 +284,13 @@ impl Trace {
         if index >= MOST_BLOCKS
             || index > self.blocks.len()
             || instructions.is_empty()
-            || operands.iter().any(is_stray)
+            || operands.iter().chain(&prefetched).any(is_stray)
         {
             return None;
         }
         consumer.code(&Code { id: 2 * index, instructions: &instructions });
         self.blocks.resize(self.blocks.len().max(index + 1), Definition::default());
-        self.blocks[index] = Definition { instructions, operands, words };
+        self.blocks[index] = Definition { instructions, operands, prefetched, words };
         Some(rest)
     }
 
@@ -291,16 +311,18 @@ impl Trace {
             self.identify(key, consumer)
         };
         self.single_operands.clear();
-        let mut repeats = 0;
+        let (mut repeats, mut prefetched) = (0, None);
         for (index, [_, times, flags]) in words.as_chunks().0.iter().enumerate() {
             repeats = Some(number(times)).filter(|&times| times < MOST_REPEATS)?;
             let described = (3 * index as u64) << 32 | u64::from(number(flags) as u32);
             self.single_operands.extend(operands(described, 0));
+            prefetched = prefetched.or(prefetch(described, 0));
         }
         self.single_operands.sort_by_key(|it| it.is_write);
         let operands = if repeats == 0 { &[][..] } else { &self.single_operands };
-        let instructions = &[instruction];
-        let block = Block { id, thread: 0, count: 0, instructions, operands, words, repeats };
+        let (instructions, prefetched) = (&[instruction], prefetched.as_slice());
+        let block =
+            Block { id, thread: 0, count: 0, instructions, operands, prefetched, words, repeats };
         consumer.single(block, Exit::of(&instruction, rsp, rax));
         Some(rest)
     }

@@ -1,0 +1,16 @@
+//! How instructions are spelled in traces and listings.
+
+use iced_x86::{Formatter, IntelFormatter};
+
+/// Intel syntax, with numbers as in the rest of our output.
+pub fn formatter() -> IntelFormatter {
+    let mut formatter = IntelFormatter::new();
+    let options = formatter.options_mut();
+    options.set_hex_prefix("0x");
+    options.set_hex_suffix("");
+    options.set_uppercase_hex(false);
+    options.set_branch_leading_zeros(false);
+    options.set_show_branch_size(false);
+    options.set_space_after_operand_separator(true);
+    formatter
+}

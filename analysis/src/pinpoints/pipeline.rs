@@ -1,0 +1,257 @@
+//! Takes the steps in order, skips those that are done, and keeps the summary up to date.
+
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use pinball_capture::Capturer;
+use pinball_files::OutputError;
+use pinball_format::Pinball;
+use pinball_replayer::Recording;
+
+use super::context::Context;
+use super::directory::{Directory, Key};
+use super::error::{DirectoryError, StepError};
+use super::log::{self, Existing};
+use super::settings::{Observer, Settings, Source};
+use super::step::{self, Step};
+use super::{check, sampling, slicing, traces};
+use crate::pages::report::Report;
+use crate::simpoint::Slices;
+use crate::subject::Subject;
+use crate::summary::{self, Phase, Status, Summary};
+
+/// Takes the steps that `dir` does not hold yet. A step that fails is in the summary.
+pub fn run(
+    dir: &Path,
+    settings: &Settings,
+    capturer: Capturer,
+    observer: &dyn Observer,
+) -> Result<Summary, DirectoryError> {
+    let directory = Directory::claim(dir, &settings.source)?;
+    let existing = match &settings.source {
+        Source::Command(command) => log::examine(&directory, command)?,
+        Source::Pinball(_) => Existing::Nothing,
+    };
+    let (subject, slices, warnings) = Default::default();
+    let mut pipeline =
+        Pipeline { settings, capturer, observer, directory, existing, subject, slices, warnings };
+    settings.notes.iter().for_each(|note| pipeline.warn(note.clone()));
+    let steps = Vec::from_iter(Step::ALL.into_iter().filter(|&step| match step {
+        Step::Trace => settings.trace,
+        Step::Check => settings.check,
+        _ => true,
+    }));
+    let not_reached = |&step: &Step| phase(step, Status::Skipped, Some("not reached"));
+    let mut phases = Vec::from_iter(steps.iter().map(not_reached));
+    for (index, &step) in steps.iter().enumerate() {
+        if settings.until.is_some_and(|until| step > until) {
+            break;
+        }
+        // This is what stays if the job is killed.
+        let unfinished = "it did not finish; run the same command again to resume";
+        phases[index] = phase(step, Status::Failed, Some(unfinished));
+        phases[index] = match pipeline.take(step, &phases) {
+            Ok(taken) => Phase { seconds: pipeline.directory.seconds(step), ..taken },
+            Err(error) => {
+                let failed = phase(step, Status::Failed, Some(&error.to_string()));
+                Phase { disk_full: error.is_disk_full(), ..failed }
+            }
+        };
+        observer.ended(&phases[index]);
+        if phases[index].status == Status::Failed {
+            break;
+        }
+    }
+    Ok(pipeline.publish(&phases)?)
+}
+
+fn phase(step: Step, status: Status, reason: Option<&str>) -> Phase {
+    let (name, reason) = (step.name().into(), reason.map(Into::into));
+    Phase { name, status, reason, seconds: None, disk_full: false }
+}
+
+struct Pipeline<'a> {
+    settings: &'a Settings,
+    capturer: Capturer<'a>,
+    observer: &'a dyn Observer,
+    directory: Directory,
+    /// The log that the directory had at the start.
+    existing: Existing,
+    /// Known once the whole pinball is verified.
+    subject: Option<Subject>,
+    /// What `profile` has just written, which saves reading it.
+    slices: Option<Slices>,
+    warnings: Vec<String>,
+}
+
+impl Pipeline<'_> {
+    /// `meanwhile` is what the summary says while the step runs.
+    fn take(&mut self, step: Step, meanwhile: &[Phase]) -> Result<Phase, StepError> {
+        if let (Step::Log, Source::Pinball(_)) = (step, &self.settings.source) {
+            return Ok(phase(step, Status::Skipped, Some("the pinball is given")));
+        }
+        let key = self.key(step)?;
+        let is_done = match step {
+            Step::Log => matches!(self.existing, Existing::Current),
+            _ => self.directory.holds(step, &key),
+        };
+        if !is_done {
+            let start = Instant::now();
+            if step != Step::Log {
+                self.directory.discard(step)?;
+            }
+            self.publish(meanwhile)?;
+            // Half of a step's files are of no use, and may be what has filled the disk.
+            self.perform(step).inspect_err(|_| {
+                if step != Step::Log {
+                    let _ = self.directory.discard(step);
+                }
+            })?;
+            self.directory.commit(step, key, start.elapsed().as_secs_f64())?;
+        }
+        if step == Step::Verify {
+            self.choose_process()?;
+        }
+        Ok(match is_done {
+            true => phase(step, Status::Skipped, Some("done before, with the same options")),
+            false => phase(step, Status::Passed, None),
+        })
+    }
+
+    fn key(&self, step: Step) -> Result<Key, StepError> {
+        let &Settings { slice_size, warmup, clusters, coverage, seed, .. } = self.settings;
+        Ok(match step {
+            Step::Verify => Key::Pinball(Pinball::open(&self.whole())?.manifest().id.clone()),
+            Step::Profile => Key::Slicing { process: self.context().subject.index(), slice_size },
+            Step::Cluster => Key::Clustering { clusters, coverage, seed },
+            Step::Slice => Key::Warmup(warmup),
+            Step::Log | Step::VerifyRegions | Step::Trace | Step::Check => Key::Nothing,
+        })
+    }
+
+    fn perform(&mut self, step: Step) -> Result<(), StepError> {
+        match step {
+            Step::Log => self.record()?,
+            Step::Verify => slicing::verify(&self.whole())?,
+            Step::Profile => self.slices = Some(sampling::profile(self.context())?),
+            Step::Cluster => {
+                let slices = self.slices.take();
+                self.directory.state.selection = Some(sampling::cluster(self.context(), slices)?);
+            }
+            Step::Slice => {
+                let selection = self.directory.state.selection.as_ref();
+                let selection = selection.expect("`cluster` is done, so its selection is there");
+                self.directory.state.regions = slicing::slice(self.context(), selection)?;
+            }
+            Step::VerifyRegions => slicing::verify_regions(self.context())?,
+            Step::Trace => {
+                let files = traces::trace(self.context())?;
+                let regions = self.directory.state.regions.iter_mut();
+                regions.zip(files).for_each(|(region, file)| region.trace = Some(file));
+            }
+            Step::Check => self.directory.state.check = check::check(self.context())?,
+        }
+        Ok(())
+    }
+
+    fn record(&mut self) -> Result<(), StepError> {
+        let Source::Command(command) = &self.settings.source else { return Ok(()) };
+        if let Existing::Stale(change) = &self.existing {
+            self.warn(format!(
+                "{change} since the log was made, so the program is recorded again and the old \
+                 log becomes {}; --keep-log resumes from a log as it is",
+                step::OLD_WHOLE
+            ));
+        }
+        let keeps_old = matches!(self.existing, Existing::Stale(_));
+        log::record(&mut self.directory, command, keeps_old, self.capturer)
+    }
+
+    fn whole(&self) -> PathBuf {
+        match &self.settings.source {
+            Source::Command(_) => self.directory.path(step::WHOLE),
+            Source::Pinball(path) => path.clone(),
+        }
+    }
+
+    fn context(&self) -> Context<'_> {
+        let subject = self.subject.as_ref().expect("the steps that use it come after `verify`");
+        let (settings, observer) = (self.settings, self.observer);
+        Context { settings, observer, directory: &self.directory, subject }
+    }
+
+    fn warn(&mut self, note: String) {
+        self.observer.warn(&note);
+        self.warnings.push(note);
+    }
+
+    fn choose_process(&mut self) -> Result<(), StepError> {
+        let subject =
+            Subject::choose(Recording::open(&self.whole(), false)?, self.settings.process)?;
+        if let Some(status) = log::did_not_run(subject.recording.pinball().manifest().exit) {
+            return Err(StepError::DidNotRun(status));
+        }
+        caveats(&subject, self.settings).into_iter().for_each(|note| self.warn(note));
+        self.subject = Some(subject);
+        Ok(())
+    }
+
+    /// Writes the summary and the report as things stand.
+    fn publish(&self, phases: &[Phase]) -> Result<Summary, OutputError> {
+        let subject = self.subject.as_ref();
+        let manifest = subject.map(|subject| subject.recording.pinball().manifest());
+        // Until the pinball is verified, the directory's results may be those of another one.
+        let state = subject.map(|_| &self.directory.state);
+        let summary = Summary {
+            exit: manifest.and_then(|manifest| manifest.exit),
+            process: subject.map(Subject::index),
+            instructions: subject.map_or(0, Subject::instructions),
+            phases: phases.to_vec(),
+            regions: state.map_or(Vec::new(), |state| state.regions.clone()),
+            check: state.and_then(|state| state.check),
+            warnings: self.warnings.clone(),
+        };
+        let command = match &self.settings.source {
+            Source::Command(command) => command.words.join(" ".as_ref()).display().to_string(),
+            Source::Pinball(path) => path.display().to_string(),
+        };
+        let report = Report {
+            command: &manifest.map_or(command, |manifest| manifest.header.command.join(" ")),
+            summary: &summary,
+            first_count: subject.map_or(0, |subject| subject.process.first_count),
+            slice_size: self.settings.slice_size,
+            labels: state.and_then(|it| it.selection.as_ref()).map_or(&[], |it| &it.labels),
+            has_traces: state.is_some() && self.directory.path(step::SIMULATE).exists(),
+        };
+        self.directory.write(summary::REPORT, |out| report.write(out))?;
+        self.directory.write_json(summary::FILE_NAME, &summary)?;
+        Ok(summary)
+    }
+}
+
+/// What the user should know before trusting regions of this process.
+fn caveats(subject: &Subject, settings: &Settings) -> Vec<String> {
+    let manifest = subject.recording.pinball().manifest();
+    let mut notes = Vec::from_iter(subject.recording.vendor_warning());
+    if let Some(exit) = manifest.exit.filter(|exit| exit.status() != 0) {
+        notes.push(format!("the program {exit}; the regions stand for that run"));
+    }
+    let mut processes = manifest.processes.iter();
+    if let Some(process) = processes.find(|it| log::did_not_run(it.exit()).is_some()) {
+        notes.push(format!(
+            "process {} ended as a shell does that cannot find or run a command; check that the \
+             program did its work",
+            process.index
+        ));
+    }
+    notes.extend(subject.explain_default().filter(|_| settings.process.is_none()));
+    if subject.process.threads > 1 {
+        notes.push(format!(
+            "the {} threads ran one at a time, and a serial schedule cannot represent contention \
+             for caches and locks, spinning, or how their phases overlap on several cores; a \
+             trace holds the busiest thread of its region",
+            subject.process.threads
+        ));
+    }
+    notes
+}

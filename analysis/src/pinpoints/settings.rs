@@ -1,0 +1,54 @@
+//! What the caller asks of the pipeline, and how it hears of the progress.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use pinball_capture::Level;
+
+use super::step::Step;
+use crate::simpoint::Clusters;
+use crate::summary::Phase;
+
+pub const DEFAULT_WARMUP: u64 = 30_000_000;
+
+pub enum Source {
+    Command(Command),
+    Pinball(PathBuf),
+}
+
+/// A program to record.
+pub struct Command {
+    /// The program and its arguments.
+    pub words: Vec<OsString>,
+    pub level: Level,
+    /// Record it even if the directory holds a finished log, of this command or of another.
+    pub force: bool,
+    /// Use a finished log of this command, whatever has changed since. This wins over `force`.
+    pub keep_log: bool,
+}
+
+pub struct Settings {
+    pub source: Source,
+    /// `None` for the one with the most instructions.
+    pub process: Option<u32>,
+    pub slice_size: u64,
+    pub warmup: u64,
+    pub clusters: Clusters,
+    pub coverage: f64,
+    pub seed: u64,
+    pub trace: bool,
+    pub check: bool,
+    /// How many regions are worked on at once.
+    pub jobs: usize,
+    /// The last step to take.
+    pub until: Option<Step>,
+    /// Warnings for the report.
+    pub notes: Vec<String>,
+}
+
+/// Shows the user what the pipeline does.
+pub trait Observer: Sync {
+    fn progress(&self, step: Step, done: u64, total: u64);
+    fn ended(&self, phase: &Phase);
+    fn warn(&self, note: &str);
+}
