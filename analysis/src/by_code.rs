@@ -1,6 +1,6 @@
 //! What a tool has worked out about each piece of code, kept under the code's id.
 
-use std::ops::Index;
+use std::ops::{Index, IndexMut};
 
 #[derive(Default)]
 pub struct ByCode<T>(Vec<T>);
@@ -19,5 +19,12 @@ impl<T> Index<usize> for ByCode<T> {
     #[inline]
     fn index(&self, id: usize) -> &T {
         &self.0[id]
+    }
+}
+
+impl<T> IndexMut<usize> for ByCode<T> {
+    #[inline]
+    fn index_mut(&mut self, id: usize) -> &mut T {
+        &mut self.0[id]
     }
 }

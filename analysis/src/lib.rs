@@ -8,6 +8,7 @@
 pub mod bb;
 pub mod bbv;
 mod by_code;
+mod cache;
 pub mod combine;
 mod disassembly;
 pub mod estimate;

@@ -82,10 +82,30 @@ pub struct Region {
     pub warmup: u64,
     pub weight: f64,
     #[serde(default, skip_serializing_if = "Option::is_none")]
+    /// The file of the first of `traces`.
     pub trace: Option<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub traces: Vec<Trace>,
+}
+
+/// A row of `traces.csv`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Trace {
+    pub file: String,
+    /// The region's weight, or this thread's share of it.
+    pub weight: f64,
+    /// These two count what the trace's reader does, such as each repetition of a `rep`.
+    pub warmup: u64,
+    pub length: u64,
+    /// `None` if it holds all threads.
+    pub thread: Option<u32>,
 }
 
 impl Region {
+    pub fn set_traces(&mut self, traces: Vec<Trace>) {
+        (self.trace, self.traces) = (traces.first().map(|it| it.file.clone()), traces);
+    }
+
     pub fn id(&self) -> &str {
         self.path.rsplit('/').next().unwrap_or(&self.path)
     }

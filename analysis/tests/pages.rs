@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use pinball_analysis::estimate::{Misses, estimate};
+use pinball_analysis::estimate::{Misses, Sample, estimate};
 use pinball_analysis::pages::report::Report;
 use pinball_analysis::pages::{flame_graph, suite};
 use pinball_analysis::profile::{CallTree, Calls, Function, Line, callgrind};
@@ -42,12 +42,17 @@ fn the_report_shows_regions_and_keeps_a_guests_text_as_text() {
         warmup: 1000,
         weight,
         trace: None,
+        traces: vec![],
     };
     let misses = |cache| Misses { instructions: 1000, cache, branch: 0 };
     let summary = Summary {
         process: Some(0),
         warnings: vec![MARKUP.into()],
-        check: estimate(&[misses(10), misses(30)], &[(1.0, misses(21))], 0),
+        check: estimate(
+            &[misses(10), misses(30)],
+            &[Sample { weight: 1.0, slice: 0, misses: misses(21) }],
+            0,
+        ),
         exit: Some(Exit::Code(1)),
         instructions: 5_000_000,
         phases: vec![Phase {

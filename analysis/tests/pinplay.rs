@@ -23,7 +23,7 @@ fn knobs_become_our_commands() {
         ("-log -log:skip 5 -log:length 7 -- p", "record -o log --start 5 --length 7 -- p"),
         (
             "-skl -log -control start:icount:5,stop:icount:7 -- p",
-            "record -o log --cpu x86-64-v3 --start 5 --length 7 -- p",
+            "record -o log --cpu skylake --start 5 --length 7 -- p",
         ),
         (
             "-log -control start:icount:5 -control stop:icount:7 -- p",

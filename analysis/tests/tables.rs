@@ -71,6 +71,7 @@ fn combined_from(results: &std::path::Path) -> Result<Combined, String> {
         warmup: 0,
         weight,
         trace: Some(format!("traces/{id}.champsim.xz")),
+        traces: vec![],
     };
     let regions = [(1, 0.75), (2, 0.25)].map(region);
     combine(&regions, results).map_err(|error| error.to_string())

@@ -1,5 +1,6 @@
 use iced_x86::{Decoder, InstructionInfoFactory};
-use pinball_analysis::trace::champsim::{Access, Encoder, Template};
+use pinball_analysis::trace::champsim::{Encoder, Template};
+use pinball_analysis::trace::{Access, Encode};
 
 const IP: u64 = 0x1000;
 

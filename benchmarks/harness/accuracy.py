@@ -42,7 +42,8 @@ def region_errors(trial: Trial, pinball: str) -> dict[str, Any]:
     options = ["-o", str(trial.products / "pinpoints"), "--check", "--json"]
     with private_copy(trial.workload) as copy:
         run = copy.run([pinball, "pinpoints", *options, "--", *trial.workload.argv]).run
-    run.require_status(0, "pinpoints --check")
+    # The status is 1 when the error is large, and such a figure is to be reported too.
+    run.require_status(min(run.status, 1), "pinpoints --check")
     figures = dict(figures_in(last_json_object(run.stdout).get("check")))
     if not figures:
         raise Failure('pinpoints --check reported no figure under "check"')

@@ -8,7 +8,7 @@ mod inputs;
 mod range;
 mod until_failure;
 
-pub use pinball_recorder::{Level, Notice, level_name};
+pub use pinball_recorder::{Level, Notice};
 
 pub use self::complete::{CaptureError, Capturer};
 pub use self::range::{NoRegion, Range, RangeError, record_range};

@@ -11,7 +11,7 @@ use iced_x86::{CpuidFeature, Instruction, Mnemonic};
 
 use crate::vector::{EXTENDED, Image};
 
-/// A level of the x86-64 ABI, or everything that the host has.
+/// A level of the x86-64 ABI, everything that the host has, or one of Intel's chips.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 #[allow(missing_docs)]
 pub enum Level {
@@ -20,24 +20,87 @@ pub enum Level {
     V4,
     #[default]
     Native,
+    Silvermont,
+    Goldmont,
+    Westmere,
+    SandyBridge,
+    IvyBridge,
+    Haswell,
+    Broadwell,
+    Skylake,
+    AlderLake,
+    SkylakeServer,
+    CascadeLake,
+    CooperLake,
+    CannonLake,
+    IceLake,
+    TigerLake,
+    SapphireRapids,
 }
 
+/// Each chip, with its name as compilers have it, its level of the ABI, the chip whose further
+/// features it has too, and its own.
+#[rustfmt::skip]
+const CHIPS: [(Level, &str, Level, Option<Level>, &[&str]); 16] = {
+    use Level::*;
+    [
+        (Westmere, "westmere", V2, None, &["aes", "pclmulqdq", "rdtscp"]),
+        (Silvermont, "silvermont", V2, Some(Westmere), &["movbe", "rdrand", "prefetchw", "erms"]),
+        (Goldmont, "goldmont", V2, Some(Silvermont), &["xsave", "osxsave", "fsgsbase", "rdseed", "clflushopt", "sha"]),
+        (SandyBridge, "sandybridge", V2, Some(Westmere), &["xsave", "osxsave", "avx"]),
+        (IvyBridge, "ivybridge", V2, Some(SandyBridge), &["f16c", "rdrand", "fsgsbase", "erms"]),
+        (Haswell, "haswell", V3, Some(IvyBridge), &[]),
+        (Broadwell, "broadwell", V3, Some(Haswell), &["adx", "rdseed", "prefetchw"]),
+        (Skylake, "skylake", V3, Some(Broadwell), &["clflushopt"]),
+        (AlderLake, "alderlake", V3, Some(Skylake), &["clwb", "sha", "gfni", "vaes", "vpclmulqdq", "rdpid", "movdiri", "fsrm", "serialize", "avxvnni"]),
+        (SkylakeServer, "skylake-avx512", V4, Some(Skylake), &["clwb"]),
+        (CascadeLake, "cascadelake", V4, Some(SkylakeServer), &["avx512vnni"]),
+        (CooperLake, "cooperlake", V4, Some(CascadeLake), &["avx512bf16"]),
+        (CannonLake, "cannonlake", V4, Some(Skylake), &["avx512ifma", "avx512vbmi", "sha"]),
+        (IceLake, "icelake-server", V4, Some(CannonLake), &["clwb", "avx512vnni", "avx512vbmi2", "avx512bitalg", "avx512vpopcntdq", "gfni", "vaes", "vpclmulqdq", "rdpid", "fsrm"]),
+        (TigerLake, "tigerlake", V4, Some(IceLake), &["movdiri", "avx512vp2intersect"]),
+        (SapphireRapids, "sapphirerapids", V4, Some(IceLake), &["movdiri", "serialize", "avxvnni", "avx512bf16", "avx512fp16"]),
+    ]
+};
+
 impl Level {
+    /// Every one, the chips last.
+    pub fn all() -> impl Iterator<Item = Self> {
+        [Self::Native, Self::V2, Self::V3, Self::V4].into_iter().chain(CHIPS.map(|chip| chip.0))
+    }
+
     /// The inverse of `as u8`.
     pub fn from_number(number: u8) -> Self {
-        [Self::V2, Self::V3, Self::V4]
-            .into_iter()
-            .find(|&level| level as u8 == number)
-            .unwrap_or_default()
+        Self::all().find(|&level| level as u8 == number).unwrap_or_default()
+    }
+
+    /// As `--cpu` takes it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::V2 => "x86-64-v2",
+            Self::V3 => "x86-64-v3",
+            Self::V4 => "x86-64-v4",
+            _ => CHIPS.iter().find(|chip| chip.0 == self).map_or("native", |chip| chip.1),
+        }
+    }
+
+    /// A chip's level of the ABI; any other is its own.
+    fn base(self) -> Self {
+        CHIPS.iter().find(|chip| chip.0 == self).map_or(self, |chip| chip.2)
+    }
+
+    /// Whether it has the feature `name`, which comes with the level `first`.
+    fn has(self, name: &str, first: Self) -> bool {
+        let Some(&(_, _, base, older, own)) = CHIPS.iter().find(|chip| chip.0 == self) else {
+            return first <= self;
+        };
+        first <= base || own.contains(&name) || older.is_some_and(|older| older.has(name, first))
     }
 
     /// The state components that a guest gets, as bits of `XCR0`.
     pub fn components(self) -> u64 {
-        let allowed = match self {
-            Self::V2 => 0x3,
-            Self::V3 => 0x7,
-            Self::V4 | Self::Native => 0xe7,
-        };
+        let has_avx = self.has("avx", Self::V3);
+        let allowed = if self.base() >= Self::V4 { 0xe7 } else { 0x3 | u64::from(has_avx) << 2 };
         allowed & host_layout().components | 0x3
     }
 }
@@ -130,7 +193,9 @@ impl Features {
     /// Those that `level` does not include. `Native` hides none, and costs the translator nothing.
     pub fn hidden_at(level: Level) -> Self {
         let all = || WORDS.iter().flat_map(|word| word.features);
-        Self::those(|_, name| all().any(|&(_, other, first)| other == name && first > level))
+        Self::those(|_, name| {
+            all().any(|&(_, other, first)| other == name && !level.has(name, first))
+        })
     }
 
     /// Those of this set that an instruction needs.
@@ -182,7 +247,7 @@ pub fn identify(level: Level, leaf: u32, subleaf: u32) -> [u32; 4] {
         _ => [!0; 4],
     };
     for word in WORDS.iter().filter(|word| word.leaf == (leaf, subleaf)) {
-        let shown = word.features.iter().filter(|(.., first)| *first <= level);
+        let shown = word.features.iter().filter(|&&(_, name, first)| level.has(name, first));
         allowed[word.register] |= shown.map(|(bit, ..)| 1 << bit).sum::<u32>();
     }
     answer.iter_mut().zip(allowed).for_each(|(value, allowed)| *value &= allowed);
@@ -201,7 +266,7 @@ fn describe_state(components: u64, subleaf: u32) -> [u32; 4] {
     }
 }
 
-fn features(wanted: impl Fn(bool, Level) -> bool) -> Vec<&'static str> {
+fn features(wanted: impl Fn(bool, &str, Level) -> bool) -> Vec<&'static str> {
     let mut names = Vec::new();
     let components = host_layout().components;
     for word in WORDS {
@@ -212,7 +277,7 @@ fn features(wanted: impl Fn(bool, Level) -> bool) -> Vec<&'static str> {
             } else {
                 0x7 * u64::from(name.starts_with("avx"))
             };
-            if wanted(bits >> bit & 1 != 0 && components & needs == needs, first) {
+            if wanted(bits >> bit & 1 != 0 && components & needs == needs, name, first) {
                 names.push(name);
             }
         }
@@ -222,12 +287,12 @@ fn features(wanted: impl Fn(bool, Level) -> bool) -> Vec<&'static str> {
 
 /// The names of the features that a guest is shown here.
 pub fn shown_features(level: Level) -> Vec<&'static str> {
-    features(|is_here, first| is_here && first <= level)
+    features(|is_here, name, first| is_here && level.has(name, first))
 }
 
 /// The features of a level of the ABI that this host lacks.
 pub fn missing_for(level: Level) -> Vec<&'static str> {
-    features(|is_here, first| !is_here && first <= level && level != Level::Native)
+    features(|is_here, _, first| !is_here && first <= level.base() && level != Level::Native)
 }
 
 /// Those of a recording's features that a replay needs and this host lacks.
@@ -294,6 +359,21 @@ mod tests {
         let unnoticed = Vec::from_iter(others.filter(|name| !noticed.contains(name)));
         assert_eq!(unnoticed, ["xsave", "osxsave", "prefetchw"]);
         assert!(Features::hidden_at(Level::Native).is_empty());
+    }
+
+    #[test]
+    fn a_chip_has_its_own_features_and_no_later_ones() {
+        let has = |chip: Level, name| {
+            let mut all = WORDS.iter().flat_map(|word| word.features);
+            chip.has(name, all.find(|it| it.1 == name).unwrap().2)
+        };
+        assert!(has(Level::SandyBridge, "avx") && has(Level::SandyBridge, "aes"));
+        assert!(!has(Level::SandyBridge, "avx2") && !has(Level::Westmere, "avx"));
+        assert!(
+            has(Level::Haswell, "aes") && has(Level::Haswell, "fma") && !has(Level::Haswell, "adx")
+        );
+        assert!(CHIPS.iter().all(|chip| chip.4.iter().all(|name| has(chip.0, name))));
+        assert!(Level::all().all(|level| Level::from_number(level as u8) == level));
     }
 
     #[test]

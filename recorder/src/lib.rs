@@ -89,7 +89,7 @@ pub struct Recorded {
 
 /// The name of a level, as `--cpu` takes it.
 pub fn level_name(level: Level) -> String {
-    if level == Level::Native { "native".into() } else { format!("x86-64-v{}", level as u8) }
+    level.name().into()
 }
 
 /// Runs a command with the caller's environment and descriptors, and records it until its last

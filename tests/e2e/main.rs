@@ -12,6 +12,7 @@ mod pinpoints;
 mod profile;
 mod recording;
 mod regions;
+mod simulators;
 mod snippets;
 mod stored;
 mod suites;

@@ -78,7 +78,7 @@ fn both_regions_files_give_the_same_regions_under_a_shell() {
 #[test]
 fn regions_beat_random_slices_and_their_traces_fit_the_table() {
     let scratch = phases();
-    let summary = pinpoints(&scratch, "--warmup 100k --check --trace champsim -- ./phases");
+    let summary = pinpoints(&scratch, "--check --trace champsim -- ./phases");
     for figure in ["cache", "branch"].map(|name| &summary["check"][name]) {
         let [error, random] = ["error", "random_error"].map(|key| figure[key].as_f64().unwrap());
         assert!(error < 0.15 && error < random, "{figure}");
@@ -91,6 +91,39 @@ fn regions_beat_random_slices_and_their_traces_fit_the_table() {
         assert_eq!(bytes.trim().parse(), Ok(64 * (warmup + length)));
         assert!(length >= 100_000);
     }
+}
+
+/// It reads `LINES` cache lines, over and over.
+const PASSES: &str = r#"
+static volatile char table[LINES * 64];
+int main(void) {
+    for (unsigned long at = 0; at < 1000000; at++) table[at % LINES * 64];
+}"#;
+
+#[test]
+fn a_region_gets_the_warm_up_that_its_data_needs_and_the_check_refuses_less() {
+    let scratch = Scratch::new();
+    let warmup = |lines: u32| {
+        scratch.compile("passes", &format!("-O1 -DLINES={lines}"), PASSES);
+        let summary = pinpoints(&scratch, "-- ./passes");
+        let regions = summary["regions"].as_array().unwrap().iter();
+        let heaviest =
+            regions.max_by_key(|it| (it["weight"].as_f64().unwrap() * 1e6) as u64).unwrap();
+        let pass = summary["instructions"].as_u64().unwrap() / 1_000_000 * u64::from(lines);
+        (heaviest["warmup"].as_u64().unwrap(), pass)
+    };
+    assert_eq!(warmup(64).0, 10_000);
+    let (measured, pass) = warmup(65_536);
+    assert!(measured.abs_diff(pass) <= 20_000, "{measured} is not {pass}");
+    let check =
+        "$PINBALL pinpoints -o out --slice-size 100k --max-k 5 --warmup 100k --check -- ./passes";
+    for _ in 0..2 {
+        scratch.shell(check).assert_exit(1).assert_says("the warm-up is too short");
+    }
+    scratch
+        .shell("$PINBALL pinpoints -o few -- true")
+        .assert_exit(0)
+        .assert_says("lower --slice-size");
 }
 
 #[test]
@@ -204,4 +237,21 @@ fn pinplay_s_command_lines_log_and_replay() {
     scratch.shell(&format!("{log} {range} -- ./phases")).assert_exit(4);
     let region = &scratch.shell("$PINBALL info part_[0-9]* --json").json()["region"];
     assert_eq!((&region["start"], &region["length"]), (&1000.into(), &500.into()));
+}
+
+#[test]
+fn a_chip_s_knob_shows_the_program_that_chip_s_features() {
+    if !is_x86_feature_detected!("avx2") || !is_x86_feature_detected!("aes") {
+        return eprintln!("skipped: it needs a CPU with AVX2 and AES");
+    }
+    let scratch = Scratch::new();
+    let source = r#"#define HAS(it) !!__builtin_cpu_supports(it)
+        int main(void) { return HAS("aes") + 2 * HAS("avx") + 4 * HAS("avx2") + 8 * HAS("avx512f"); }"#;
+    scratch.compile("features", "", source);
+    for (chip, status) in [("nhm", 0), ("wsm", 1), ("snb", 3), ("hsw", 7)] {
+        scratch
+            .shell(&format!("$PINBALL -{chip} -log -log:basename {chip} -- ./features"))
+            .assert_exit(status);
+        scratch.pinball(&["replay", chip]).assert_exit(0);
+    }
 }

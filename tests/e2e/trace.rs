@@ -93,7 +93,7 @@ fn inserted_code_never_saves_the_flags_and_changes_them_only_where_they_are_dead
 }
 
 /// Records some lines of assembly, whose data is at 0x500000.
-fn record_assembly(code: &str) -> Scratch {
+pub fn record_assembly(code: &str) -> Scratch {
     let scratch = Scratch::new();
     let source = format!(
         ".intel_syntax noprefix; .globl _start; _start: {code}; mov eax, 60; xor edi, edi; syscall

@@ -1,9 +1,10 @@
 //! Weights a simulator's results for each region into figures for the whole run.
 //!
 //! Cycles add up over instructions and their inverse does not, so CPI is averaged, never IPC.
-//! Every region must have exactly one result.
+//! Every region must have exactly one result or, if any thread has one of its own, every trace.
 
 mod figures;
+mod part;
 mod simulators;
 mod spreadsheet;
 
@@ -24,9 +25,8 @@ pub fn combine(regions: &[Region], results: &Path) -> Result<Combined, InputErro
     if total <= 0.0 {
         return Err(InputError::whole(results, NoRegions));
     }
-    let shares = Vec::from_iter(regions.iter().map(|region| region.weight / total));
     match results.is_dir() {
-        true => simulators::combine(regions, &shares, results),
-        false => spreadsheet::combine(regions, &shares, results),
+        true => simulators::combine(regions, results),
+        false => spreadsheet::combine(regions, results),
     }
 }

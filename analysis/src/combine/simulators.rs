@@ -7,6 +7,7 @@ use pinball_files::{InputError, Limits, Lines, ReadError, read_text};
 use serde_json::Value;
 
 use super::figures::{Combined, Mean};
+use super::part::{Part, is_thread, parts};
 use crate::summary::Region;
 
 /// What may follow a region's id in the name of its result.
@@ -46,11 +47,13 @@ struct Simulation {
     rates: BTreeMap<&'static str, f64>,
 }
 
-/// `shares` has each region's part of all the weight.
-pub fn combine(regions: &[Region], shares: &[f64], dir: &Path) -> Result<Combined, InputError> {
-    let all = regions.iter().map(|region| read(&find(dir, region)?));
-    let all: Vec<Simulation> = all.collect::<Result<_, _>>()?;
-    let weighted = || all.iter().zip(shares);
+pub fn combine(regions: &[Region], dir: &Path) -> Result<Combined, InputError> {
+    let by_thread =
+        parts(regions, true).iter().any(|it| is_thread(&it.id) && find(dir, it).is_ok());
+    let parts = parts(regions, by_thread);
+    let all: Vec<Simulation> =
+        parts.iter().map(|part| read(&find(dir, part)?)).collect::<Result<_, _>>()?;
+    let weighted = || all.iter().zip(parts.iter().map(|part| part.weight));
     let cpi: f64 = weighted().map(|(it, share)| it.cpi * share).sum();
     let mean = |&name: &&str| {
         let terms = weighted().map(|(it, share)| Some(it.rates.get(name)? * share));
@@ -61,11 +64,12 @@ pub fn combine(regions: &[Region], shares: &[f64], dir: &Path) -> Result<Combine
     Ok(Combined { regions, cpi: Some(cpi), ipc, means, ignored: Vec::new() })
 }
 
-fn find(dir: &Path, region: &Region) -> Result<PathBuf, InputError> {
-    let mut candidates = ENDINGS.iter().map(|ending| dir.join(format!("{}{ending}", region.id())));
+fn find(dir: &Path, Part { id, path, weight }: &Part) -> Result<PathBuf, InputError> {
+    let mut candidates = ENDINGS.iter().map(|ending| dir.join(format!("{id}{ending}")));
     candidates.find(|file| file.is_file()).ok_or_else(|| {
-        let (path, id) = (region.path.clone(), region.id().into());
-        InputError::whole(dir, SimulationError::Missing { path, weight: region.weight, id })
+        let missing =
+            SimulationError::Missing { path: path.clone(), weight: *weight, id: id.clone() };
+        InputError::whole(dir, missing)
     })
 }
 

@@ -7,6 +7,7 @@ use pinball_format::units::{UnitError, parse_count};
 use rustc_hash::FxHashMap;
 
 use super::figures::{Combined, Mean};
+use super::part::{Part, id_in, is_thread, parts};
 use crate::summary::Region;
 use crate::table::{NumberError, Row, Table};
 
@@ -37,13 +38,15 @@ enum ResultsError {
     Number(#[from] NumberError),
 }
 
-/// `shares` has each region's part of all the weight.
-pub fn combine(regions: &[Region], shares: &[f64], file: &Path) -> Result<Combined, InputError> {
+pub fn combine(regions: &[Region], file: &Path) -> Result<Combined, InputError> {
     let table = Table::read(file)?;
     let mut rows = table.rows();
     let found = rows.by_ref().filter(|row| row.width() > 1).find_map(Header::new);
     let header = found.ok_or_else(|| InputError::whole(file, ResultsError::NoHeader))?;
-    let results = Results { file, rows: header.match_rows(file, rows, regions)?, shares };
+    let has_threads = regions.iter().any(|region| region.traces.len() > 1);
+    let by_thread = has_threads && table.rows().any(|row| is_thread(id_in(row.field(header.key))));
+    let parts = parts(regions, by_thread);
+    let results = Results { file, rows: header.match_rows(file, rows, &parts)?, parts: &parts };
     let (cpi, counters) = (results.cpi(&header)?, header.counters());
     let (mut means, mut ignored) = (Vec::new(), Vec::new());
     for (column, (name, simple)) in header.row.fields().zip(&header.names).enumerate() {
@@ -97,59 +100,52 @@ impl Header {
         Some([self.column(&["cycles"])?, self.column(&["instructions", "instrs", "insts"])?])
     }
 
-    /// The row of each region. A row may name its id, or a path to its pinball or trace.
+    /// The row of each part. A row may name its id, or a path to its pinball or trace.
     fn match_rows(
         &self,
         file: &Path,
         rows: impl Iterator<Item = Row>,
-        regions: &[Region],
+        parts: &[Part],
     ) -> Result<Vec<Row>, InputError> {
-        let ids = regions.iter().enumerate().map(|(index, region)| (stem(&region.path), index));
+        let ids = parts.iter().enumerate().map(|(index, part)| (part.id.as_str(), index));
         let indexes = FxHashMap::from_iter(ids);
-        let mut matched = Vec::from_iter(regions.iter().map(|_| None));
+        let mut matched = Vec::from_iter(parts.iter().map(|_| None));
         for row in rows.filter(|row| !row.fields().eq(self.row.fields())) {
             let (line, name) = (row.line, row.field(self.key));
-            let error = match indexes.get(stem(name)) {
+            let error = match indexes.get(id_in(name)) {
                 _ if row.width() > self.row.width() => ResultsError::TooManyFields,
                 Some(&index) => match matched[index].replace(row) {
                     None => continue,
-                    Some(_) => ResultsError::Twice(regions[index].path.clone()),
+                    Some(_) => ResultsError::Twice(parts[index].path.clone()),
                 },
-                None => ResultsError::NoSuchRegion {
-                    name: name.into(),
-                    example: regions[0].path.clone(),
-                },
+                None => {
+                    ResultsError::NoSuchRegion { name: name.into(), example: parts[0].path.clone() }
+                }
             };
             return Err(InputError::at(file, line, error));
         }
-        let found = |(row, Region { path, weight, .. }): (Option<Row>, &Region)| {
+        let found = |(row, Part { path, weight, .. }): (Option<Row>, &Part)| {
             let missing = || ResultsError::Missing { path: path.clone(), weight: *weight };
             row.ok_or_else(|| InputError::whole(file, missing()))
         };
-        matched.into_iter().zip(regions).map(found).collect()
+        matched.into_iter().zip(parts).map(found).collect()
     }
 }
 
-/// The last part of a path, without any ending.
-fn stem(path: &str) -> &str {
-    let file = path.rsplit(['/', '\\']).find(|part| !part.is_empty()).unwrap_or("");
-    file.split('.').next().unwrap_or("")
-}
-
-/// Each region's row and its share of the weight.
+/// A row for each part.
 struct Results<'a> {
     file: &'a Path,
     rows: Vec<Row>,
-    shares: &'a [f64],
+    parts: &'a [Part],
 }
 
 impl Results<'_> {
     fn mean(&self, value: impl Fn(&Row) -> Result<f64, ResultsError>) -> Result<f64, InputError> {
-        let term = |(row, share): (&Row, &f64)| match value(row) {
-            Ok(value) => Ok(value * share),
+        let term = |(row, part): (&Row, &Part)| match value(row) {
+            Ok(value) => Ok(value * part.weight),
             Err(error) => Err(InputError::at(self.file, row.line, error)),
         };
-        self.rows.iter().zip(self.shares).map(term).sum()
+        self.rows.iter().zip(self.parts).map(term).sum()
     }
 
     fn cpi(&self, header: &Header) -> Result<Option<f64>, InputError> {

@@ -162,7 +162,7 @@ fn write_estimate(out: &mut impl Write, estimate: &Estimate) -> io::Result<()> {
     )?;
     begin_table(out, "Model", &["Whole run", "Weighted regions", "Error", "Random slices"])?;
     let models = [("Data cache, 32 KiB", estimate.cache), ("Branch predictor", estimate.branch)];
-    for (name, Comparison { whole, regions, error, random_error }) in models {
+    for (name, Comparison { whole, regions, error, random_error, .. }) in models {
         let percent = |share: f64| format!("{:.2}%", share * 100.0);
         write!(out, "<tr><td>{name}</td>")?;
         write_numbers(out, &[whole, regions].map(|rate| format!("{rate:.4}")))?;

@@ -3,6 +3,7 @@
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
+use pinball_capture::Level;
 use pinball_format::units::parse_count;
 
 use super::control::Control;
@@ -20,11 +21,25 @@ const ALWAYS_ON: [&str; 8] = [
     "regions:overlap-ok",
 ];
 
-/// SDE's names for chips, by the level of their features.
-const CHIPS: [(&str, &[&str]); 3] = [
-    ("x86-64-v2", &["nhm", "wsm", "snb", "ivb", "slm", "glm"]),
-    ("x86-64-v3", &["hsw", "bdw", "skl", "adl", "rpl", "mtl"]),
-    ("x86-64-v4", &["skx", "clx", "cpx", "cnl", "icl", "icx", "tgl", "spr", "emr", "gnr"]),
+/// The values of `--cpu`, with SDE's names for them.
+const CHIPS: [(Level, &[&str]); 17] = [
+    (Level::V2, &["nhm"]),
+    (Level::Silvermont, &["slm"]),
+    (Level::Goldmont, &["glm", "glp"]),
+    (Level::Westmere, &["wsm"]),
+    (Level::SandyBridge, &["snb"]),
+    (Level::IvyBridge, &["ivb"]),
+    (Level::Haswell, &["hsw"]),
+    (Level::Broadwell, &["bdw"]),
+    (Level::Skylake, &["skl"]),
+    (Level::AlderLake, &["adl", "rpl", "mtl"]),
+    (Level::SkylakeServer, &["skx"]),
+    (Level::CascadeLake, &["clx"]),
+    (Level::CooperLake, &["cpx"]),
+    (Level::CannonLake, &["cnl"]),
+    (Level::IceLake, &["icl", "icx"]),
+    (Level::TigerLake, &["tgl"]),
+    (Level::SapphireRapids, &["spr", "emr", "gnr"]),
 ];
 
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -110,7 +125,7 @@ impl Knobs {
             "replay:playout" | "pcregions:merge_warmup" if switch(value)? => {}
             always if ALWAYS_ON.contains(&always) => drop(switch(value)?),
             other => match CHIPS.iter().find(|(_, chips)| chips.contains(&other)) {
-                Some((level, _)) => self.cpu = switch(value)?.then_some(level),
+                Some((level, _)) => self.cpu = switch(value)?.then_some(level.name()),
                 None => self.notes.push(format!("the knob -{name} is not honoured")),
             },
         }

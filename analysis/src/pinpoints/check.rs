@@ -8,7 +8,8 @@ use pinball_replayer::{Blocks, Error, Observation};
 use super::context::Context;
 use super::error::StepError;
 use super::step::{self, Step};
-use crate::estimate::{Estimate, Misses, estimate};
+use super::warmup::{self, Reuse};
+use crate::estimate::{ColdStart, Estimate, Misses, Sample, estimate};
 use crate::subject::Subject;
 
 pub fn check(context: Context) -> Result<Option<Estimate>, StepError> {
@@ -18,7 +19,8 @@ pub fn check(context: Context) -> Result<Option<Estimate>, StepError> {
         let whole = scope.spawn(|| measure(context.subject, &bounds[1..], progress));
         let regions = context.for_each_region(Step::Check, |region, subject| {
             let ends = [region.start, region.start + region.length];
-            Ok((region.weight, measure(subject, &ends, drop)?[1]))
+            let slice = bounds.partition_point(|&start| start < region.start);
+            Ok(Sample { weight: region.weight, slice, misses: measure(subject, &ends, drop)?[1] })
         });
         (whole.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), regions)
     });
@@ -29,7 +31,19 @@ pub fn check(context: Context) -> Result<Option<Estimate>, StepError> {
             writeln!(out, "{slice},{instructions},{cache},{branch}")
         })
     })?;
-    Ok(estimate(&slices, &regions, context.settings.seed))
+    let cold_start = context.settings.warmup.map(|_| cold_start(context)).transpose()?;
+    Ok(estimate(&slices, &regions, context.settings.seed).map(|it| Estimate { cold_start, ..it }))
+}
+
+/// The small models forget quickly, so they do not show that a last-level cache starts cold.
+fn cold_start(context: Context) -> Result<ColdStart, StepError> {
+    let regions = &context.directory.state.regions;
+    let ranges = Vec::from_iter(regions.iter().map(|it| it.start..it.start + it.length));
+    let measured = warmup::measure(context, &ranges)?;
+    let errors =
+        regions.iter().zip(&measured).map(|(it, reuse)| it.weight * reuse.error_after(it.warmup));
+    let needed_warmup = measured.iter().map(Reuse::needed_warmup).max().unwrap_or(0);
+    Ok(ColdStart { error: errors.sum(), needed_warmup })
 }
 
 /// The misses in each stretch of a process up to one of `ends`, on models that start empty.

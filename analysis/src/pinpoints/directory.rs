@@ -20,6 +20,7 @@ use super::step::{self, Step};
 use crate::estimate::Estimate;
 use crate::simpoint::{Clusters, Selection};
 use crate::summary::{self, Region};
+use crate::trace::Format;
 
 const LOCK: &str = ".lock";
 
@@ -37,7 +38,8 @@ pub enum Key {
         coverage: f64,
         seed: u64,
     },
-    Warmup(u64),
+    Warmup(Option<u64>),
+    Trace(Format),
     Nothing,
 }
 
@@ -102,14 +104,16 @@ impl Directory {
 
     /// Whether a step was done with this key, and its results are still there.
     pub fn holds(&self, step: Step, key: &Key) -> bool {
-        let exists = |name: &str| self.path(name).is_file();
+        let exists = |name: &str| self.path(name).exists();
+        let is_optional =
+            |name: &str| name == step::SIMULATE && *key != Key::Trace(Format::Champsim);
         let mut regions = self.state.regions.iter();
         self.state.done.get(&step).is_some_and(|done| done.key == *key)
-            && step.files().iter().all(|name| exists(name))
+            && step.files().iter().all(|name| exists(name) || is_optional(name))
             && match step {
                 Step::Cluster => self.state.selection.is_some(),
                 Step::Slice => regions.all(|region| is_intact(&self.path(&region.path))),
-                Step::Trace => regions.all(|region| region.trace.as_deref().is_some_and(exists)),
+                Step::Trace => regions.flat_map(|region| &region.traces).all(|it| exists(&it.file)),
                 _ => true,
             }
     }
@@ -150,10 +154,17 @@ impl Directory {
                 self.set_results_aside()?;
             }
             Step::Trace => {
-                self.state.regions.iter_mut().for_each(|region| region.trace = None);
-                let is_trace = |name: &str| is_numbered(name) && name.ends_with(".champsim.xz");
-                let traces = entries(&self.path(step::TRACES), is_trace);
-                traces.into_iter().try_for_each(fs::remove_file)?;
+                self.state.regions.iter_mut().for_each(|region| region.set_traces(Vec::new()));
+                let is_trace = |name: &str| {
+                    is_numbered(name) && step::TRACE_ENDINGS.iter().any(|it| name.ends_with(it))
+                };
+                for trace in entries(&self.path(step::TRACES), is_trace) {
+                    if trace.is_dir() {
+                        fs::remove_dir_all(trace)
+                    } else {
+                        fs::remove_file(trace)
+                    }?;
+                }
             }
             Step::Check => self.state.check = None,
             _ => {}

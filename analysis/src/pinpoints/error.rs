@@ -9,7 +9,9 @@ use pinball_format::{OpenError, Problem, WriteError};
 use pinball_replayer::slice::SliceError;
 
 use crate::bb::MOST_SLICES;
+use crate::estimate::Inaccuracy;
 use crate::regions::CutsError;
+use crate::trace::TraceError;
 
 /// The directory cannot be used at all, so not even a summary says why.
 #[derive(Debug, thiserror::Error)]
@@ -59,6 +61,10 @@ pub enum StepError {
     Cuts(#[from] CutsError),
     #[error(transparent)]
     Slice(#[from] SliceError),
+    #[error(transparent)]
+    Trace(#[from] TraceError),
+    #[error(transparent)]
+    Inaccurate(#[from] Inaccuracy),
     #[error("cannot start threads: {0}; lower --jobs")]
     Threads(#[from] rayon::ThreadPoolBuildError),
     #[error("the disk is full; free some space, and run the same command again")]
@@ -73,7 +79,8 @@ impl StepError {
         match self {
             Self::LogFillsDisk => true,
             Self::Write(error) | Self::Slice(SliceError::Write(error)) => error.is_disk_full(),
-            Self::Output(OutputError::Unwritable { cause, .. }) => {
+            Self::Output(OutputError::Unwritable { cause, .. })
+            | Self::Trace(TraceError::Output(OutputError::Unwritable { cause, .. })) => {
                 matches!(cause.kind(), StorageFull | QuotaExceeded)
             }
             Self::Region(_, error) => error.is_disk_full(),

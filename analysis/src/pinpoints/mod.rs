@@ -13,9 +13,11 @@ mod sampling;
 mod settings;
 mod slicing;
 mod step;
+mod threads;
 mod traces;
+mod warmup;
 
 pub use self::error::DirectoryError;
 pub use self::pipeline::run;
-pub use self::settings::{Command, DEFAULT_WARMUP, Observer, Settings, Source};
+pub use self::settings::{Command, Observer, Settings, Source};
 pub use self::step::{RESULTS, RESUME, Step};

@@ -15,10 +15,13 @@ use super::log::{self, Existing};
 use super::settings::{Observer, Settings, Source};
 use super::step::{self, Step};
 use super::{check, sampling, slicing, traces};
+use crate::estimate::Estimate;
 use crate::pages::report::Report;
 use crate::simpoint::Slices;
 use crate::subject::Subject;
 use crate::summary::{self, Phase, Status, Summary};
+
+const FEWEST_SLICES: u64 = 10;
 
 /// Takes the steps that `dir` does not hold yet. A step that fails is in the summary.
 pub fn run(
@@ -37,7 +40,7 @@ pub fn run(
         Pipeline { settings, capturer, observer, directory, existing, subject, slices, warnings };
     settings.notes.iter().for_each(|note| pipeline.warn(note.clone()));
     let steps = Vec::from_iter(Step::ALL.into_iter().filter(|&step| match step {
-        Step::Trace => settings.trace,
+        Step::Trace => settings.trace.is_some(),
         Step::Check => settings.check,
         _ => true,
     }));
@@ -109,8 +112,10 @@ impl Pipeline<'_> {
             })?;
             self.directory.commit(step, key, start.elapsed().as_secs_f64())?;
         }
-        if step == Step::Verify {
-            self.choose_process()?;
+        match step {
+            Step::Verify => self.choose_process()?,
+            Step::Check => self.directory.state.check.iter().try_for_each(Estimate::judge)?,
+            _ => {}
         }
         Ok(match is_done {
             true => phase(step, Status::Skipped, Some("done before, with the same options")),
@@ -125,7 +130,8 @@ impl Pipeline<'_> {
             Step::Profile => Key::Slicing { process: self.context().subject.index(), slice_size },
             Step::Cluster => Key::Clustering { clusters, coverage, seed },
             Step::Slice => Key::Warmup(warmup),
-            Step::Log | Step::VerifyRegions | Step::Trace | Step::Check => Key::Nothing,
+            Step::Trace => self.settings.trace.map_or(Key::Nothing, Key::Trace),
+            Step::Log | Step::VerifyRegions | Step::Check => Key::Nothing,
         })
     }
 
@@ -145,9 +151,10 @@ impl Pipeline<'_> {
             }
             Step::VerifyRegions => slicing::verify_regions(self.context())?,
             Step::Trace => {
-                let files = traces::trace(self.context())?;
+                let format = self.settings.trace.expect("the step is taken only with a format");
+                let traces = traces::trace(self.context(), format)?;
                 let regions = self.directory.state.regions.iter_mut();
-                regions.zip(files).for_each(|(region, file)| region.trace = Some(file));
+                regions.zip(traces).for_each(|(region, traces)| region.set_traces(traces));
             }
             Step::Check => self.directory.state.check = check::check(self.context())?,
         }
@@ -245,11 +252,17 @@ fn caveats(subject: &Subject, settings: &Settings) -> Vec<String> {
         ));
     }
     notes.extend(subject.explain_default().filter(|_| settings.process.is_none()));
+    let slices = subject.instructions().div_ceil(settings.slice_size);
+    if slices < FEWEST_SLICES {
+        notes.push(format!(
+            "the run has only {slices} of the {FEWEST_SLICES} slices that it takes to tell its \
+             phases apart; lower --slice-size, or simulate it whole"
+        ));
+    }
     if subject.process.threads > 1 {
         notes.push(format!(
             "the {} threads ran one at a time, and a serial schedule cannot represent contention \
-             for caches and locks, spinning, or how their phases overlap on several cores; a \
-             trace holds the busiest thread of its region",
+             for caches and locks, spinning, or how their phases overlap on several cores",
             subject.process.threads
         ));
     }

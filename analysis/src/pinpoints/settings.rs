@@ -8,8 +8,7 @@ use pinball_capture::Level;
 use super::step::Step;
 use crate::simpoint::Clusters;
 use crate::summary::Phase;
-
-pub const DEFAULT_WARMUP: u64 = 30_000_000;
+use crate::trace::Format;
 
 pub enum Source {
     Command(Command),
@@ -32,11 +31,12 @@ pub struct Settings {
     /// `None` for the one with the most instructions.
     pub process: Option<u32>,
     pub slice_size: u64,
-    pub warmup: u64,
+    /// `None` for what each region is measured to need.
+    pub warmup: Option<u64>,
     pub clusters: Clusters,
     pub coverage: f64,
     pub seed: u64,
-    pub trace: bool,
+    pub trace: Option<Format>,
     pub check: bool,
     /// How many regions are worked on at once.
     pub jobs: usize,

@@ -1,6 +1,7 @@
 //! The steps `slice` and `verify-regions`: from the selected slices to pinballs that replay.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::path::Path;
 use std::thread;
 
@@ -14,21 +15,27 @@ use super::context::Context;
 use super::error::StepError;
 use super::sampling::regions_of;
 use super::step::{self, Step};
+use super::threads::Turns;
+use super::warmup::{self, Reuse};
 use crate::regions::markers::{MarkedCount, Marking};
 use crate::regions::{self, Counts, Markers, Region, Regions};
 use crate::simpoint::Selection;
 use crate::summary;
 
 pub fn slice(context: Context, selection: &Selection) -> Result<Vec<summary::Region>, StepError> {
-    let Context { settings, directory, subject, .. } = context;
+    let Context { directory, subject, .. } = context;
     let ((listed, workload), dir) = (regions_of(context, selection), directory.path(step::REGIONS));
     create_private_dir(&dir)?;
-    let by_count = Regions::ByCount(listed.clone());
-    let cuts = regions::cuts(subject, &by_count, Some(settings.warmup), &dir)?;
+    let ranges =
+        Vec::from_iter(listed.iter().map(|it| it.bounds.start..it.bounds.start + it.bounds.length));
+    let mut cuts = regions::cuts(subject, &Regions::ByCount(listed.clone()), None, &dir)?;
+    let warmups =
+        BTreeMap::from_iter(ranges.iter().map(|it| it.start).zip(warmups(context, &ranges)?));
+    cuts.iter_mut().for_each(|cut| cut.region.warmup = warmups[&cut.region.start]);
     let marks = cut_and_mark(context, &cuts)?;
     let (mut by_address, mut made) = (Vec::new(), Vec::new());
     for Region { id, thread, slice, weight, bounds: Counts { start, length } } in listed {
-        let warmup = settings.warmup.min(start - subject.process.first_count);
+        let warmup = warmups[&start];
         let span = |from, to| marks[&from].until(&marks[&to]);
         let bounds = Markers {
             span: span(start, start + length),
@@ -37,11 +44,39 @@ pub fn slice(context: Context, selection: &Selection) -> Result<Vec<summary::Reg
         };
         by_address.push(Region { id, thread, slice, weight, bounds });
         let path = format!("{}/{id}", step::REGIONS);
-        made.push(summary::Region { path, start, length, warmup, weight, trace: None });
+        let (trace, traces) = Default::default();
+        made.push(summary::Region { path, start, length, warmup, weight, trace, traces });
     }
     directory
         .write(step::BY_ADDRESS, |out| regions::write_by_address(out, &by_address, workload))?;
     Ok(made)
+}
+
+/// The warm-up of each region. A measured one is long enough for each of the region's threads to
+/// run its share of it, and at least a tenth of a slice, since threads are simulated apart.
+fn warmups(context: Context, regions: &[Range<u64>]) -> Result<Vec<u64>, StepError> {
+    let Context { settings, subject, .. } = context;
+    let available = |region: &Range<u64>| region.start - subject.process.first_count;
+    if let Some(given) = settings.warmup {
+        return Ok(regions.iter().map(|region| given.min(available(region))).collect());
+    }
+    let turns = (subject.process.threads > 1).then(|| Turns::of(subject)).transpose()?;
+    let each = |(region, reuse): (&Range<u64>, Reuse)| {
+        let (needed, length) = (reuse.needed_warmup(), (region.end - region.start) as f64);
+        let of_threads = turns.iter().flat_map(|turns| {
+            turns.busy_in(region).into_iter().map(move |(thread, ran)| {
+                let own = (needed as f64 * ran as f64 / length) as u64;
+                region.start
+                    - turns.warmup_start(
+                        thread,
+                        region.start,
+                        own.max(settings.slice_size.div_ceil(10)),
+                    )
+            })
+        });
+        of_threads.fold(needed, u64::max).min(available(region))
+    };
+    Ok(regions.iter().zip(warmup::measure(context, regions)?).map(each).collect())
 }
 
 /// One replay finds the markers of the regions' bounds. It leaves a fork at the start of each

@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::trace::Format;
+
 pub const WHOLE: &str = "whole";
 /// The log before the last one, if that was made because a file had changed.
 pub const OLD_WHOLE: &str = "whole.old";
@@ -19,6 +21,19 @@ pub const SIMULATE: &str = "simulate.sh";
 pub const RESULTS: &str = "results";
 pub const MISSES: &str = "misses.csv";
 pub const RESUME: &str = "resume.json";
+
+/// What follows a region's id in the name of a trace, for each format in [`trace_ending`].
+pub const TRACE_ENDINGS: [&str; 5] = ["champsim.xz", "drmemtrace", "sift", "dram", "txt.xz"];
+
+pub fn trace_ending(format: Format) -> &'static str {
+    TRACE_ENDINGS[match format {
+        Format::Champsim => 0,
+        Format::Drmemtrace => 1,
+        Format::Sift { .. } => 2,
+        Format::Dram(_) => 3,
+        Format::Memory | Format::Instructions => 4,
+    }]
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Step {
@@ -51,7 +66,7 @@ impl Step {
         }
     }
 
-    /// The plain files that it makes, and that go when it is outdated.
+    /// The plain files that it may make, and that go when it is outdated.
     pub(super) fn files(self) -> &'static [&'static str] {
         match self {
             Self::Profile => &[VECTORS],

@@ -1,83 +1,72 @@
-//! The step `trace`: a trace of each region with its warm-up, and the script that simulates them.
+//! The step `trace`: traces of each region with its warm-up, and the script that simulates them.
 
-use std::collections::BTreeMap;
 use std::fs::{self, Permissions};
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 
-use pinball_files::{OutputError, OutputFile, create_private_dir};
-use pinball_format::Tracker;
-use pinball_replayer::Error;
+use pinball_files::{OutputError, create_private_dir};
 
 use super::context::Context;
 use super::error::StepError;
 use super::step::{self, Step};
+use super::threads::Turns;
 use crate::subject::Subject;
-use crate::summary::Region;
-use crate::trace::{self, Filter, Format};
+use crate::summary::{Region, Trace};
+use crate::trace::{self, Extent, Filter, Format};
 
-/// A row of `traces.csv`. The lengths count records, and a `rep` instruction has many.
-struct Traced {
-    file: String,
-    weight: f64,
-    warmup: u64,
-    length: u64,
-}
-
-/// Returns the path of each region's trace.
-pub fn trace(context: Context) -> Result<Vec<String>, StepError> {
+/// Returns each region's traces, that of its busiest thread first.
+pub fn trace(context: Context, format: Format) -> Result<Vec<Vec<Trace>>, StepError> {
     let directory = context.directory;
     create_private_dir(&directory.path(step::TRACES))?;
-    let all =
-        context.for_each_region(Step::Trace, |region, it| trace_region(context, region, it))?;
+    let all = context.for_each_region(Step::Trace, |region, subject| {
+        trace_region(context, format, region, subject)
+    })?;
     directory.write(step::TRACE_TABLE, |out| {
-        writeln!(out, "file,weight,warmup,length")?;
-        all.iter().try_for_each(|Traced { file, weight, warmup, length }| {
-            writeln!(out, "{file},{weight},{warmup},{length}")
+        writeln!(out, "file,weight,warmup,length,thread")?;
+        all.iter().flatten().try_for_each(|Trace { file, weight, warmup, length, thread }| {
+            let thread = thread.map_or("all".into(), |thread| thread.to_string());
+            writeln!(out, "{file},{weight},{warmup},{length},{thread}")
         })
     })?;
-    directory.write(step::SIMULATE, |out| out.write_all(include_bytes!("simulate.sh")))?;
-    let script = directory.path(step::SIMULATE);
-    fs::set_permissions(&script, Permissions::from_mode(0o700))
-        .map_err(|cause| OutputError::unwritable(&script, cause))?;
-    Ok(all.into_iter().map(|traced| traced.file).collect())
-}
-
-fn trace_region(context: Context, region: &Region, subject: &Subject) -> Result<Traced, StepError> {
-    let file = format!("{}/{}.champsim.xz", step::TRACES, region.id());
-    let mut out = OutputFile::create(&context.directory.path(&file))?;
-    let filter = Filter { thread: busiest_thread(subject, region.start)?, ..Filter::default() };
-    let mut session = subject.open()?;
-    let mut records_until = |count| match trace::write(
-        &mut session,
-        count,
-        Format::Champsim,
-        &filter,
-        &mut out,
-        &mut drop,
-    ) {
-        Err(Error::Output(cause)) => Err(StepError::from(out.error(cause))),
-        other => Ok(other?.records),
-    };
-    let (warmup, length) = (records_until(Some(region.start))?, records_until(None)?);
-    out.commit()?;
-    Ok(Traced { file, weight: region.weight, warmup, length })
-}
-
-/// The thread of a region that runs the most from the count `start` on.
-fn busiest_thread(subject: &Subject, start: u64) -> Result<Option<u32>, Error> {
-    let process = subject.index();
-    let (mut events, mut tracker) =
-        (subject.recording.pinball().events(process)?, Tracker::default());
-    let mut instructions = BTreeMap::<u32, u64>::new();
-    while let Some(event) = events.next_event()? {
-        let (task, count) = (tracker.task(), tracker.count());
-        if task.process == process {
-            let ran = event.ran + u64::from(event.kind.completes_instruction());
-            *instructions.entry(task.thread).or_default() +=
-                ran.saturating_sub(start.saturating_sub(count));
-        }
-        tracker.follow(&event);
+    if format == Format::Champsim {
+        directory.write(step::SIMULATE, |out| out.write_all(include_bytes!("simulate.sh")))?;
+        let script = directory.path(step::SIMULATE);
+        fs::set_permissions(&script, Permissions::from_mode(0o700))
+            .map_err(|cause| OutputError::unwritable(&script, cause))?;
     }
-    Ok(instructions.into_iter().max_by_key(|&(_, ran)| ran).map(|(thread, _)| thread))
+    Ok(all)
+}
+
+fn trace_region(
+    context: Context,
+    format: Format,
+    region: &Region,
+    subject: &Subject,
+) -> Result<Vec<Trace>, StepError> {
+    let write = |name: String, thread, weight| {
+        let file = format!("{}/{name}.{}", step::TRACES, step::trace_ending(format));
+        let (filter, path) =
+            (Filter { thread, ..Filter::default() }, context.directory.path(&file));
+        let extent = Extent { warmup_end: Some(region.start), end: None };
+        let written =
+            trace::write(&mut subject.open()?, extent, format, &filter, &path, &mut drop)?;
+        Ok(Trace {
+            file,
+            weight,
+            warmup: written.warmup,
+            length: written.records - written.warmup,
+            thread,
+        })
+    };
+    if !format.is_of_one_thread() {
+        return Ok(vec![write(region.id().into(), None, region.weight)?]);
+    }
+    let busy = Turns::of(subject)?.busy_in(&(region.start..region.start + region.length));
+    let total: u64 = busy.iter().map(|&(_, ran)| ran).sum();
+    let each = |(rank, &(thread, ran)): (usize, &(u32, u64))| {
+        let name =
+            if rank == 0 { region.id().into() } else { format!("{}.t{thread}", region.id()) };
+        write(name, Some(thread), region.weight * (ran as f64 / total as f64))
+    };
+    busy.iter().enumerate().map(each).collect()
 }

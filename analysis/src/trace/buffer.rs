@@ -10,15 +10,6 @@ const BATCH_BYTES: usize = 256 << 10;
 /// The newest bytes stay behind when a batch is passed on, so that a tool can still amend them.
 const HELD_BACK_BYTES: usize = 4 << 10;
 
-/// What a trace came to.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Written {
-    /// Records, or lines.
-    pub records: u64,
-    /// The instructions of other threads than the one that was traced.
-    pub left_out: u64,
-}
-
 pub struct Buffer<'a> {
     pub bytes: Vec<u8>,
     failure: Option<io::Error>,

@@ -2,22 +2,16 @@
 
 use iced_x86::{Formatter, Instruction, IntelFormatter};
 use pinball_format::text::escape;
+use pinball_replayer::Error;
 use pinball_replayer::tool::{Block, Code, Guest, Tool, Wants};
-use pinball_replayer::{Error, Session};
 
-use super::buffer::{Buffer, Written};
+use super::buffer::Buffer;
 use super::filter::Filter;
+use super::tracer::{Tracer, Written};
 use crate::by_code::ByCode;
 use crate::disassembly::formatter;
 
-/// What has a line.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Kind {
-    Accesses,
-    Code,
-}
-
-struct Lines<'a> {
+pub struct Lines<'a> {
     is_memory: bool,
     filter: &'a Filter,
     buffer: Buffer<'a>,
@@ -27,21 +21,24 @@ struct Lines<'a> {
     written: Written,
 }
 
-pub(super) fn write<'a>(
-    session: &mut Session,
-    until: Option<u64>,
-    kind: Kind,
-    filter: &'a Filter,
-    mut buffer: Buffer<'a>,
-) -> Result<Written, Error> {
-    let is_memory = kind == Kind::Accesses;
-    let columns = if is_memory { "address\tsize\tkind" } else { "image\tsymbol\tcode" };
-    buffer.bytes.extend(format!("# count\tthread\tinstruction\t{columns}\n").bytes());
-    let (formatter, texts, written) = (formatter(), ByCode::default(), Written::default());
-    let mut tool = Lines { is_memory, filter, buffer, formatter, texts, written };
-    session.run_tool(&mut tool, until)?;
-    tool.buffer.finish()?;
-    Ok(tool.written)
+impl<'a> Lines<'a> {
+    /// With `is_memory` each access has a line, and otherwise each instruction.
+    pub fn new(is_memory: bool, filter: &'a Filter, mut buffer: Buffer<'a>) -> Self {
+        let columns = if is_memory { "address\tsize\tkind" } else { "image\tsymbol\tcode" };
+        buffer.bytes.extend(format!("# count\tthread\tinstruction\t{columns}\n").bytes());
+        let (formatter, texts, written) = (formatter(), ByCode::default(), Written::default());
+        Self { is_memory, filter, buffer, formatter, texts, written }
+    }
+}
+
+impl Tracer for Lines<'_> {
+    fn end_warmup(&mut self) -> u64 {
+        self.written.records
+    }
+
+    fn finish(self) -> Result<Written, Error> {
+        self.buffer.finish().map(|()| self.written)
+    }
 }
 
 fn name(guest: &Guest, address: u64) -> Option<String> {

@@ -12,18 +12,17 @@ use clap::{ArgGroup, ValueEnum};
 use indicatif::ProgressBar;
 use pinball_analysis::bbv::DEFAULT_SLICE_SIZE;
 use pinball_analysis::pinplay::cfg::{self, Config};
-use pinball_analysis::pinpoints::{
-    self, Command, DEFAULT_WARMUP, Observer, Settings, Source, Step,
-};
+use pinball_analysis::pinpoints::{self, Command, Observer, Settings, Source, Step};
 use pinball_analysis::simpoint::{Clusters, DEFAULT_MAX_K, DEFAULT_SEED};
 use pinball_analysis::suite::{self, Member, Progress};
 use pinball_analysis::summary::{MemberSummary, Phase, REPORT, Summary};
-use pinball_capture::{Level, level_name};
+use pinball_analysis::trace::Format;
+use pinball_capture::Level;
 use pinball_format::text::escape;
 use pinball_format::units::{parse_count, show_count};
 use pinball_format::{OpenError, Pinball};
 
-use crate::arguments::{self, cluster_count, positive_count};
+use crate::arguments::{self, DramArgs, cluster_count, positive_count};
 use crate::failure::{BAD_PINBALL, Failure};
 use crate::output::{json_line, say, status_line, warn};
 use crate::{cleanup, notices, progress};
@@ -47,7 +46,7 @@ pub struct Args {
     /// Instructions in each slice [default: 30M]
     #[arg(long, value_name = "COUNT", value_parser = positive_count)]
     slice_size: Option<u64>,
-    /// Instructions to keep before each region [default: 30M]
+    /// Instructions to keep before each region [default: what it is measured to need]
     #[arg(long, value_name = "COUNT", value_parser = parse_count)]
     warmup: Option<u64>,
     /// The most regions to pick [default: 20]
@@ -56,7 +55,7 @@ pub struct Args {
     /// The same seed gives the same regions
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
-    /// Show the program only the features of native, x86-64-v2, x86-64-v3 or x86-64-v4
+    /// Show the program only the features of x86-64-v2, x86-64-v3, x86-64-v4, or a chip such as haswell
     #[arg(long, value_name = "LEVEL", conflicts_with = "from", value_parser = arguments::level)]
     cpu: Option<Level>,
     /// Record again, and replace a finished log, even that of another command
@@ -69,9 +68,11 @@ pub struct Args {
     #[arg(long, value_name = "N")]
     process: Option<u32>,
     /// Write a trace of each region with its warm-up
-    #[arg(long, value_name = "FORMAT", value_parser = ["champsim"], ignore_case = true)]
-    trace: Option<String>,
-    /// Measure the regions' error against the whole run, on a cache and a branch predictor
+    #[arg(long, value_name = "FORMAT", ignore_case = true)]
+    trace: Option<TraceFormat>,
+    #[command(flatten)]
+    dram: DramArgs,
+    /// Measure the regions' error against the whole run, on a cache and a branch predictor, and fail if it is over 10%
     #[arg(long)]
     check: bool,
     /// Stop after this phase
@@ -104,6 +105,14 @@ enum Executor {
     Slurm,
 }
 
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum TraceFormat {
+    Champsim,
+    Drmemtrace,
+    Sift,
+    Dram,
+}
+
 fn step() -> impl TypedValueParser<Value = Step> {
     let find = |name: String| Step::ALL.into_iter().find(|step| step.name() == name);
     PossibleValuesParser::new(Step::ALL.map(Step::name))
@@ -116,6 +125,7 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
     {
         return Err(error.into());
     }
+    args.dram.require(args.trace == Some(TraceFormat::Dram))?;
     let mut configs = cfg::read_all(&args.cfg)?;
     cleanup::on_signals();
     let is_suite = match &configs[..] {
@@ -187,11 +197,16 @@ impl Args {
             source,
             process: self.process,
             slice_size: self.slice_size.or(config.slice_size).unwrap_or(DEFAULT_SLICE_SIZE),
-            warmup: self.warmup.or(config.warmup).unwrap_or(DEFAULT_WARMUP),
+            warmup: self.warmup.or(config.warmup),
             clusters: clusters.unwrap_or(Clusters::AtMost(DEFAULT_MAX_K)),
             coverage: config.coverage.unwrap_or(1.0),
             seed: self.seed.or(config.seed).unwrap_or(DEFAULT_SEED),
-            trace: self.trace.is_some(),
+            trace: self.trace.map(|format| match format {
+                TraceFormat::Champsim => Format::Champsim,
+                TraceFormat::Drmemtrace => Format::Drmemtrace,
+                TraceFormat::Sift => Format::Sift { zlib: true },
+                TraceFormat::Dram => Format::Dram(self.dram.settings()),
+            }),
             check: self.check,
             jobs: self.jobs(),
             until: self.until,
@@ -209,16 +224,16 @@ impl Args {
             self.warmup.map(|it| format!("--warmup={it}")),
             self.max_k.map(|it| format!("--max-k={it}")),
             self.seed.map(|it| format!("--seed={it}")),
-            self.cpu.map(|it| format!("--cpu={}", level_name(it))),
+            self.cpu.map(|it| format!("--cpu={}", it.name())),
             self.process.map(|it| format!("--process={it}")),
-            self.trace.as_ref().map(|it| format!("--trace={it}")),
+            self.trace.map(|it| format!("--trace={}", arguments::name_of(it))),
             self.check.then(|| "--check".into()),
             self.force.then(|| "--force".into()),
             self.keep_log.then(|| "--keep-log".into()),
             Some("--jobs=1".into()),
         ];
         let mut command = vec![program.into(), "pinpoints".into()];
-        command.extend(options.into_iter().flatten().map(OsString::from));
+        command.extend(options.into_iter().flatten().chain(self.dram.words()).map(OsString::from));
         let member = |name: &str, source| {
             let dir = if is_suite { self.output.join(name) } else { self.output.clone() };
             Member { name: name.into(), dir, command: command.clone(), source }

@@ -36,7 +36,7 @@ pub struct Args {
     /// zstd, bzip2 or none
     #[arg(long, value_name = "METHOD", default_value = "zstd")]
     compress: Compression,
-    /// Show the program only the features of native, x86-64-v2, x86-64-v3 or x86-64-v4
+    /// Show the program only the features of x86-64-v2, x86-64-v3, x86-64-v4, or a chip such as haswell
     #[arg(long, value_name = "LEVEL", default_value = "native", value_parser = arguments::level)]
     cpu: Level,
     /// Stop logging at this size, and let the program finish

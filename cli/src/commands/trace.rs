@@ -4,18 +4,18 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use pinball_analysis::trace::{self, Filter};
-use pinball_files::{Compression, OutputFile};
+use pinball_analysis::trace::{self, Extent, Filter, TraceError};
+use pinball_files::Compression;
 use pinball_format::units::show_count;
-use pinball_replayer::{Error, Point};
+use pinball_replayer::Point;
 
-use crate::arguments::positive_count;
+use crate::arguments::{DramArgs, positive_count};
 use crate::failure::Failure;
 use crate::open::{open, subject};
 use crate::output::warn;
 use crate::{cleanup, progress};
 
-/// Write a trace of instructions or memory accesses, as text or for ChampSim
+/// Write a trace of instructions or memory accesses, as text or for a simulator
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   pinball trace run --format champsim --start 30M --length 100M -o run.champsim.xz
@@ -32,7 +32,7 @@ pub struct Args {
     /// Stop after this many instructions of the process [default: at its end]
     #[arg(long, value_name = "COUNT", value_parser = positive_count)]
     length: Option<u64>,
-    /// Only this thread [default: all; for champsim, the one that runs first]
+    /// Only this thread [default: all; for champsim and sift, the one that runs first]
     #[arg(long, value_name = "N")]
     thread: Option<u32>,
     /// The process to trace [default: the one with the most instructions]
@@ -47,15 +47,24 @@ pub struct Args {
     /// Only data (for memory) or instructions from 0xLOW up to, but not at, 0xHIGH
     #[arg(long, value_name = "LOW-HIGH", value_parser = address_range)]
     range: Option<Range<u64>>,
-    /// The file to write, compressed if it ends in .xz, .gz, .bz2 or .zst; - for stdout
+    #[command(flatten)]
+    dram: DramArgs,
+    /// The file to write, compressed if it ends in .xz, .gz, .bz2 or .zst; - for stdout. For
+    /// drmemtrace, a name without such an ending or .trace is a directory with a file for each thread
     #[arg(short, long, value_name = "FILE")]
     output: PathBuf,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Format {
     /// One thread's records for the ChampSim simulator
     Champsim,
+    /// For DynamoRIO's drcachesim and for Scarab
+    Drmemtrace,
+    /// One thread's instructions for the Sniper simulator
+    Sift,
+    /// The misses of a last-level cache, for Ramulator and DRAMsim3
+    Dram,
     /// A line for each read and write
     Memory,
     /// A line for each instruction, disassembled
@@ -73,9 +82,15 @@ fn address_range(text: &str) -> Result<Range<u64>, &'static str> {
 
 pub fn run(args: Args) -> Result<ExitCode, Failure> {
     let Args { format, thread, output, .. } = args;
+    args.dram.require(format == Format::Dram)?;
+    let has_gaps = !args.image.is_empty() || !args.function.is_empty() || args.range.is_some();
+    if format == Format::Drmemtrace && has_gaps {
+        return Err(Failure::usage(
+            "drmemtrace has no gaps in a thread; filter with --start, --length or --thread",
+        ));
+    }
     cleanup::on_signals();
     let subject = subject(open(&args.dir, false)?, args.process, thread)?;
-    let mut out = OutputFile::create(&output)?;
     let mut session = subject.open()?;
     if let Some(point) = &args.start {
         session.run_to_point(point, &mut ())?;
@@ -84,6 +99,9 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
     let until = args.length.map(|length| start.saturating_add(length));
     let format = match format {
         Format::Champsim => trace::Format::Champsim,
+        Format::Drmemtrace => trace::Format::Drmemtrace,
+        Format::Sift => trace::Format::Sift { zlib: false },
+        Format::Dram => trace::Format::Dram(args.dram.settings()),
         Format::Memory => trace::Format::Memory,
         Format::Instructions => trace::Format::Instructions,
     };
@@ -95,11 +113,12 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
     let end = until.unwrap_or(u64::MAX).min(subject.process.instructions);
     let bar = progress::bar("trace", end.saturating_sub(start));
     let mut advance = |count: u64| bar.set_position(count.saturating_sub(start));
-    let written = match trace::write(&mut session, until, format, &filter, &mut out, &mut advance) {
-        Err(Error::Output(cause)) => return Err(out.error(cause).into()),
-        other => other?,
-    };
-    out.commit()?;
+    let extent = Extent { warmup_end: None, end: until };
+    let written = trace::write(&mut session, extent, format, &filter, &output, &mut advance);
+    let written = written.map_err(|error| match error {
+        TraceError::Replay(error) => Failure::from(error),
+        TraceError::Output(error) => error.into(),
+    })?;
     drop(bar);
     if written.records == 0 {
         warn(

@@ -10,6 +10,17 @@ pub struct Code<'a> {
     pub id: usize,
     /// Decoded at the guest's own addresses. There is at least one.
     pub instructions: &'a [Instruction],
+    /// What they were decoded from.
+    pub bytes: &'a [u8],
+}
+
+impl<'a> Code<'a> {
+    /// Each instruction with its bytes.
+    pub fn encodings(&self) -> impl Iterator<Item = (&'a Instruction, &'a [u8])> + use<'a> {
+        self.instructions.iter().scan(self.bytes, |rest, instruction| {
+            Some((instruction, rest.split_off(..instruction.len())?))
+        })
+    }
 }
 
 /// One run of a [`Code`].

@@ -181,7 +181,7 @@ impl Trace {
     /// See [`Self::awaits_syscall`].
     pub fn define_syscall(&mut self, address: u64, consumer: &mut impl Consumer) {
         self.syscall = decoder(&SYSCALL, address).decode();
-        consumer.code(&Code { id: SYSCALL_ID, instructions: &[self.syscall] });
+        consumer.code(&Code { id: SYSCALL_ID, instructions: &[self.syscall], bytes: &SYSCALL });
     }
 
     #[inline(always)]
@@ -288,7 +288,11 @@ impl Trace {
         {
             return None;
         }
-        consumer.code(&Code { id: 2 * index, instructions: &instructions });
+        consumer.code(&Code {
+            id: 2 * index,
+            instructions: &instructions,
+            bytes: &code.as_flattened()[..bytes],
+        });
         self.blocks.resize(self.blocks.len().max(index + 1), Definition::default());
         self.blocks[index] = Definition { instructions, operands, prefetched, words };
         Some(rest)
@@ -336,7 +340,8 @@ impl Trace {
         let id = SYSCALL_ID + 2 * (self.singles.len() + 1);
         *self.singles.entry(*key).or_insert_with(|| {
             let instruction = decoder(key[1..].as_flattened(), number(&key[0])).decode();
-            consumer.code(&Code { id, instructions: &[instruction] });
+            let bytes = &key[1..].as_flattened()[..instruction.len()];
+            consumer.code(&Code { id, instructions: &[instruction], bytes });
             (id, instruction)
         })
     }

@@ -215,6 +215,7 @@ impl<'a, T: Tool + ?Sized> Feed<'a, T> {
             }
             Kind::Signal { number, .. } if self.is_ours() => {
                 self.reach(at.rip, at.count);
+                self.tool.interrupted(self.task.thread, at.rip);
                 self.tool.signal(number, at.count);
             }
             Kind::Syscall(ref call) if self.is_ours() => self.syscall(at, call),

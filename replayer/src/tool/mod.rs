@@ -52,6 +52,9 @@ pub trait Tool {
     /// A system call completes. Its instruction is counted afterwards.
     fn syscall(&mut self, call: &Syscall, guest: &Guest) {}
 
+    /// Just before [`signal`](Self::signal): the thread was about to run the instruction at `address`.
+    fn interrupted(&mut self, thread: u32, address: u64) {}
+
     /// A signal reaches the current thread. Its handler, if it has one, runs next.
     fn signal(&mut self, number: u8, count: u64) {}
 

@@ -9,7 +9,7 @@ mod paths;
 use std::fs;
 use std::path::Path;
 
-use pinball_capture::{CaptureError, Capturer, level_name};
+use pinball_capture::{CaptureError, Capturer};
 use pinball_files::OutputError;
 use pinball_format::{Destination, Exit, Manifest, Pinball};
 
@@ -44,7 +44,7 @@ pub fn examine(directory: &Directory, command: &Command) -> Result<Existing, Dir
     };
     let (header, words) = (pinball.header(), command.words.iter().map(|it| it.to_string_lossy()));
     let is_same = words.eq(header.command.iter().map(String::as_str))
-        && header.cpu.level == level_name(command.level);
+        && header.cpu.level == command.level.name();
     if !is_same && !command.force {
         let (command, cpu) = (header.command.join(" "), header.cpu.level.clone());
         return Err(DirectoryError::OtherLog { log, command, cpu });

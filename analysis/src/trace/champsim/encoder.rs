@@ -14,8 +14,9 @@ use std::ops::Range;
 use iced_x86::{Instruction, InstructionInfoFactory};
 
 use super::registers::{Branch, FLAGS, ST0, STATUS_FLAGS, Usage};
+use crate::trace::one_thread::{Access, Encode};
 
-pub const RECORD_BYTES: usize = 64;
+const RECORD_BYTES: usize = 64;
 
 const IS_BRANCH: usize = 8;
 const TAKEN: usize = 9;
@@ -28,13 +29,6 @@ const MOST_PARTIAL_WRITES: usize = 8;
 
 /// The part of a record before its addresses.
 type Head = [u8; STORES.start];
-
-/// One use of memory. An instruction that modifies memory has a read and a write.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Access {
-    pub address: u64,
-    pub is_write: bool,
-}
 
 /// All that the records of one instruction have in common.
 #[derive(Clone, Debug)]
@@ -103,18 +97,27 @@ pub struct Encoder {
     x87_top: i32,
 }
 
-impl Encoder {
-    /// How many it has made.
-    pub fn records(&self) -> u64 {
+impl Encode for Encoder {
+    type Template = Template;
+
+    fn template(
+        &mut self,
+        instruction: &Instruction,
+        _: &[u8],
+        factory: &mut InstructionInfoFactory,
+        _: &mut Vec<u8>,
+    ) -> Template {
+        Template::new(instruction, factory)
+    }
+
+    fn records(&self) -> u64 {
         self.records
     }
 
-    /// Appends the record of one run of an instruction, or one for each repetition of a `rep`.
-    /// `accesses` are in the order in which they happened; a long `rep` may come in several calls,
-    /// split between repetitions. Those beyond a record's four loads and two stores are dropped.
-    /// The last records in `out` must be this encoder's, since it may amend them.
+    /// Accesses beyond a record's four loads and two stores are dropped. The last records in `out`
+    /// must be this encoder's, since it may amend them.
     #[inline]
-    pub fn append(&mut self, it: &Template, accesses: &[Access], next_ip: u64, out: &mut Vec<u8>) {
+    fn append(&mut self, it: &Template, accesses: &[Access], next_ip: u64, out: &mut Vec<u8>) {
         match it.accesses_per_repetition {
             Some(each) if !accesses.is_empty() => {
                 accesses.chunks(each).for_each(|own| self.record(it, own, next_ip, out));
@@ -122,7 +125,9 @@ impl Encoder {
             _ => self.record(it, accesses, next_ip, out),
         }
     }
+}
 
+impl Encoder {
     #[inline]
     fn record(&mut self, it: &Template, accesses: &[Access], next_ip: u64, out: &mut Vec<u8>) {
         let mut head = it.head;

@@ -5,7 +5,5 @@
 
 mod encoder;
 mod registers;
-mod tool;
 
-pub use self::encoder::{Access, Encoder, RECORD_BYTES, Template};
-pub(super) use self::tool::write;
+pub use self::encoder::{Encoder, Template};
