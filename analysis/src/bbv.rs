@@ -2,7 +2,7 @@
 
 use std::io;
 
-use pinball_replayer::{Blocks, Error, Goal, Listener, Observation, SliceCounts};
+use pinball_replayer::{Blocks, Count, Error, Goal, Listener, Observation, SliceCounts};
 
 use crate::bb::{self, BlockCount};
 use crate::subject::Subject;
@@ -30,7 +30,7 @@ pub fn for_each_slice(
     let (mut session, process) = (subject.open()?, subject.index());
     let observation = Observation { blocks: Blocks::Counted, thread, ..Observation::default() };
     session.observe(Observation { process: Some(process), ..observation })?;
-    let first = session.position().map_or(0, |halt| halt.count);
+    let first = session.count().0;
     let mut clock = thread.map(|thread| subject.clock(thread)).transpose()?;
     let mut ends =
         (1..).map_while(|slices| slice_size.checked_mul(slices)).map_while(
@@ -41,7 +41,8 @@ pub fn for_each_slice(
         );
     let mut listener = SliceListener { each, progress, blocks: Vec::new(), total: 0 };
     while !session.is_over() {
-        let next: Vec<u64> = ends.by_ref().take(SLICES_AT_ONCE).collect::<Result<_, _>>()?;
+        let next = ends.by_ref().take(SLICES_AT_ONCE).map(|end| end.map(Count));
+        let next: Vec<Count> = next.collect::<Result<_, _>>()?;
         let count = next.get(SLICES_AT_ONCE - 1).map(|&last| (process, last));
         session.set_slice_ends(next)?;
         session.run(Goal { count, ..Goal::default() }, &mut listener)?;
@@ -62,8 +63,8 @@ where
     Each: FnMut(&[BlockCount]) -> io::Result<()>,
     Progress: FnMut(u64),
 {
-    fn slice(&mut self, count: u64, blocks: SliceCounts) -> Result<(), Error> {
-        (self.progress)(count);
+    fn slice(&mut self, count: Count, blocks: SliceCounts) -> Result<(), Error> {
+        (self.progress)(count.0);
         self.blocks.clear();
         self.blocks.extend(blocks.iter().map(|(block, instructions)| {
             self.total = self.total.saturating_add(instructions);

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use iced_x86::{Decoder, DecoderOptions, Formatter, Instruction};
-use pinball_replayer::{Error, Session, Translation};
+use pinball_replayer::{Error, GuestAddr, Session, Translation};
 
 /// More guest code than one translation takes.
 const MOST_BYTES: u64 = 1 << 16;
@@ -15,7 +15,7 @@ pub fn write(session: &mut Session, out: &mut impl Write) -> Result<(), Error> {
         Error::NoSuchPoint(format!("no code can run at {start:#x}; give an earlier point"))
     })?;
     let mut code = vec![0; translation.guest_end.0.wrapping_sub(start).min(MOST_BYTES) as usize];
-    session.read_memory(start, &mut code)?;
+    session.read_memory(GuestAddr(start), &mut code)?;
     side_by_side(&decode(&code, start), &translation, out).map_err(Error::Output)
 }
 

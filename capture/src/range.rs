@@ -99,19 +99,21 @@ impl Range {
             Point::Count(start) => Logged::Range { start, end: start.saturating_add(length) },
             Point::Symbol { nth, .. } => Logged::From { address: None, nth, length },
             Point::Address { address, nth } => Logged::From { address: Some(address), nth, length },
+            // Only a replay can find these, so the whole run is logged.
+            Point::End | Point::Output(_) => Logged::Range { start: 0, end: u64::MAX },
         }
     }
 
     fn cut(&self, log: &Recorded, dir: &Path, write: WriteOptions) -> Result<Manifest, NoRegion> {
-        let start = Point::Count(self.first_count(log)?);
+        let start = self.start_in(log)?;
         let recording = Recording::open(&log.path, true).map_err(SliceError::from)?;
         let write = WriteOptions { atomic: true, ..write };
         let options = slice::Options { origin: "record", fat: false, write };
         Ok(slice::slice(&recording, 0, (&start, self.length.unwrap_or(u64::MAX), 0), dir, options)?)
     }
 
-    /// The count at which the range starts.
-    fn first_count(&self, log: &Recorded) -> Result<u64, NoRegion> {
+    /// Where the range starts in the log.
+    fn start_in(&self, log: &Recorded) -> Result<Point, NoRegion> {
         let manifest = log.manifest.as_ref().map_err(WriteError::clone)?;
         if let Some(note) = manifest.notes.iter().find(|note| note.topic == Topic::Lost) {
             return Err(NoRegion::Lost(note.text.clone()));
@@ -126,8 +128,8 @@ impl Range {
             (&Point::Count(start), Some(process)) if process.instructions <= start => {
                 Err(NoRegion::EndsEarly(process.instructions))
             }
-            (&Point::Count(start), _) => Ok(start),
-            (_, Some(process)) => Ok(process.first_count),
+            (Point::Count(_) | Point::End | Point::Output(_), _) => Ok(self.start.clone()),
+            (_, Some(process)) => Ok(Point::Count(process.first_count)),
         }
     }
 }

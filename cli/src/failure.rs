@@ -85,6 +85,7 @@ impl From<Error> for Failure {
             Error::Debugger(_)
             | Error::NoForks(_)
             | Error::MissingFeatures(_)
+            | Error::NoSuchChoice(_)
             | Error::NoSuchProcess(_)
             | Error::NoSuchPoint(_) => Self::usage(error),
         }

@@ -37,7 +37,7 @@ pub use pinball_replayer::ReadError;
 pub use pinball_replayer::tool::{
     Access, Block, Code, Guest, Probe, Symbol, Syscall, Tool, Transfer, Wants,
 };
-use pinball_replayer::{Recording, Session, replay_all};
+use pinball_replayer::{Output, Recording, Session, replay_all};
 
 /// Why something failed. It displays as one line: the cause, then the remedy.
 #[derive(Debug)]
@@ -137,7 +137,7 @@ impl Pinball {
         mut stdout: impl Write + Send,
         mut stderr: impl Write + Send,
     ) -> Result<(), Error> {
-        let mut sink = |stream, bytes: &[u8]| match stream {
+        let mut sink = |output: Output, bytes: &[u8]| match output.stream {
             Standard::Out => stdout.write_all(bytes),
             Standard::Error => stderr.write_all(bytes),
         };

@@ -4,7 +4,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use pinball_analysis::subject::Subject;
-use pinball_replayer::Recording;
+use pinball_format::Pinball;
+use pinball_replayer::{Error, ProcessChoice, Recording};
 
 use crate::failure::Failure;
 use crate::output::{say, warn};
@@ -15,12 +16,18 @@ pub fn open(dir: &Path, partial: bool) -> Result<Arc<Recording>, Failure> {
     Ok(recording)
 }
 
+/// The number of the process that `--process` names, if it was given.
+pub fn chosen(pinball: &Pinball, process: &Option<ProcessChoice>) -> Result<Option<u32>, Error> {
+    Ok(process.as_ref().map(|choice| choice.resolve(pinball.manifest())).transpose()?)
+}
+
 /// The process of `--process`, or else the busiest. It must have the thread of `--thread`.
 pub fn subject(
     recording: Arc<Recording>,
-    process: Option<u32>,
+    process: &Option<ProcessChoice>,
     thread: Option<u32>,
 ) -> Result<Subject, Failure> {
+    let process = chosen(recording.pinball(), process)?;
     let subject = Subject::choose(recording, process)?;
     subject.explain_default().filter(|_| process.is_none()).into_iter().for_each(say);
     match thread {

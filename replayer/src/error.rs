@@ -5,7 +5,10 @@ use std::io;
 
 use pinball_format::event::Task;
 use pinball_format::{OpenError, Problem};
+use pinball_guest::{Count, GuestAddr};
 use pinball_protocol::Difference;
+
+use crate::choice::ChoiceError;
 
 /// Why a replay failed.
 #[derive(Debug, thiserror::Error)]
@@ -29,6 +32,9 @@ pub enum Error {
     /// No such process.
     #[error("the pinball has no process {0}; `pinball info` lists them")]
     NoSuchProcess(u32),
+    /// A name fits no process, or several.
+    #[error("{0}")]
+    NoSuchChoice(#[from] ChoiceError),
     /// The process never comes to a point. The text has the cause and the remedy.
     #[error("{0}")]
     NoSuchPoint(String),
@@ -55,10 +61,6 @@ pub enum Error {
 }
 
 impl Error {
-    pub(crate) fn debugger(cause: impl Display) -> Self {
-        Self::Debugger(format!("the debugger's request cannot be served: {cause}; connect again"))
-    }
-
     pub(crate) fn scratch(cause: io::Error) -> Self {
         Self::Debugger(format!(
             "cannot write the debugger's files: {cause}; set TMPDIR to a roomy directory with a short path"
@@ -76,9 +78,9 @@ pub struct Divergence {
     /// The process and thread.
     pub task: Task,
     /// The process's count.
-    pub count: u64,
+    pub count: Count,
     /// The instruction's address.
-    pub address: u64,
+    pub address: GuestAddr,
     /// Its function or image, if it has one.
     pub symbol: Option<String>,
     /// What differs.
@@ -91,7 +93,7 @@ impl Display for Divergence {
         let Difference { subject, expected, actual } = difference;
         write!(
             out,
-            "the replay diverged in process {process}, thread {thread}, at count {count}, at {address:#x} \
+            "the replay diverged in process {process}, thread {thread}, at count {count}, at {address} \
              ({}): for {subject}, expected {expected}, found {actual}; replay an unaltered copy, on a CPU \
              of the vendor that recorded it",
             symbol.as_deref().unwrap_or("no symbol"),

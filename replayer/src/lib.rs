@@ -1,14 +1,18 @@
 //! Replays a pinball in sandboxed children. Internal to `pinball`.
 //!
 //! [`replay_all`] replays every process. A [`Session`] replays one, and can stop, look and fork.
+//! Above it stand [`tool`], [`slice`] and [`history`], which goes backwards; [`gdb`] serves that.
 #![deny(missing_docs)]
 
 mod channel;
+mod choice;
 mod clock;
+mod diversion;
 mod error;
 mod filter;
 mod gate;
 pub mod gdb;
+pub mod history;
 mod output;
 mod point;
 mod recording;
@@ -20,11 +24,13 @@ mod terminal;
 pub mod tool;
 mod tree;
 
+pub use pinball_guest::{Count, GuestAddr};
 pub use pinball_protocol::{
-    Blocks, Goal, Halt, Mapping, Moment, Observation, Reason, Thread, Touches, Translation,
+    Blocks, Goal, Halt, Mapping, Moment, Observation, Output, Reason, Thread, Touches, Translation,
     Watchpoint,
 };
 
+pub use self::choice::{ChoiceError, ProcessChoice};
 pub use self::clock::ThreadClock;
 pub use self::error::{Divergence, Error};
 pub use self::output::Sink;

@@ -3,14 +3,13 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
 
-use pinball_format::event::Standard;
+use pinball_protocol::Output;
 
 /// Takes the replayed output.
-pub type Sink<'a> = &'a mut (dyn FnMut(Standard, &[u8]) -> io::Result<()> + Send);
+pub type Sink<'a> = &'a mut (dyn FnMut(Output, &[u8]) -> io::Result<()> + Send);
 
 struct Waiting {
-    sequence: u64,
-    stream: Standard,
+    output: Output,
     data: Vec<u8>,
 }
 
@@ -54,18 +53,13 @@ impl<'a> Merger<'a> {
         self.queues.get(&source).is_some_and(|queue| !queue.outputs.is_empty())
     }
 
-    pub fn push(
-        &mut self,
-        source: u32,
-        sequence: u64,
-        stream: Standard,
-        data: &[u8],
-    ) -> io::Result<()> {
+    pub fn push(&mut self, source: u32, output: Output, data: &[u8]) -> io::Result<()> {
+        let sequence = output.sequence;
         if self.held == 0 && (sequence <= self.next || self.queues.len() == 1) {
             self.next = self.next.max(sequence.saturating_add(1));
-            return (self.sink)(stream, data);
+            return (self.sink)(output, data);
         }
-        let waiting = Waiting { sequence, stream, data: data.into() };
+        let waiting = Waiting { output, data: data.into() };
         self.held += waiting.cost();
         self.queues.entry(source).or_default().outputs.push_back(waiting);
         self.release()
@@ -75,24 +69,29 @@ impl<'a> Merger<'a> {
         loop {
             self.queues.retain(|_, queue| !queue.is_closed || !queue.outputs.is_empty());
             let is_settled = self.queues.values().all(|queue| !queue.outputs.is_empty());
-            let first = self
-                .queues
-                .values_mut()
-                .min_by_key(|queue| queue.outputs.front().map_or(u64::MAX, |it| it.sequence));
-            let is_due = |output: &mut Waiting| is_settled || output.sequence <= self.next;
-            let Some(output) = first.and_then(|queue| queue.outputs.pop_front_if(is_due)) else {
+            let first = self.queues.values_mut().min_by_key(|queue| {
+                queue.outputs.front().map_or(u64::MAX, |it| it.output.sequence)
+            });
+            let is_due = |it: &mut Waiting| is_settled || it.output.sequence <= self.next;
+            let Some(due) = first.and_then(|queue| queue.outputs.pop_front_if(is_due)) else {
                 return Ok(());
             };
-            self.held -= output.cost();
-            self.next = self.next.max(output.sequence.saturating_add(1));
-            (self.sink)(output.stream, &output.data)?;
+            self.held -= due.cost();
+            self.next = self.next.max(due.output.sequence.saturating_add(1));
+            (self.sink)(due.output, &due.data)?;
         }
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use pinball_format::event::Standard;
+
     use super::*;
+
+    fn output(sequence: u64) -> Output {
+        Output { process: 0, count: Default::default(), sequence, stream: Standard::Out }
+    }
 
     #[test]
     fn outputs_come_in_sequence_across_a_gap() {
@@ -104,12 +103,12 @@ mod tests {
         let mut merger = Merger::new(&mut sink);
         merger.open(0);
         merger.open(1);
-        merger.push(1, 1, Standard::Out, b"b").unwrap();
-        merger.push(1, 4, Standard::Out, b"d").unwrap();
+        merger.push(1, output(1), b"b").unwrap();
+        merger.push(1, output(4), b"d").unwrap();
         merger.close(1).unwrap();
-        merger.push(0, 0, Standard::Out, b"a").unwrap();
+        merger.push(0, output(0), b"a").unwrap();
         assert!(merger.is_holding(1));
-        merger.push(0, 3, Standard::Error, b"c").unwrap();
+        merger.push(0, output(3), b"c").unwrap();
         assert_eq!(merger.held, 0);
         assert_eq!(seen, b"abcd");
     }

@@ -1,13 +1,15 @@
-//! A moment of a run, as users name it: a count, or the Nth time that an instruction runs.
+//! A moment of a run, as users name it, and the search for it in a replay.
 
 use std::fmt::{self, Display};
 use std::str::FromStr;
 
+use memchr::memmem::Finder;
 use pinball_engine::SymbolBreakpoints;
+use pinball_format::Process;
 use pinball_format::units::{UnitError, parse_count};
-use pinball_guest::{GuestAddr, Registers};
+use pinball_guest::{Count, GuestAddr, Registers};
 
-use crate::{Error, Goal, Halt, Listener, Reason, Session, Symbols};
+use crate::{Error, Goal, Halt, Listener, Output, Reason, Session, Symbols};
 
 /// A POINT. `nth` counts from 1, and from where the replay stands.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -28,6 +30,10 @@ pub enum Point {
         /// Which time.
         nth: u64,
     },
+    /// `@end`: after the process's last instruction.
+    End,
+    /// `@output:TEXT`: at the system call by which the process first prints the end of this text.
+    Output(String),
 }
 
 /// Text that is not a POINT.
@@ -42,13 +48,28 @@ pub enum PointError {
     /// What follows the colon is wrong.
     #[error("the number after the colon counts from 1; write it as main:1 or 0x401000:20")]
     Nth,
+    /// It begins with `@`.
+    #[error("not a known moment; write @end, or @output: and the text to look for")]
+    Moment,
 }
 
 impl FromStr for Point {
     type Err = PointError;
 
     fn from_str(text: &str) -> Result<Self, PointError> {
+        // Blanks may belong to the text of an output.
+        if let Some(printed) =
+            text.trim_start().strip_prefix("@output:").filter(|it| !it.is_empty())
+        {
+            return Ok(Self::Output(printed.into()));
+        }
         let text = text.trim();
+        if text.starts_with('@') {
+            return text
+                .eq_ignore_ascii_case("@end")
+                .then_some(Self::End)
+                .ok_or(PointError::Moment);
+        }
         // A C++ name has colons of its own: in pairs, or in a tag such as `[abi:cxx11]`.
         let suffixed = text.rsplit_once(':');
         let suffixed = suffixed.filter(|(place, nth)| !place.ends_with(':') && !nth.contains(']'));
@@ -72,11 +93,20 @@ impl Display for Point {
             Self::Count(count) => write!(out, "{count}"),
             Self::Symbol { name, nth } => write!(out, "{name}:{nth}"),
             Self::Address { address, nth } => write!(out, "{address:#x}:{nth}"),
+            Self::End => write!(out, "@end"),
+            Self::Output(text) => write!(out, "@output:{text}"),
         }
     }
 }
 
 impl Point {
+    pub(crate) fn no_such_count(process: &Process, count: u64) -> Error {
+        let Process { index, first_count: first, instructions: last, .. } = process;
+        Error::NoSuchPoint(format!(
+            "process {index} never has the count {count}; give a count from {first} to {last}"
+        ))
+    }
+
     /// Why a process has not come here in so many `hits`. `was_found` if a file had the symbol.
     pub fn explain_miss(&self, process: u32, was_found: bool, hits: u64) -> String {
         match (self, hits) {
@@ -99,40 +129,86 @@ impl Session {
         point: &Point,
         listener: &mut dyn Listener,
     ) -> Result<Halt, Error> {
-        let mut marks = SymbolBreakpoints::default();
+        let mut breakpoints = SymbolBreakpoints::default();
         let (name, nth) = match *point {
-            Point::Count(count) => return self.run_to_exactly(count, listener),
+            Point::Count(count) => return self.run_to_exactly(Count(count), listener),
+            Point::End => {
+                let listed = self.recording().pinball().manifest().process(self.process());
+                return self.run_to(Count(listed.map_or(0, |it| it.instructions)), listener);
+            }
+            Point::Output(ref text) => return run_to_output(self, text, listener),
             Point::Symbol { ref name, nth } => (Some(name.as_str()), nth),
             Point::Address { address, nth } => {
-                marks.replace([(GuestAddr(address), false)]);
+                breakpoints.replace([(GuestAddr(address), false)]);
                 (None, nth)
             }
         };
         let symbols = self.recording().symbols();
-        let mut search = Search { name, symbols, marks, nth, hits: 0, was_found: false };
+        let mut search = Search { name, symbols, breakpoints, nth, hits: 0, was_found: false };
         let halt = search.run(self, listener)?;
         self.set_breakpoints(Vec::new(), 0)?;
         halt.ok_or_else(|| Error::NoSuchPoint(search.explain(point, self.process())))
     }
 
-    fn run_to_exactly(&mut self, count: u64, listener: &mut dyn Listener) -> Result<Halt, Error> {
+    fn run_to_exactly(&mut self, count: Count, listener: &mut dyn Listener) -> Result<Halt, Error> {
         let halt = self.run_to(count, listener)?;
         let listed = self.recording().pinball().manifest().process(self.process());
-        let (first, last) = listed.map_or((0, 0), |it| (it.first_count, it.instructions));
         if halt.count != count || halt.task.process != self.process() {
-            return Err(Error::NoSuchPoint(format!(
-                "process {} never has the count {count}; give a count from {first} to {last}",
-                self.process()
-            )));
+            return Err(listed.map_or(Error::NoSuchProcess(self.process()), |it| {
+                Point::no_such_count(it, count.0)
+            }));
         }
         Ok(halt)
     }
 }
 
+/// Passes output on, and looks for a text in that of one process. The text may span several writes.
+struct OutputSearch<'a> {
+    process: u32,
+    text: Finder<'a>,
+    /// For stdout and stderr: the last bytes, too few to hold the text.
+    tails: [Vec<u8>; 2],
+    is_found: bool,
+    listener: &'a mut dyn Listener,
+}
+
+impl Listener for OutputSearch<'_> {
+    fn output(&mut self, output: Output, data: &[u8]) -> Result<(), Error> {
+        if output.process == self.process {
+            let tail = &mut self.tails[output.stream as usize];
+            tail.extend(data);
+            self.is_found |= self.text.find(tail).is_some();
+            tail.drain(..tail.len().saturating_sub(self.text.needle().len()));
+        }
+        self.listener.output(output, data)
+    }
+}
+
+fn run_to_output(
+    session: &mut Session,
+    text: &str,
+    listener: &mut dyn Listener,
+) -> Result<Halt, Error> {
+    let (process, tails) = (session.process(), Default::default());
+    let mut search =
+        OutputSearch { process, text: Finder::new(text), tails, is_found: false, listener };
+    while !session.is_over() {
+        let halt = session.run(Goal { outputs: true, ..Goal::default() }, &mut search)?;
+        if search.is_found {
+            return Ok(halt);
+        }
+    }
+    Err(Error::NoSuchPoint(format!(
+        "process {process} never prints {text:?}; `pinball replay --mark-output` shows which process \
+         prints each line, and --process chooses it"
+    )))
+}
+
+/// Counts the runs of a symbol or an address.
 struct Search<'a> {
     name: Option<&'a str>,
     symbols: Symbols,
-    marks: SymbolBreakpoints,
+    breakpoints: SymbolBreakpoints,
     nth: u64,
     hits: u64,
     was_found: bool,
@@ -149,23 +225,23 @@ impl Search<'_> {
         self.look_up(session)?;
         while !session.is_over() {
             // The sandbox counts hits far faster, but cannot tell one breakpoint from another.
-            let ignored = if self.marks.has_unbound() { 0 } else { self.nth - self.hits - 1 };
-            session.set_breakpoints(self.marks.stops().map(|it| it.0).collect(), ignored)?;
+            let ignored = if self.breakpoints.has_unbound() { 0 } else { self.nth - self.hits - 1 };
+            session.set_breakpoints(self.breakpoints.stops().collect(), ignored)?;
             let halt = session.run(goal, listener)?;
             self.hits += ignored.saturating_sub(halt.ignored);
             goal.passes_breakpoint = halt.reason == Reason::Breakpoint;
             match halt.reason {
                 Reason::Breakpoint => {
                     let registers = Registers::from_words(halt.registers.0);
-                    let is_entry = self.marks.is_entry(registers.pc());
+                    let is_entry = self.breakpoints.is_entry(registers.pc());
                     self.hits += u64::from(is_entry && halt.task.process == session.process());
                     if self.hits == self.nth {
                         return Ok(Some(halt));
                     }
-                    self.marks.follow(&registers, |address| {
+                    self.breakpoints.follow(&registers, |address| {
                         let mut word = [0; 8];
                         // A sandbox that has gone fails the next request too.
-                        let _ = session.read_memory(address.0, &mut word);
+                        let _ = session.read_memory(address, &mut word);
                         GuestAddr(u64::from_le_bytes(word))
                     });
                 }
@@ -182,13 +258,14 @@ impl Search<'_> {
         session.update_symbols(&mut self.symbols)?;
         let found = self.symbols.find(name);
         self.was_found |= !found.is_empty();
-        self.marks.replace(found.iter().map(|entry| (GuestAddr(entry.address), entry.is_resolver)));
+        self.breakpoints
+            .replace(found.iter().map(|entry| (GuestAddr(entry.address), entry.is_resolver)));
         Ok(())
     }
 
     fn explain(&self, point: &Point, process: u32) -> String {
         match self.name {
-            Some(name) if self.hits == 0 && self.marks.has_unbound() => format!(
+            Some(name) if self.hits == 0 && self.breakpoints.has_unbound() => format!(
                 "{name} is an indirect function that process {process} does not bind in this \
                  pinball; name its implementation, or give its address"
             ),
@@ -206,6 +283,8 @@ mod tests {
         let symbol = |name: &str, nth| Ok(Point::Symbol { name: name.into(), nth });
         assert_eq!("30M".parse(), Ok(Point::Count(30_000_000)));
         assert_eq!("0x40:2k".parse(), Ok(Point::Address { address: 0x40, nth: 2000 }));
+        assert_eq!("@end".parse(), Ok(Point::End));
+        assert_eq!("@output:a: 1 ".parse(), Ok(Point::Output("a: 1 ".into())));
         assert_eq!("main".parse(), symbol("main", 1));
         assert_eq!("a::f".parse(), symbol("a::f", 1));
         assert_eq!("a::f(int):3".parse(), symbol("a::f(int)", 3));
@@ -216,6 +295,7 @@ mod tests {
     #[test]
     fn a_bad_point_names_its_fault() {
         assert_eq!("main:0".parse::<Point>(), Err(PointError::Nth));
+        assert_eq!("@output:".parse::<Point>(), Err(PointError::Moment));
         assert_eq!("0xg".parse::<Point>(), Err(PointError::Address));
         for text in ["", "-1", "12:3", "3x"] {
             assert_eq!(text.parse::<Point>(), Err(UnitError::NotACount.into()), "{text}");

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use pinball_format::event::ObjectId;
+use pinball_guest::GuestAddr;
 use pinball_symbols::{AddressSpace, MOST_IMAGE_BYTES};
 
 use crate::{Error, Recording, Session};
@@ -57,7 +58,7 @@ impl Session {
 }
 
 /// An address as `function+0x12 in image`.
-pub(crate) fn describe(symbols: &Symbols, address: u64) -> Option<String> {
-    let found = symbols.locate(address)?;
+pub(crate) fn describe(symbols: &Symbols, address: GuestAddr) -> Option<String> {
+    let found = symbols.locate(address.0)?;
     Some(format!("{}+{:#x} in {}", found.function.name(), found.offset, found.image.name()))
 }

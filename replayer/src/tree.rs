@@ -1,11 +1,13 @@
 //! Replays whole pinballs: every process, each in a sandbox and a thread of its own.
+//!
+//! Only a few sandboxes run at once, and the output that waits for its turn is bounded. The first
+//! failure ends them all.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, Scope};
 
-use pinball_format::event::Standard;
-use pinball_protocol::{Goal, Halt, Reason};
+use pinball_protocol::{Goal, Halt, Output, Reason};
 
 use crate::output::{Merger, Sink};
 use crate::{Error, Listener, Recording, Session};
@@ -17,8 +19,8 @@ const MOST_HELD_OUTPUT: usize = 32 << 20;
 struct Only<'a>(u32, Sink<'a>);
 
 impl Listener for Only<'_> {
-    fn output(&mut self, process: u32, _: u64, stream: Standard, data: &[u8]) -> Result<(), Error> {
-        if process == self.0 { self.1(stream, data).map_err(Error::Output) } else { Ok(()) }
+    fn output(&mut self, output: Output, data: &[u8]) -> Result<(), Error> {
+        if output.process == self.0 { self.1(output, data).map_err(Error::Output) } else { Ok(()) }
     }
 }
 
@@ -63,20 +65,14 @@ struct Tree<'a, 's> {
 struct Branch<'t, 'a, 's>(&'t Tree<'a, 's>, u32);
 
 impl Listener for Branch<'_, '_, '_> {
-    fn output(
-        &mut self,
-        _: u32,
-        sequence: u64,
-        stream: Standard,
-        data: &[u8],
-    ) -> Result<(), Error> {
+    fn output(&mut self, output: Output, data: &[u8]) -> Result<(), Error> {
         let Self(tree, source) = *self;
         let mut state = tree.lock();
         if state.failure.is_some() {
             return Err(another_failed());
         }
         let held = state.merger.held;
-        state.merger.push(source, sequence, stream, data).map_err(Error::Output)?;
+        state.merger.push(source, output, data).map_err(Error::Output)?;
         if state.merger.held < held {
             tree.changed.notify_all();
         }
@@ -141,9 +137,9 @@ impl<'s> Tree<'_, 's> {
                         .and_then(|mut copy| copy.change_stream(child).map(|()| copy));
                     scope.spawn(move || self.follow(scope, child, copy));
                 }
-                Reason::Departed(child) => self.start_afresh(scope, &session, child)?,
+                Reason::LeftStream(child) => self.start_afresh(scope, &session, child)?,
                 _ if session.is_over() => {
-                    // A `vfork` child can outlive the thread that would have logged its departure.
+                    // A `vfork` child can outlive the thread that would have logged that it left the stream.
                     let processes = &self.recording.pinball().manifest().processes;
                     for orphan in
                         processes.iter().filter(|it| it.born_in == Some(listener.1) && !it.forked)

@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::thread;
 
-use pinball_replayer::{Blocks, Error, Observation};
+use pinball_replayer::{Blocks, Count, Error, Observation};
 
 use super::context::Context;
 use super::error::StepError;
@@ -56,7 +56,7 @@ fn measure(
     session.observe(Observation { blocks: Blocks::Modelled, ..Observation::default() })?;
     let mut count = subject.process.first_count;
     let stretch = |(index, &end): (usize, &u64)| {
-        session.run_to(end, &mut ())?;
+        session.run_to(Count(end), &mut ())?;
         let (cache, branch) = session.take_misses()?;
         progress(index + 1);
         let instructions = end.saturating_sub(std::mem::replace(&mut count, end));

@@ -8,8 +8,8 @@
 use std::ops::Range;
 
 use iced_x86::FlowControl;
-use pinball_replayer::Error;
 use pinball_replayer::tool::{Block, Tool, Wants};
+use pinball_replayer::{Count, Error};
 use rayon::prelude::*;
 
 use super::context::Context;
@@ -95,14 +95,14 @@ fn measure_in_one_replay(
     let each = |region: &Range<u64>| {
         if region.start.saturating_sub(reach) > reached {
             session.observe(Default::default())?;
-            session.run_to(region.start - reach, &mut ())?;
+            session.run_to(Count(region.start - reach), &mut ())?;
         }
         models.region_start = 0;
-        session.run_tool(&mut models, Some(region.start))?;
+        session.run_tool(&mut models, Some(Count(region.start)))?;
         let cycles = (region.end - region.start) as f64 * INSTRUCTION_CYCLES;
         (models.region_start, models.reuse) =
             (region.start, Reuse { cycles, by_distance: Vec::new(), step });
-        session.run_tool(&mut models, Some(region.end))?;
+        session.run_tool(&mut models, Some(Count(region.end)))?;
         reached = region.end;
         Ok(models.reuse.clone())
     };

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use pinball_replayer::tool::{Guest, Syscall};
-use pinball_replayer::{Error, Session};
+use pinball_replayer::{Error, GuestAddr, Session};
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
@@ -164,10 +164,10 @@ impl Watcher {
         for sleeper in session.threads()? {
             let [rax, _, _, _, _, _, operation, lock, .., rip, _, _, _] = sleeper.registers.0;
             let (thread, mut code, mut owner) = (sleeper.task.thread, [0; 2], [0; 4]);
-            session.read_memory(rip, &mut code)?;
+            session.read_memory(GuestAddr(rip), &mut code)?;
             if code == SYSCALL && rax == FUTEX && WAITS.contains(&(operation & OPERATION)) {
                 // A mutex of glibc has its owner's id here.
-                session.read_memory(lock.wrapping_add(8), &mut owner)?;
+                session.read_memory(GuestAddr(lock).wrapping_add(8), &mut owner)?;
                 let owner = self.threads.values().find(|it| it.tid == u32::from_le_bytes(owner));
                 let place = stacks.places.at(rip, &Guest::running(&symbols)).place;
                 let (waited_for, stack) =

@@ -34,7 +34,7 @@ pub fn follow(
     let mut tool = Follower { stacks: Stacks::default(), view, next_report: 0, progress };
     let end = session.run_tool(&mut tool, None)?;
     let listed = session.recording().pinball().manifest().process(session.process());
-    let own_count = end.filter(|halt| halt.task.process == session.process()).map(|it| it.count);
+    let own_count = end.filter(|halt| halt.task.process == session.process()).map(|it| it.count.0);
     Ok((tool.stacks, own_count.or(listed.map(|it| it.instructions)).unwrap_or(0)))
 }
 

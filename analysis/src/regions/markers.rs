@@ -8,7 +8,8 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use pinball_format::event;
-use pinball_replayer::{Blocks, Error, Goal, Observation, Reason, Recording, Session};
+use pinball_replayer::history::{CHECKPOINT_MEMORY, Checkpoints};
+use pinball_replayer::{Blocks, Count, Error, Goal, Observation, Reason, Recording, Session};
 use rustc_hash::FxHashMap;
 
 use super::region::{Marker, Span, plain_field};
@@ -67,12 +68,15 @@ impl Counter {
         Ok(counter)
     }
 
-    fn fork(&mut self) -> Result<Self, Error> {
-        Ok(Self { session: self.session.fork()?, files: self.files.clone() })
+    /// A replay that stands at `count`.
+    fn restore(checkpoints: &mut Checkpoints, count: u64) -> Result<Self, Error> {
+        let mut counter = Self { session: checkpoints.restore(Count(count))?, files: Vec::new() };
+        counter.list_files()?;
+        counter.run_to(count).map(|_| counter)
     }
 
     fn count(&self) -> u64 {
-        self.session.position().map_or(0, |halt| halt.count)
+        self.session.count().0
     }
 
     fn list_files(&mut self) -> Result<(), Error> {
@@ -102,7 +106,7 @@ impl Counter {
 
     /// Adds the runs on the way to `runs`, and returns the marker of the first code among them.
     fn run_adding(&mut self, count: u64, runs: &mut Runs) -> Result<Option<Marker>, Error> {
-        let goal = Goal { count: Some((self.session.process(), count)), ..Goal::default() };
+        let goal = Goal { count: Some((self.session.process(), Count(count))), ..Goal::default() };
         let mut first = None;
         loop {
             let halt = self.session.run(Goal { code: true, ..goal }, &mut ())?;
@@ -129,18 +133,27 @@ impl Counter {
         let mut runs = Runs::default();
         self.run_adding(count, &mut runs).map(|_| runs)
     }
+}
 
-    /// The count just before `marker`'s instruction has `left` more runs, which it has by `end`.
-    fn bisect(mut self, marker: &Marker, mut left: u64, mut end: u64) -> Result<u64, Error> {
-        while end.saturating_sub(self.count()) > 1 && !self.session.is_over() {
-            let (middle, mut ahead) = (self.count().midpoint(end), self.fork()?);
-            match left.checked_sub(ahead.run_to(middle)?.of(marker)) {
-                Some(rest @ 1..) => (self, left) = (ahead, rest),
-                _ => end = middle,
+/// The count just before `marker`'s instruction has its `left`th run within `counts`.
+fn bisect(
+    checkpoints: &mut Checkpoints,
+    marker: &Marker,
+    mut left: u64,
+    mut counts: Range<u64>,
+) -> Result<u64, Error> {
+    while counts.end.saturating_sub(counts.start) > 1 {
+        let middle = counts.start.midpoint(counts.end);
+        let mut ahead = Counter::restore(checkpoints, counts.start)?;
+        match left.checked_sub(ahead.run_to(middle)?.of(marker)) {
+            Some(rest @ 1..) => {
+                checkpoints.add(&mut ahead.session)?;
+                (counts.start, left) = (middle, rest);
             }
+            _ => counts.end = middle,
         }
-        Ok(self.count())
     }
+    Ok(counts.start)
 }
 
 /// The count at each marker; `None` for one that the process never reaches.
@@ -152,13 +165,15 @@ pub fn resolve(
     let mut counter = Counter::open(recording, process)?;
     let mut left = Vec::from_iter(markers.iter().map(|marker| marker.count));
     let mut found = Vec::from_iter(left.iter().map(|&left| (left == 0).then(|| counter.count())));
+    let mut checkpoints = Checkpoints::new(CHECKPOINT_MEMORY);
     while found.contains(&None) && !counter.session.is_over() {
-        let mut checkpoint = counter.fork()?;
-        let runs = counter.run_to(counter.count().saturating_add(STRIDE))?;
+        checkpoints.restart(&mut counter.session)?;
+        let start = counter.count();
+        let runs = counter.run_to(start.saturating_add(STRIDE))?;
         for ((marker, left), found) in markers.iter().zip(&mut left).zip(&mut found) {
             let before = std::mem::replace(left, left.saturating_sub(runs.of(marker)));
             if before != 0 && *left == 0 {
-                *found = Some(checkpoint.fork()?.bisect(marker, before, counter.count())?);
+                *found = Some(bisect(&mut checkpoints, marker, before, start..counter.count())?);
             }
         }
     }
@@ -204,7 +219,7 @@ impl Marking {
     /// At the end of the process, the marker is one that is never reached.
     pub fn mark(&mut self) -> Result<MarkedCount, Error> {
         let (count, before) = (self.counter.count(), self.runs.clone());
-        let rip = self.counter.session.position().map_or(0, |halt| halt.registers.0[16]);
+        let rip = self.counter.session.position().map_or(0, |halt| halt.registers.pc().0);
         let next = self.counter.run_adding(count + 1, &mut self.runs)?;
         let next = next.unwrap_or_else(|| self.counter.marker_at(rip));
         Ok(MarkedCount { count, marker: Marker { count: before.of(&next) + 1, ..next }, before })

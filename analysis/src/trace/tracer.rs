@@ -1,7 +1,7 @@
 //! What every format's tool has in common, and the replay that drives it.
 
 use pinball_replayer::tool::Tool;
-use pinball_replayer::{Error, Session};
+use pinball_replayer::{Count, Error, Session};
 
 /// How far a trace goes from where the replay stands.
 #[derive(Clone, Copy, Debug, Default)]
@@ -61,7 +61,7 @@ fn advance(
     until: Option<u64>,
     tracer: &mut impl Tracer,
 ) -> Result<(), Error> {
-    if session.run_tool(tracer, until)?.is_some() {
+    if session.run_tool(tracer, until.map(Count))?.is_some() {
         let process = session.process();
         for thread in session.threads()?.into_iter().filter(|it| it.task.process == process) {
             tracer.stands_at(thread.task.thread, thread.registers.pc().0);

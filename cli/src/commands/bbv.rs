@@ -7,6 +7,7 @@ use pinball_analysis::bb::write_slice;
 use pinball_analysis::bbv::{self, DEFAULT_SLICE_SIZE, Slicing};
 use pinball_files::OutputFile;
 use pinball_replayer::Error;
+use pinball_replayer::ProcessChoice;
 
 use crate::arguments::positive_count;
 use crate::failure::Failure;
@@ -26,8 +27,8 @@ pub struct Args {
     #[arg(long, value_name = "N")]
     thread: Option<u32>,
     /// The process to count [default: the one with the most instructions]
-    #[arg(long, value_name = "N")]
-    process: Option<u32>,
+    #[arg(long, value_name = "N|NAME|failed")]
+    process: Option<ProcessChoice>,
     /// The file to write, compressed if it ends in .xz, .gz, .bz2 or .zst; - for stdout
     #[arg(short, long, value_name = "FILE")]
     output: PathBuf,
@@ -36,7 +37,7 @@ pub struct Args {
 pub fn run(args: Args) -> Result<ExitCode, Failure> {
     let Args { dir, slice_size, thread, process, output } = args;
     cleanup::on_signals();
-    let subject = subject(open(&dir, false)?, process, thread)?;
+    let subject = subject(open(&dir, false)?, &process, thread)?;
     let mut out = OutputFile::create(&output)?;
     let bar = progress::bar("bbv", subject.instructions());
     let advance = |count: u64| bar.set_position(count.saturating_sub(subject.process.first_count));

@@ -6,27 +6,31 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use pinball_format::units::parse_size;
-use pinball_replayer::Point;
-use pinball_replayer::gdb::{CHECKPOINT_MEMORY, Port, Server};
+use pinball_replayer::gdb::{Port, Server, run_gdb};
+use pinball_replayer::history::CHECKPOINT_MEMORY;
+use pinball_replayer::{Point, ProcessChoice};
 
 use crate::failure::{Failure, USAGE};
-use crate::open::open;
+use crate::open::{chosen, open};
 use crate::output::say;
 
 /// Open a pinball in gdb, which can then run it forwards and backwards
 #[derive(clap::Args)]
-#[command(after_help = "In gdb, `monitor count` shows the count and `seek COUNT` goes to one.
+#[command(after_help = "In gdb, `monitor count` shows the count and `seek POINT` goes to a moment.
 
-Example:\n  pinball debug run -- -ex continue -ex backtrace")]
+Example:\n  pinball debug run --process failed --start @end -- -ex backtrace")]
 pub struct Args {
     /// The pinball
     dir: PathBuf,
     /// The process to debug [default: the first]
-    #[arg(long, value_name = "N")]
-    process: Option<u32>,
-    /// Open at a COUNT, SYMBOL[:N] or 0xADDRESS[:N] [default: the start of the process's last program]
+    #[arg(long, value_name = "N|NAME|failed")]
+    process: Option<ProcessChoice>,
+    /// Open at a COUNT, SYMBOL[:N], 0xADDRESS[:N], @end or @output:TEXT [default: the start of the process's last program]
     #[arg(long, value_name = "POINT")]
     start: Option<Point>,
+    /// Debug an incomplete pinball as far as it is good
+    #[arg(long)]
+    partial: bool,
     /// What checkpoints may take; with less, going backwards is slower [default: 1G]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     checkpoint_memory: Option<u64>,
@@ -69,10 +73,10 @@ pub fn serve(mut server: Server, endpoint: Endpoint) -> Result<ExitCode, Failure
 }
 
 pub fn run(args: Args) -> Result<ExitCode, Failure> {
-    let recording = open(&args.dir, false)?;
-    let process = args.process.unwrap_or(recording.first_process());
+    let recording = open(&args.dir, args.partial)?;
+    let process = chosen(recording.pinball(), &args.process)?.unwrap_or(recording.first_process());
     let memory = args.checkpoint_memory.unwrap_or(CHECKPOINT_MEMORY);
     let server = Server::open(&recording, process, args.start.as_ref(), memory)?;
-    let status = server.run_gdb(&args.gdb_args)?;
+    let status = run_gdb(server, &args.gdb_args)?;
     Ok(ExitCode::from(status.code().map_or(USAGE, |code| code as u8)))
 }

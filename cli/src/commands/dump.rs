@@ -6,8 +6,10 @@ use std::process::ExitCode;
 
 use pinball_format::describe::Description;
 use pinball_format::{Pinball, Tracker};
+use pinball_replayer::ProcessChoice;
 
 use crate::failure::Failure;
+use crate::open::chosen;
 use crate::output::json_line;
 
 /// List a pinball's events: system calls, signals, thread switches and changes to memory
@@ -19,8 +21,8 @@ pub struct Args {
     /// The pinball
     dir: PathBuf,
     /// Only this process's events [default: every process's]
-    #[arg(long, value_name = "N")]
-    process: Option<u32>,
+    #[arg(long, value_name = "N|NAME|failed")]
+    process: Option<ProcessChoice>,
     /// Print one line of JSON for each event
     #[arg(long)]
     json: bool,
@@ -28,7 +30,8 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<ExitCode, Failure> {
     let pinball = Pinball::open(&args.dir)?;
-    let streams = match args.process {
+    let process = chosen(&pinball, &args.process)?;
+    let streams = match process {
         None => pinball.streams().to_vec(),
         Some(index) => {
             pinball.manifest().process(index).map(|it| it.streams()).ok_or_else(|| {
@@ -41,7 +44,7 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
         let (mut events, mut tracker) = (pinball.events(stream)?, Tracker::default());
         while let Some(event) = events.next_event()? {
             let line = Description::next(&mut tracker, &event);
-            match args.process {
+            match process {
                 Some(process) if process != line.task.process => {}
                 _ if args.json => json_line(&mut out, &line)?,
                 _ => writeln!(out, "{line}")?,

@@ -7,6 +7,7 @@ use std::process::ExitCode;
 use pinball_analysis::pages::{flame_graph, tables};
 use pinball_analysis::profile::{self, Table, callgrind};
 use pinball_files::{OutputError, OutputFile, is_same_file};
+use pinball_replayer::ProcessChoice;
 use serde::Serialize;
 
 use crate::failure::Failure;
@@ -27,8 +28,8 @@ pub struct Args {
     #[arg(long, ignore_case = true)]
     view: View,
     /// The process to profile [default: the one with the most instructions]
-    #[arg(long, value_name = "N")]
-    process: Option<u32>,
+    #[arg(long, value_name = "N|NAME|failed")]
+    process: Option<ProcessChoice>,
     /// The rows of each table
     #[arg(long, value_name = "N", default_value_t = 20)]
     top: usize,
@@ -82,7 +83,7 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
         return Err(Failure::usage("--html and --callgrind name the same file; give each its own"));
     }
     cleanup::on_signals();
-    let subject = subject(open(&args.dir, false)?, args.process, None)?;
+    let subject = subject(open(&args.dir, false)?, &args.process, None)?;
     // A file that cannot be written is refused before the replay, not after it.
     let [html, graph] =
         [&args.html, &args.callgrind].map(|path| path.as_deref().map(OutputFile::create));

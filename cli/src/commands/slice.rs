@@ -10,7 +10,7 @@ use pinball_files::{create_private_dir, is_same_file};
 use pinball_format::units::parse_count;
 use pinball_format::{Destination, WriteOptions};
 use pinball_replayer::slice::{Cutter, Options, slice};
-use pinball_replayer::{Error, Point, Recording};
+use pinball_replayer::{Error, Point, ProcessChoice, Recording};
 
 use crate::arguments::positive_count;
 use crate::failure::Failure;
@@ -44,8 +44,8 @@ pub struct Args {
     #[arg(long)]
     fat: bool,
     /// The process to cut from [default: the one with the most instructions]
-    #[arg(long, value_name = "N")]
-    process: Option<u32>,
+    #[arg(long, value_name = "N|NAME|failed")]
+    process: Option<ProcessChoice>,
     /// The directory to make
     #[arg(short, long, value_name = "DIR")]
     output: PathBuf,
@@ -56,7 +56,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<ExitCode, Failure> {
     cleanup::on_signals();
-    let subject = subject(open_any(&args.dir)?, args.process, None)?;
+    let subject = subject(open_any(&args.dir)?, &args.process, None)?;
     let write = WriteOptions::derived(args.force);
     let options = Options { fat: args.fat, write, ..Options::default() };
     if let Some(file) = &args.regions {

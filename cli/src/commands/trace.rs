@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use pinball_analysis::trace::{self, Extent, Filter, TraceError};
 use pinball_files::Compression;
 use pinball_format::units::show_count;
-use pinball_replayer::Point;
+use pinball_replayer::{Point, ProcessChoice};
 
 use crate::arguments::{DramArgs, positive_count};
 use crate::failure::Failure;
@@ -36,8 +36,8 @@ pub struct Args {
     #[arg(long, value_name = "N")]
     thread: Option<u32>,
     /// The process to trace [default: the one with the most instructions]
-    #[arg(long, value_name = "N")]
-    process: Option<u32>,
+    #[arg(long, value_name = "N|NAME|failed")]
+    process: Option<ProcessChoice>,
     /// Only instructions of this file, such as libc.so.6; may be repeated
     #[arg(long, value_name = "NAME")]
     image: Vec<String>,
@@ -90,12 +90,12 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
         ));
     }
     cleanup::on_signals();
-    let subject = subject(open(&args.dir, false)?, args.process, thread)?;
+    let subject = subject(open(&args.dir, false)?, &args.process, thread)?;
     let mut session = subject.open()?;
     if let Some(point) = &args.start {
         session.run_to_point(point, &mut ())?;
     }
-    let start = session.position().map_or(0, |halt| halt.count);
+    let start = session.count().0;
     let until = args.length.map(|length| start.saturating_add(length));
     let format = match format {
         Format::Champsim => trace::Format::Champsim,

@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use pinball_analysis::translation;
-use pinball_replayer::{Blocks, Observation, Point, Session};
+use pinball_replayer::{Blocks, Observation, Point, ProcessChoice, Session};
 
 use crate::failure::Failure;
-use crate::open::open;
+use crate::open::{chosen, open};
 
 /// Print a block's original and translated code side by side
 #[derive(clap::Args)]
@@ -25,8 +25,8 @@ pub struct Args {
     #[arg(long, value_name = "WHAT", ignore_case = true)]
     with: Option<Observed>,
     /// The process [default: the first]
-    #[arg(long, value_name = "N")]
-    process: Option<u32>,
+    #[arg(long, value_name = "N|NAME|failed")]
+    process: Option<ProcessChoice>,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -41,7 +41,10 @@ enum Observed {
 
 pub fn run(args: Args) -> Result<ExitCode, Failure> {
     let recording = open(&args.dir, false)?;
-    let mut session = Session::open(&recording, args.process.unwrap_or(recording.first_process()))?;
+    let mut session = Session::open(
+        &recording,
+        chosen(recording.pinball(), &args.process)?.unwrap_or(recording.first_process()),
+    )?;
     session.run_to_point(&args.at, &mut ())?;
     let blocks = match args.with {
         None => Blocks::Ignored,

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use pinball_format::event::{Registers, Task};
 use pinball_format::{Destination, Manifest, WriteOptions};
-use pinball_replayer::{Recording, Session};
+use pinball_replayer::{Count, GuestAddr, Recording, Session};
 
 use super::calls::Probe;
 use super::convert::import;
@@ -26,13 +26,13 @@ pub fn import_by_replay(
 
 impl Probe for Session {
     fn registers_at(&mut self, count: u64, thread: u32) -> Result<Registers, ProbeError> {
-        self.run_to(count, &mut ())?;
+        self.run_to(Count(count), &mut ())?;
         let found = self.threads()?.into_iter().find(|it| it.task == Task { process: 0, thread });
         found.map(|it| it.registers).ok_or(ProbeError::NoThread { thread, count })
     }
 
     fn read(&mut self, address: u64, into: &mut [u8]) -> Result<(), ProbeError> {
-        let length = self.read_memory(address, into)?;
+        let length = self.read_memory(GuestAddr(address), into)?;
         (length == into.len()).then_some(()).ok_or(ProbeError::NoMemory(address))
     }
 }

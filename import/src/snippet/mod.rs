@@ -157,10 +157,10 @@ impl Snippet<'_> {
         let start = match session.run_to_point(&first, &mut signals) {
             // An instruction that faults has not run.
             Err(Error::NoSuchPoint(_)) => match session.position() {
-                Some(end) if end.registers.pc().0 == layout.snippet.start => end.count,
+                Some(end) if end.registers.pc().0 == layout.snippet.start => end.count.0,
                 _ => return Err(failed_set_up(&session, &annotations).into()),
             },
-            reached => reached?.count,
+            reached => reached?.count.0,
         };
         let Halt { count, registers, .. } = session.run(Goal::default(), &mut signals)?;
         let rip = registers.pc().0;
@@ -172,7 +172,7 @@ impl Snippet<'_> {
             Fault::new(signal, self.place(signal, &layout), mappings, self.options.lowest_address)
         });
         let has_finished = fault.is_none() && rip == layout.entry();
-        let end = count.saturating_sub(if has_finished { EXIT_INSTRUCTIONS } else { 0 });
+        let end = count.0.saturating_sub(if has_finished { EXIT_INSTRUCTIONS } else { 0 });
         Ok(Run { recording, counts: start..end.max(start), fault })
     }
 

@@ -1,4 +1,6 @@
 //! Checks an event against the guest's state, and applies it.
+//!
+//! The events are a stranger's: one that cannot be applied ends the run as a divergence.
 
 use alloc::boxed::Box;
 use alloc::format;
@@ -18,11 +20,12 @@ use pinball_format::event::{
 };
 use pinball_format::wire;
 use pinball_guest::registers::{RAX, RCX, Registers};
-use pinball_guest::{GuestAddr, GuestRange};
-use pinball_protocol::{Goal, MAX_MESSAGE, MOST_BYTES_AT_ONCE, Reason, Reply};
+use pinball_guest::{Count, GuestAddr, GuestRange};
+use pinball_protocol::{Goal, MAX_MESSAGE, MOST_BYTES_AT_ONCE, Output, Reason, Reply};
 use pinball_runtime::convert::place_vectors;
 
-use crate::replay::{Replay, Step, Thread, diverged};
+use crate::names;
+use crate::replay::{Progress, Replay, Thread, diverged};
 
 const MOST_LOADED_AT_ONCE: u64 = MOST_BYTES_AT_ONCE as u64;
 /// A longer output is sent on in parts.
@@ -32,7 +35,7 @@ fn impossible<E: Debug>(what: &'static str) -> impl Fn(E) -> Reason {
     move |error| diverged(what, "one that can be done", format!("{error:x?}"))
 }
 
-fn nonempty(range: Span) -> Step<Range<GuestAddr>> {
+fn nonempty(range: Span) -> Progress<Range<GuestAddr>> {
     Some(range.addresses())
         .filter(|range| !range.is_empty())
         .ok_or_else(|| diverged("a range", "some pages", "none"))
@@ -41,7 +44,7 @@ fn nonempty(range: Span) -> Step<Range<GuestAddr>> {
 impl Replay {
     /// Adds the event to the digest, and compares what it says about the present state.
     #[inline]
-    pub fn check(&mut self, event: &Event) -> Step {
+    pub fn check(&mut self, event: &Event) -> Progress {
         if let Kind::Syscall(call) = &event.kind {
             self.check_syscall(call)?;
         }
@@ -56,13 +59,14 @@ impl Replay {
             }
             self.check_digest(event)?;
             self.send_output(self.task, u64::MAX);
-            self.current()?.output = Some((sequence, stream, bytes));
+            let (process, count) = (self.task.process, self.machine.cpu.count);
+            self.current()?.output = Some((Output { process, count, sequence, stream }, bytes));
         }
         if matches!(event.kind, Kind::Start(_)) { Ok(()) } else { self.check_digest(event) }
     }
 
     #[inline]
-    fn check_digest(&self, event: &Event) -> Step {
+    fn check_digest(&self, event: &Event) -> Progress {
         match event.digest {
             Some(recorded) if recorded != self.chain.0 => Err(diverged(
                 "the digest of registers and output",
@@ -74,7 +78,7 @@ impl Replay {
     }
 
     #[inline]
-    fn check_syscall(&self, call: &Syscall) -> Step {
+    fn check_syscall(&self, call: &Syscall) -> Progress {
         let registers = &self.machine.cpu.registers;
         if call.outcome == Outcome::Replaced {
             return Ok(());
@@ -96,7 +100,7 @@ impl Replay {
         )
     }
 
-    fn gather(&mut self, data: OutputData) -> Step<Vec<u8>> {
+    fn gather(&mut self, data: OutputData) -> Progress<Vec<u8>> {
         let mut bytes = Vec::new();
         match data {
             OutputData::Inline(inline) => bytes.extend(inline),
@@ -111,7 +115,7 @@ impl Replay {
         Ok(bytes)
     }
 
-    fn read_onto(&mut self, span: Span, bytes: &mut Vec<u8>) -> Step {
+    fn read_onto(&mut self, span: Span, bytes: &mut Vec<u8>) -> Progress {
         let start = bytes.len();
         let end = start.saturating_add(span.length as usize);
         if end > 4 * MAX_MESSAGE {
@@ -130,41 +134,47 @@ impl Replay {
         }
     }
 
+    /// Sends the first `written` bytes of a task's pending output.
     fn send_output(&mut self, task: Task, written: u64) {
         let unsent = self.threads.get_mut(&task).and_then(|thread| thread.output.take());
-        if let Some((sequence, stream, mut bytes)) = unsent {
+        if let Some((output, mut bytes)) = unsent {
             bytes.truncate(written as usize);
             // Even an empty output is sent: it closes a gap in the sequence.
             for data in bytes.chunks(MOST_OUTPUT_AT_ONCE).chain(bytes.is_empty().then_some(&[][..]))
             {
-                self.channel.send(&Reply::Output { process: task.process, sequence, stream, data });
+                self.channel.send(&Reply::Output(output, data));
             }
         }
     }
 
-    /// Outputs whose results were never logged went out whole, for all that we know.
+    /// Sends the outputs whose results were never logged. They are taken to have gone out whole.
     pub fn send_unfinished_outputs(&mut self, process: Option<u32>) {
         let of_process =
             self.threads.iter().filter(|(task, _)| process.is_none_or(|it| it == task.process));
         let mut unfinished: Vec<_> = of_process
-            .filter_map(|(task, thread)| Some((thread.output.as_ref()?.0, *task)))
+            .filter_map(|(task, thread)| Some((thread.output.as_ref()?.0.sequence, *task)))
             .collect();
         unfinished.sort_unstable();
         unfinished.into_iter().for_each(|(_, task)| self.send_output(task, u64::MAX));
     }
 
-    fn current(&mut self) -> Step<&mut Thread> {
+    fn current(&mut self) -> Progress<&mut Thread> {
         self.threads
             .get_mut(&self.task)
             .ok_or_else(|| diverged("the current thread", "a live one", "none"))
     }
 
     #[inline]
-    pub fn apply(&mut self, kind: &Kind, goal: &Goal) -> Step {
+    pub fn apply(&mut self, kind: &Kind, goal: &Goal) -> Progress {
         match *kind {
             Kind::Syscall(ref call) => return self.complete_syscall(call),
             Kind::Write { address, data } => self.write(GuestAddr(address), data)?,
-            Kind::Written(length) => self.send_output(self.task, length),
+            Kind::Written(length) => {
+                self.send_output(self.task, length);
+                if goal.outputs {
+                    return Err(Reason::Output);
+                }
+            }
             Kind::Instruction { length, results, .. } => {
                 self.retire();
                 self.machine.cpu.registers.rip =
@@ -174,21 +184,22 @@ impl Replay {
             Kind::Start(start) => self.start(start),
             Kind::Chain(value) => self.chain = Chain(value),
             Kind::Ready => self.become_ready(),
-            Kind::Exec { .. } => return self.replace_program(),
+            Kind::Exec { path, .. } => return self.replace_program(path),
             Kind::Birth { task, tid, count, registers } => {
                 if self.threads.keys().all(|other| other.process != task.process) {
-                    self.counts.insert(task.process, count);
+                    self.counts.insert(task.process, Count(count));
                 }
                 let (registers, vectors) =
                     (Registers::from_words(registers.0), Box::new(self.machine.cpu.vectors()));
-                self.threads.insert(task, Thread { tid, registers, vectors, output: None });
+                let name = self.current().map(|parent| parent.name).unwrap_or_default();
+                self.threads.insert(task, Thread { tid, name, registers, vectors, output: None });
             }
             Kind::Switch(task) => self.switch(task)?,
             Kind::Death(task) => {
                 self.send_output(task, u64::MAX);
                 self.threads.remove(&task);
                 if task.process != self.owner {
-                    return Err(Reason::Departed(task.process));
+                    return Err(Reason::LeftStream(task.process));
                 }
             }
             Kind::Fork { process } => return Err(Reason::Forked(process)),
@@ -199,7 +210,7 @@ impl Replay {
                 return Err(Reason::Ended(self.task.process, ending));
             }
             Kind::Registers(registers) => {
-                (self.machine.cpu.registers, self.passing) =
+                (self.machine.cpu.registers, self.is_past_breakpoint) =
                     (Registers::from_words(registers.0), false);
             }
             Kind::Register(assignment) => self.assign(assignment)?,
@@ -232,7 +243,7 @@ impl Replay {
 
     #[inline]
     fn retire(&mut self) {
-        self.passing = false;
+        self.is_past_breakpoint = false;
         self.machine.retire();
         if self.machine.observer.is_trace_full() {
             self.send_trace();
@@ -240,8 +251,14 @@ impl Replay {
     }
 
     #[inline]
-    fn complete_syscall(&mut self, call: &Syscall) -> Step {
+    fn complete_syscall(&mut self, call: &Syscall) -> Progress {
         self.retire();
+        if let Some((tid, name)) = self.renamings.follow(call, &self.machine.memory) {
+            let is_meant =
+                |task: &Task, it: &Thread| tid.map_or(*task == self.task, |tid| it.tid == tid);
+            let meant = self.threads.iter_mut().filter(|(task, it)| is_meant(task, it));
+            meant.for_each(|(_, thread)| thread.name = name);
+        }
         let registers = &mut self.machine.cpu.registers;
         match call.outcome {
             Outcome::Returned { result, r11 } => {
@@ -255,23 +272,24 @@ impl Replay {
             Outcome::Exited => registers.rip = registers.rip.wrapping_add(2),
             Outcome::Replaced => {}
         }
-        self.written_by_kernel.take().map_or(Ok(()), |address| Err(Reason::Watch(address.0)))
+        self.written_by_kernel.take().map_or(Ok(()), |address| Err(Reason::Watch(address)))
     }
 
-    fn assign(&mut self, Assignment { register, value }: Assignment) -> Step {
+    pub fn assign(&mut self, Assignment { register, value }: Assignment) -> Progress {
         let word = self.machine.cpu.registers.word_mut(register.into());
         *word.ok_or_else(|| diverged("a register's number", "0 to 19", register))? = value;
         Ok(())
     }
 
     fn start(&mut self, start: Start) {
+        let name = self.current().map(|parent| parent.name).unwrap_or_default();
         (self.task, self.owner, self.chain, self.is_ready) =
             (start.task, start.task.process, Chain(start.chain), false);
-        (self.machine.cpu.count.0, self.machine.cpu.components) =
-            (start.count, start.components & 0xe7 | 3);
+        (self.machine.cpu.count, self.machine.cpu.components) =
+            (Count(start.count), start.components & 0xe7 | 3);
         self.counts.clear();
         self.choose_counts();
-        self.keep_only_current(start.tid);
+        self.keep_only_current(start.tid, name);
         if !start.forked {
             self.machine.cpu.set_vectors(&VectorState::INITIAL);
         }
@@ -284,9 +302,10 @@ impl Replay {
             .leave_out(wire::decode(answer.supply()).map_or(Vec::new(), |(ranges, _)| ranges));
     }
 
-    fn keep_only_current(&mut self, tid: u32) {
+    fn keep_only_current(&mut self, tid: u32, name: names::Name) {
         let thread = Thread {
             tid,
+            name,
             registers: Registers::default(),
             vectors: Box::new(VectorState::INITIAL),
             output: None,
@@ -294,11 +313,11 @@ impl Replay {
         self.threads = [(self.task, thread)].into();
     }
 
-    fn replace_program(&mut self) -> Step {
+    fn replace_program(&mut self, path: &[u8]) -> Progress {
         self.announced = false;
         self.send_unfinished_outputs(None);
         let tid = self.current()?.tid;
-        self.keep_only_current(tid);
+        self.keep_only_current(tid, names::of_program(path));
         self.machine.memory.unmap(&GuestAddr::USER).map_err(impossible("clearing memory"))?;
         self.space.unmap(&GuestAddr::USER);
         self.machine.flush();
@@ -306,7 +325,7 @@ impl Replay {
         Err(Reason::Replaced)
     }
 
-    fn switch(&mut self, to: Task) -> Step {
+    pub fn switch(&mut self, to: Task) -> Progress {
         if let Some(thread) = self.threads.get_mut(&self.task) {
             (thread.registers, *thread.vectors) =
                 (self.machine.cpu.registers, self.machine.cpu.vectors());
@@ -318,10 +337,10 @@ impl Replay {
         self.machine.cpu.registers = thread.registers;
         self.machine.cpu.set_vectors(&thread.vectors);
         if to.process != self.task.process {
-            self.counts.insert(self.task.process, self.machine.cpu.count.0);
-            self.machine.cpu.count.0 = self.counts.remove(&to.process).unwrap_or(0);
+            self.counts.insert(self.task.process, self.machine.cpu.count);
+            self.machine.cpu.count = self.counts.remove(&to.process).unwrap_or_default();
         }
-        (self.task, self.passing) = (to, false);
+        (self.task, self.is_past_breakpoint) = (to, false);
         self.choose_counts();
         Ok(())
     }
@@ -332,7 +351,7 @@ impl Replay {
         protection: u8,
         source: Option<Source>,
         name: &[u8],
-    ) -> Step {
+    ) -> Progress {
         let area = Area {
             protection: protection & 7,
             hidden: source.is_some() && self.space.is_tracking(),
@@ -348,6 +367,7 @@ impl Replay {
         {
             memory.set_origin(range.clone(), object.0 as u64 ^ offset.wrapping_sub(range.start.0));
         }
+        self.note_change(&range);
         self.space.map(range, source, name);
         Ok(())
     }
@@ -358,7 +378,7 @@ impl Replay {
         range: &Range<GuestAddr>,
         area: Area,
         source: Source,
-    ) -> Step<GuestAddr> {
+    ) -> Progress<GuestAddr> {
         let answer = self.channel.ask(&Reply::NeedObject(source.object));
         let size = answer.supply().try_into().map_or(0, u64::from_le_bytes);
         let end = range.end.min(range.start.saturating_add(size.saturating_sub(source.offset)));
@@ -370,7 +390,13 @@ impl Replay {
         mapped.transpose().map(|_| end).map_err(impossible("mapping an object"))
     }
 
-    fn change_mapping(&mut self, kind: &Kind) -> Step {
+    fn change_mapping(&mut self, kind: &Kind) -> Progress {
+        if let Kind::Unmap(range) | Kind::Discard(range) | Kind::Move { range, .. } = *kind {
+            self.note_change(&range.addresses());
+        }
+        if let Kind::Move { range, to } = *kind {
+            self.note_change(&GuestAddr(to).span(range.length));
+        }
         let memory = &mut self.machine.memory;
         let changed = match *kind {
             Kind::Unmap(range) => {
@@ -391,30 +417,36 @@ impl Replay {
     }
 
     #[inline]
-    fn write(&mut self, address: GuestAddr, data: &[u8]) -> Step {
+    fn write(&mut self, address: GuestAddr, data: &[u8]) -> Progress {
         self.machine.memory.poke(address, data).map_err(impossible("a write"))?;
         let range = address.span(data.len() as u64);
-        let watched = self.machine.observer.watched_in(&range);
+        self.note_change(&range);
         self.space.write(range);
-        self.written_by_kernel = self.written_by_kernel.or(watched);
         Ok(())
     }
 
-    fn load(&mut self, range: Range<GuestAddr>, source: Source) -> Step {
+    /// Takes note that an event changes what `range` holds.
+    #[inline]
+    fn note_change(&mut self, range: &Range<GuestAddr>) {
+        self.written_by_kernel = self.written_by_kernel.or(self.machine.observer.watched_in(range));
+    }
+
+    fn load(&mut self, range: Range<GuestAddr>, source: Source) -> Progress {
         for address in range.steps(MOST_LOADED_AT_ONCE) {
             let at = Source { offset: source.offset.wrapping_add(address - range.start), ..source };
             let length = (range.end - address).min(MOST_LOADED_AT_ONCE) as u32;
             let answer = self.channel.ask(&Reply::NeedBytes(at, length));
             self.machine.memory.poke(address, answer.supply()).map_err(impossible("a load"))?;
         }
+        self.note_change(&range);
         self.space.write(range);
         Ok(())
     }
 
-    /// Does the repetitions that came before a fault, without the fault: how far a CPU gets before
-    /// it faults is its own affair.
-    fn repeat_partly(&mut self, remaining: u64) -> Step {
-        let (before, count) = (self.machine.cpu.registers, self.machine.cpu.count.0);
+    /// Runs just the repetitions that completed before a recorded fault. Running into the fault
+    /// again would not do, since CPUs differ in how far they get before it.
+    fn repeat_partly(&mut self, remaining: u64) -> Progress {
+        let (before, count) = (self.machine.cpu.registers, self.machine.cpu.count);
         self.machine.cpu.registers.general[RCX] = before.general[RCX].saturating_sub(remaining);
         loop {
             let ran = self.machine.decode().and_then(|instruction| {
@@ -437,7 +469,7 @@ impl Replay {
             }
         }
         let registers = &mut self.machine.cpu.registers;
-        (registers.rip, registers.general[RCX], self.machine.cpu.count.0) =
+        (registers.rip, registers.general[RCX], self.machine.cpu.count) =
             (before.rip, remaining, count);
         Ok(())
     }

@@ -1,4 +1,7 @@
 //! The sandbox's end of the channel to its caller.
+//!
+//! Replies are batched, and always flushed before the sandbox waits. When the caller has gone, the
+//! sandbox ends.
 
 use alloc::vec::Vec;
 

@@ -1,4 +1,7 @@
 //! The sandbox of a replay: runs one stream's guest, and does what its caller asks.
+//!
+//! It holds nothing but its channel, and confines itself with seccomp before it sees any byte of
+//! the pinball. `serve` takes the requests, `replay` runs the guest, and `apply` applies the events.
 #![no_std]
 #![no_main]
 
@@ -6,6 +9,8 @@ extern crate alloc;
 
 mod apply;
 mod channel;
+mod diversion;
+mod names;
 mod replay;
 mod serve;
 mod space;

@@ -1,4 +1,6 @@
-//! Runs the guest from one event to the next.
+//! The state of a replay, and the loop that runs the guest from one event to the next.
+//!
+//! A run can end at any instruction or between any two events, and the next goes on from there.
 
 use alloc::boxed::Box;
 use alloc::collections::{BTreeMap, BTreeSet};
@@ -9,12 +11,13 @@ use alloc::vec::Vec;
 use pinball_engine::vector::VectorState;
 use pinball_engine::{Limit, Machine, Stop};
 use pinball_format::digest::Chain;
-use pinball_format::event::{self, Event, Kind, Outcome, Standard, Syscall, Task};
+use pinball_format::event::{self, Event, Kind, Outcome, Syscall, Task};
 use pinball_guest::registers::Registers;
 use pinball_guest::{Count, GuestAddr};
-use pinball_protocol::{Difference, Goal, Moment, Observation, Reason, Reply};
+use pinball_protocol::{Difference, Goal, Moment, Observation, Output, Reason, Reply};
 
 use crate::channel::Channel;
+use crate::names::{Name, Renamings};
 use crate::space::Space;
 
 /// Instructions between two looks at the channel.
@@ -23,10 +26,11 @@ const POLL_INTERVAL: u64 = 1 << 26;
 /// A task. The registers of the current one are in the machine.
 pub struct Thread {
     pub tid: u32,
+    pub name: Name,
     pub registers: Registers,
     pub vectors: Box<VectorState>,
     /// An output whose result has not come yet.
-    pub output: Option<(u64, Standard, Vec<u8>)>,
+    pub output: Option<(Output, Vec<u8>)>,
 }
 
 pub struct Replay {
@@ -38,8 +42,10 @@ pub struct Replay {
     pub owner: u32,
     pub threads: BTreeMap<Task, Thread>,
     /// The counts of the processes that are not current.
-    pub counts: BTreeMap<u32, u64>,
+    pub counts: BTreeMap<u32, Count>,
+    pub renamings: Renamings,
     pub chain: Chain,
+    /// The stream's first state is whole.
     pub is_ready: bool,
     /// The events in hand, and how far they have been applied.
     pub frame: Vec<u8>,
@@ -51,19 +57,20 @@ pub struct Replay {
     pub announced: bool,
     pub observation: Observation,
     /// Processes' counts at which the block counts are sent, the next one last.
-    pub slice_ends: Vec<(u32, u64)>,
+    pub slice_ends: Vec<(u32, Count)>,
     pub breakpoints: BTreeSet<GuestAddr>,
     pub ignored_hits: u64,
     pub probes: BTreeSet<GuestAddr>,
     /// The breakpoint or probe at the next instruction has been dealt with.
-    pub passing: bool,
-    /// A watched address that the system call in progress has written.
+    pub is_past_breakpoint: bool,
+    /// A watched address that an event has changed. It is reported when the system call in progress
+    /// completes, or else before the next instruction.
     pub written_by_kernel: Option<GuestAddr>,
     until_poll: u64,
 }
 
-/// A step of the replay: `Err` ends the run.
-pub type Step<T = ()> = Result<T, Reason>;
+/// The result of a part of a run: `Err` ends the run.
+pub type Progress<T = ()> = Result<T, Reason>;
 
 pub fn diverged(subject: &str, expected: impl ToString, actual: impl ToString) -> Reason {
     let (expected, actual) = (expected.to_string(), actual.to_string());
@@ -81,6 +88,7 @@ impl Replay {
             owner: 0,
             threads: BTreeMap::new(),
             counts: BTreeMap::new(),
+            renamings: Renamings::default(),
             chain: Chain::default(),
             is_ready: false,
             frame: Vec::new(),
@@ -93,7 +101,7 @@ impl Replay {
             breakpoints: BTreeSet::new(),
             ignored_hits: 0,
             probes: BTreeSet::new(),
-            passing: false,
+            is_past_breakpoint: false,
             written_by_kernel: None,
             until_poll: POLL_INTERVAL,
         }
@@ -101,7 +109,7 @@ impl Replay {
 
     pub fn run(&mut self, goal: Goal) -> Reason {
         self.channel.forget_interrupt();
-        self.passing |= goal.passes_breakpoint;
+        self.is_past_breakpoint |= goal.passes_breakpoint;
         let mut frame = core::mem::take(&mut self.frame);
         let reason = loop {
             if let Err(reason) = self.advance(&mut frame, &goal) {
@@ -115,14 +123,16 @@ impl Replay {
 
     /// Runs some of the next event's instructions, or applies it.
     #[inline(always)]
-    fn advance(&mut self, frame: &mut Vec<u8>, goal: &Goal) -> Step {
+    fn advance(&mut self, frame: &mut Vec<u8>, goal: &Goal) -> Progress {
         let stop_at = goal.count.filter(|&(process, _)| process == self.task.process);
-        let mut stop_at = stop_at.map_or(u64::MAX, |(_, count)| count);
-        if self.is_ready && self.machine.cpu.count.0 >= stop_at {
+        let mut stop_at = stop_at.map_or(Count::MAX, |(_, count)| count);
+        if self.is_ready && self.machine.cpu.count >= stop_at
+            || goal.events.is_some_and(|events| self.applied >= events)
+        {
             return Err(Reason::Reached);
         }
         if goal.step == Some(self.task) {
-            stop_at = stop_at.min(self.machine.cpu.count.0 + 1);
+            stop_at = stop_at.min(self.machine.cpu.count.saturating_add(1));
         }
         if self.offset == frame.len() {
             *frame = self.channel.ask(&Reply::NeedEvents).supply().to_vec();
@@ -136,26 +146,29 @@ impl Replay {
         let length = event
             .decode(&frame[self.offset..])
             .map_err(|error| diverged("the next event", "a well-formed one", error))?;
-        let (task, count) = (self.task, self.machine.cpu.count.0);
+        let (task, count) = (self.task, self.machine.cpu.count);
         if self.ran < event.ran {
             self.execute(&event, stop_at)?;
         }
         let has_stepped = |replay: &Self| {
             goal.step == Some(task)
                 && replay.task == task
-                && replay.machine.cpu.count.0 > count
+                && replay.machine.cpu.count > count
                 && replay.is_ready
         };
-        if self.ran == event.ran && self.machine.cpu.count.0 < stop_at || !self.is_ready {
+        if self.ran == event.ran && self.machine.cpu.count < stop_at || !self.is_ready {
             self.take(&event, &frame[self.offset..self.offset + length], goal)?;
         }
         if has_stepped(self) { Err(Reason::Reached) } else { Ok(()) }
     }
 
-    fn take(&mut self, event: &Event, encoded: &[u8], goal: &Goal) -> Step {
+    fn take(&mut self, event: &Event, encoded: &[u8], goal: &Goal) -> Progress {
         if event.kind.completes_instruction() {
-            if goal.syscalls && matches!(event.kind, Kind::Syscall(_)) && !self.passing {
-                return Err(Reason::Syscall);
+            if goal.syscalls
+                && !self.is_past_breakpoint
+                && let Kind::Syscall(call) = &event.kind
+            {
+                return Err(Reason::Syscall(call.number));
             }
             // Such a call has moved `rip` already.
             if !matches!(event.kind, Kind::Syscall(Syscall { outcome: Outcome::Replaced, .. })) {
@@ -175,19 +188,20 @@ impl Replay {
     }
 
     fn send_event(&mut self, kind: &Kind, encoded: &[u8]) {
-        // The reader of a trace follows one process, and tells the others by the events.
+        // A tool follows one process. Runs must reach it before a switch, or it would take them
+        // for those of a `vfork` child.
         if matches!(kind, Kind::Switch(to) if to.process != self.task.process) {
             self.machine.observer.tally();
         }
         self.send_trace();
         let (task, count, rip) =
-            (self.task, self.machine.cpu.count.0, self.machine.cpu.registers.rip);
+            (self.task, self.machine.cpu.count, self.machine.cpu.registers.pc());
         self.channel.send(&Reply::Event(Moment { task, count, rip }, encoded));
     }
 
     fn learn_functions(&mut self, page: GuestAddr) {
         self.send_trace();
-        let answer = self.channel.ask(&Reply::NeedFunctions(page.0));
+        let answer = self.channel.ask(&Reply::NeedFunctions(page));
         let bounds =
             answer.supply().as_chunks().0.iter().map(|&word| GuestAddr(u64::from_le_bytes(word)));
         self.machine.observer.learn_functions(page, bounds.collect());
@@ -195,9 +209,9 @@ impl Replay {
 
     /// Deals with a breakpoint or a probe at `rip`, once.
     #[inline]
-    fn meet_breakpoint(&mut self) -> Step {
+    fn meet_breakpoint(&mut self) -> Progress {
         let rip = self.machine.cpu.registers.pc();
-        if self.passing || self.probes.is_empty() && self.breakpoints.is_empty() {
+        if self.is_past_breakpoint || self.probes.is_empty() && self.breakpoints.is_empty() {
             return Ok(());
         }
         if self.breakpoints.contains(&rip) {
@@ -206,39 +220,43 @@ impl Replay {
         if self.probes.contains(&rip) {
             self.send_trace();
             let registers = event::Registers(self.machine.cpu.registers.to_words());
-            self.channel.send(&Reply::Probe(self.task, self.machine.cpu.count.0, registers));
+            self.channel.send(&Reply::Probe(self.task, self.machine.cpu.count, registers));
         }
-        self.passing = true;
+        self.is_past_breakpoint = true;
         Ok(())
     }
 
     /// Runs towards `event`, but not past the count `stop_at`.
     #[inline(always)]
-    fn execute(&mut self, event: &Event, stop_at: u64) -> Step {
-        let start = self.machine.cpu.count.0;
+    fn execute(&mut self, event: &Event, stop_at: Count) -> Progress {
+        // A signal frame, or another process through shared memory, has written a watched address.
+        if let Some(address) = self.written_by_kernel.take() {
+            return Err(Reason::Watch(address));
+        }
+        let start = self.machine.cpu.count;
         let due = start.saturating_add(event.ran - self.ran);
         let nearest = due.min(stop_at);
         let limit = if nearest - start > 2 * POLL_INTERVAL {
-            Limit::About(Count(start + POLL_INTERVAL))
+            Limit::About(start + POLL_INTERVAL)
         } else if event.at_call && due <= stop_at.saturating_sub(1) {
-            Limit::About(Count(due + 1))
+            Limit::About(due + 1)
         } else {
-            Limit::Exactly(Count(nearest))
+            Limit::Exactly(nearest)
         };
-        let stop = if self.passing {
+        let stop = if self.is_past_breakpoint {
             self.machine.step().unwrap_or(Stop::Limit)
         } else {
             self.machine.run(limit)
         };
         self.machine.cpu.remarks.clear();
-        let ran = self.machine.cpu.count.0 - start;
+        let ran = self.machine.cpu.count - start;
         self.ran += ran;
-        self.passing &= ran == 0;
-        if self.machine.cpu.count.0 > due {
+        self.is_past_breakpoint &= ran == 0;
+        if self.machine.cpu.count > due {
             return Err(diverged(
                 "the next event's count",
                 due,
-                format!("none up to {}", self.machine.cpu.count.0),
+                format!("none up to {}", self.machine.cpu.count),
             ));
         }
         let is_early = |what: String| {
@@ -250,11 +268,11 @@ impl Replay {
         };
         match stop {
             Stop::Limit | Stop::Spinning | Stop::Trap(_) => {}
-            Stop::Watch(address) => return Err(Reason::Watch(address.0)),
+            Stop::Watch(address) => return Err(Reason::Watch(address)),
             Stop::TraceFull => self.send_trace(),
             Stop::NeedsFunctions(page) => self.learn_functions(page),
             Stop::Hidden(address) => self.space.touch(address, &mut self.machine.memory),
-            _ if self.machine.cpu.count.0 == due => {}
+            _ if self.machine.cpu.count == due => {}
             Stop::Breakpoint => self.meet_breakpoint()?,
             Stop::Syscall => return Err(is_early("a system call".into())),
             Stop::Unrepeatable(_) => {

@@ -1,18 +1,20 @@
-//! Answers the caller's requests.
+//! Answers the caller's requests, each with exactly one final reply.
 
 use alloc::vec::Vec;
+use core::ops::Range;
 
 use linux_raw_sys::general::{CLONE_PARENT, SIGCHLD};
 use pinball_engine::sys::{self, Sysno};
-use pinball_format::event::{Registers, Span, Task};
-use pinball_guest::{GuestAddr, PAGE};
+use pinball_format::event::{Registers, Task};
+use pinball_guest::{GuestAddr, GuestRange, PAGE};
 use pinball_protocol::{
-    CHANNEL, Content, Goal, Halt, MOST_BYTES_AT_ONCE, Observation, Reason, Reply, Request, Thread,
+    CHANNEL, Goal, Halt, MOST_BYTES_AT_ONCE, Observation, Reason, Reply, Request, Thread,
     pack_count,
 };
 use pinball_runtime::convert::name_vectors;
 
 use crate::channel::fail;
+use crate::diversion;
 use crate::replay::Replay;
 
 impl Replay {
@@ -32,10 +34,11 @@ impl Replay {
             }
             Request::Fork => self.fork(fd),
             Request::ReadMemory(span) => return self.read_memory(span),
-            Request::LeftOut => {
-                let all = self.space.unwritten(&GuestAddr::USER).into_iter();
-                Reply::LeftOut(all.filter(|it| it.1 == Content::LeftOut).map(|it| it.0).collect())
-            }
+            Request::Unwritten => Reply::Unwritten(self.space.unwritten(&GuestAddr::USER)),
+            Request::Divert(change) => match diversion::apply(self, change) {
+                Ok(()) => Reply::Done,
+                Err(reason) => Reply::Halted(self.halt(reason)),
+            },
             Request::Threads => Reply::Threads(self.list_threads()),
             Request::Vectors(task) => {
                 let waiting = self.threads.get(&task).filter(|_| task != self.task);
@@ -66,7 +69,8 @@ impl Replay {
         self.channel.send(&reply);
     }
 
-    /// The caller is not woken for each slice: that would cost the guest its place in the caches.
+    /// Sends the block counts at each slice's end without halting. Waking the caller that often
+    /// would push the guest out of the CPU's caches.
     fn run_through_slices(&mut self, goal: Goal) -> Reason {
         while let Some(&end) = self.slice_ends.last() {
             match self.run(Goal { count: Some(end), ..goal }) {
@@ -81,8 +85,7 @@ impl Replay {
     fn send_counts(&mut self) {
         let mut packed = Vec::new();
         self.machine.observer.take_counts(|block, sum| packed.push(pack_count(block, sum)));
-        self.channel
-            .send_at_leisure(&Reply::Counts(self.machine.cpu.count.0, packed.as_flattened()));
+        self.channel.send_at_leisure(&Reply::Counts(self.machine.cpu.count, packed.as_flattened()));
     }
 
     fn configure(&mut self, request: Request, fd: i32) {
@@ -99,12 +102,11 @@ impl Replay {
                 self.send_trace();
             }
             Request::Breakpoints { addresses, ignored } => {
-                (self.breakpoints, self.ignored_hits) =
-                    (addresses.into_iter().map(GuestAddr).collect(), ignored);
+                (self.breakpoints, self.ignored_hits) = (addresses.into_iter().collect(), ignored);
                 self.machine.set_breakpoints(&self.breakpoints | &self.probes);
             }
             Request::Probes(addresses) => {
-                self.probes = addresses.into_iter().map(GuestAddr).collect();
+                self.probes = addresses.into_iter().collect();
                 self.machine.set_breakpoints(&self.breakpoints | &self.probes);
             }
             Request::Watchpoints(points) => self.machine.set_watchpoints(points),
@@ -137,7 +139,7 @@ impl Replay {
         Halt {
             reason,
             task: self.task,
-            count: self.machine.cpu.count.0,
+            count: self.machine.cpu.count,
             registers: Registers(self.machine.cpu.registers.to_words()),
             events: self.applied,
             ran: self.ran,
@@ -163,13 +165,13 @@ impl Replay {
         }
     }
 
-    fn read_memory(&mut self, span: Span) {
-        let mut bytes = alloc::vec![0; span.length.min(MOST_BYTES_AT_ONCE as u64) as usize];
+    fn read_memory(&mut self, span: Range<GuestAddr>) {
+        let mut bytes = alloc::vec![0; span.length().min(MOST_BYTES_AT_ONCE as u64) as usize];
         let memory = &self.machine.memory;
-        if memory.peek(GuestAddr(span.start), &mut bytes).is_err() {
+        if memory.peek(span.start, &mut bytes).is_err() {
             let mut done = 0;
             while done < bytes.len() {
-                let at = GuestAddr(span.start).wrapping_add(done as u64);
+                let at = span.start.wrapping_add(done as u64);
                 let end = bytes.len().min(done + (PAGE - at.page_offset()) as usize);
                 if memory.peek(at, &mut bytes[done..end]).is_err() {
                     break;
@@ -178,7 +180,7 @@ impl Replay {
             }
             bytes.truncate(done);
         }
-        let unwritten = self.space.unwritten(&GuestAddr(span.start).span(bytes.len() as u64));
+        let unwritten = self.space.unwritten(&span.start.span(bytes.len() as u64));
         self.channel.send(&Reply::Memory(&bytes, unwritten));
     }
 
@@ -188,8 +190,14 @@ impl Replay {
                 if task == self.task { &self.machine.cpu.registers } else { &thread.registers };
             let other =
                 self.counts.get(&task.process).filter(|_| task.process != self.task.process);
-            let count = other.copied().unwrap_or(self.machine.cpu.count.0);
-            Thread { task, tid: thread.tid, count, registers: Registers(registers.to_words()) }
+            let count = other.copied().unwrap_or(self.machine.cpu.count);
+            Thread {
+                task,
+                tid: thread.tid,
+                name: thread.name,
+                count,
+                registers: Registers(registers.to_words()),
+            }
         };
         self.threads.iter().map(describe).collect()
     }

@@ -14,9 +14,11 @@ use core::ops::Range;
 
 pub use pinball_engine::Listing as Translation;
 pub use pinball_engine::observe::{Blocks, Watchpoint};
-use pinball_format::event::{Ending, ObjectId, Registers, Source, Span, Standard, Task, Vectors};
+use pinball_format::event::{
+    Assignment, Ending, ObjectId, Registers, Source, Span, Standard, Task, Vectors,
+};
 use pinball_format::wire::{self, bytes};
-use pinball_guest::GuestAddr;
+use pinball_guest::{Count, GuestAddr};
 use serde::{Deserialize, Serialize};
 
 /// The sandbox's descriptor for its channel.
@@ -72,9 +74,9 @@ pub enum Request<'a> {
     /// Drops the events that are left: the next ones are another stream's.
     ChangeStream,
     /// Reads as much of a range as is mapped from its start, up to 1 MiB.
-    ReadMemory(Span),
-    /// Lists the memory that is [`Content::LeftOut`].
-    LeftOut,
+    ReadMemory(Range<GuestAddr>),
+    /// Lists all memory that the pinball may lack.
+    Unwritten,
     /// Lists the tasks.
     Threads,
     /// Reads a task's vector registers.
@@ -86,18 +88,18 @@ pub enum Request<'a> {
     /// Replaces the breakpoints. The first `ignored` hits do not stop.
     Breakpoints {
         /// Where.
-        addresses: Vec<u64>,
+        addresses: Vec<GuestAddr>,
         /// How many hits to pass.
         ignored: u64,
     },
     /// Replaces the addresses at which a run sends [`Reply::Probe`] and goes on.
-    Probes(Vec<u64>),
+    Probes(Vec<GuestAddr>),
     /// Replaces the watchpoints.
     Watchpoints(Vec<Watchpoint>),
     /// Takes the block counts.
     TakeCounts,
     /// Makes runs do so by themselves as a process passes each of these counts, which must rise.
-    SliceEnds(u32, Vec<u64>),
+    SliceEnds(u32, Vec<Count>),
     /// Takes how often each instruction has run.
     TakeRuns,
     /// Takes the misses of the models.
@@ -114,13 +116,32 @@ pub enum Request<'a> {
     SaveTranslations,
     /// Translates the code at `rip` anew.
     Translation,
+    /// Leaves the recording behind. The sandbox cannot replay afterwards.
+    Divert(#[serde(borrow)] Diversion<'a>),
+}
+
+/// What a debugger does to a throw-away copy of the sandbox, in order to call a function.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Diversion<'a> {
+    /// Makes any use of these pages fault.
+    Withhold(Vec<Range<GuestAddr>>),
+    /// Sets one of a task's general registers.
+    SetRegister(Task, Assignment),
+    /// Sets one of its `xmm0` to `xmm15`.
+    SetXmm(Task, u8, [u8; 16]),
+    /// Writes memory, whatever its protection. Answers with [`Reply::Done`] only if that worked.
+    Write(GuestAddr, #[serde(serialize_with = "bytes")] &'a [u8]),
+    /// Runs a task alone for about this many instructions, or for just one. Ends with [`Reply::Halted`].
+    Run(Task, u64),
 }
 
 /// Where a run stops, besides at what always stops it (see [`Reason`]).
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Goal {
     /// At the first moment that this process is current with at least this count.
-    pub count: Option<(u32, u64)>,
+    pub count: Option<(u32, Count)>,
+    /// As soon as this many events of the stream have been applied.
+    pub events: Option<u64>,
     /// When this task has completed one instruction.
     pub step: Option<Task>,
     /// A breakpoint at the current instruction does not stop the run before it has begun.
@@ -131,6 +152,8 @@ pub struct Goal {
     pub signals: bool,
     /// Before each system call completes. `passes_breakpoint` passes this too.
     pub syscalls: bool,
+    /// After each output has been sent.
+    pub outputs: bool,
 }
 
 /// What a run reports on its way.
@@ -158,27 +181,17 @@ pub enum Reply<'a> {
     /// Asks for up to 1 MiB from the page store.
     NeedBytes(Source, u32),
     /// Asks for the bounds of the functions that reach into a page, as rising little-endian words.
-    NeedFunctions(u64),
+    NeedFunctions(GuestAddr),
     /// Asks for the memory that a region lacks at its start, as an encoded list of ranges.
     NeedLeftOut,
     /// An output has been made again.
-    Output {
-        /// Whose.
-        process: u32,
-        /// Its place among all outputs.
-        sequence: u64,
-        /// Where to.
-        stream: Standard,
-        /// What.
-        #[serde(serialize_with = "bytes")]
-        data: &'a [u8],
-    },
+    Output(Output, #[serde(serialize_with = "bytes")] &'a [u8]),
     /// This many words of the trace follow the message, little-endian. They are whole records.
     Trace(u32),
     /// An encoded event, after the trace that leads to it.
     Event(Moment, #[serde(serialize_with = "bytes")] &'a [u8]),
     /// A task is about to run a probed instruction.
-    Probe(Task, u64, Registers),
+    Probe(Task, Count, Registers),
     /// The request is done.
     Done,
     /// The run has ended.
@@ -187,8 +200,8 @@ pub enum Reply<'a> {
     Forked(i32),
     /// Answers [`Request::ReadMemory`] with the bytes, and those parts that the pinball may lack.
     Memory(#[serde(serialize_with = "bytes")] &'a [u8], Vec<(Range<GuestAddr>, Content)>),
-    /// Answers [`Request::LeftOut`].
-    LeftOut(Vec<Range<GuestAddr>>),
+    /// Answers [`Request::Unwritten`].
+    Unwritten(Vec<(Range<GuestAddr>, Content)>),
     /// Answers [`Request::Threads`].
     Threads(Vec<Thread>),
     /// Answers [`Request::Vectors`].
@@ -196,7 +209,7 @@ pub enum Reply<'a> {
     /// Answers [`Request::Mappings`].
     Mappings(Vec<Mapping>),
     /// The count at a slice's end, and its instructions by block number: see [`pack_count`].
-    Counts(u64, #[serde(serialize_with = "bytes")] &'a [u8]),
+    Counts(Count, #[serde(serialize_with = "bytes")] &'a [u8]),
     /// Answers [`Request::TakeRuns`].
     Runs(Vec<(Span, u64)>),
     /// Answers [`Request::TakeMisses`]: those of the cache, and of the predictor.
@@ -209,6 +222,19 @@ pub enum Reply<'a> {
     Translation(Option<Translation>),
     /// The sandbox cannot go on.
     Failed(&'a str),
+}
+
+/// One write of the guest to its stdout or stderr. Its bytes may come in several parts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Output {
+    /// Whose.
+    pub process: u32,
+    /// The count of that process just before the write.
+    pub count: Count,
+    /// Its place among the outputs of all processes.
+    pub sequence: u64,
+    /// Where to.
+    pub stream: Standard,
 }
 
 /// What memory holds that is not anonymous, and that no event has written since it was mapped.
@@ -228,9 +254,9 @@ pub struct Moment {
     /// The current task.
     pub task: Task,
     /// The count of its process.
-    pub count: u64,
+    pub count: Count,
     /// The address of its next instruction.
-    pub rip: u64,
+    pub rip: GuestAddr,
 }
 
 /// Where a run has ended, and why.
@@ -241,7 +267,7 @@ pub struct Halt {
     /// The current task.
     pub task: Task,
     /// The count of its process.
-    pub count: u64,
+    pub count: Count,
     /// Its registers.
     pub registers: Registers,
     /// How many events of the stream have been applied.
@@ -266,19 +292,23 @@ pub enum Reason {
     /// The task stands at a breakpoint.
     Breakpoint,
     /// The last instruction used this watched address.
-    Watch(u64),
+    Watch(GuestAddr),
     /// Code was mapped.
     Code,
     /// This signal arrives.
     Signal(u8),
-    /// The task stands at a system call, whose effects on memory have been applied.
-    Syscall,
+    /// The task stands at this system call, whose effects on memory have been applied.
+    Syscall(u64),
+    /// An output has been sent. The system call that made it has yet to complete.
+    Output,
+    /// In a diversion: the next instruction raises this signal, for this address.
+    Fault(u8, GuestAddr),
     /// The caller asked.
     Interrupted,
     /// This process starts from the present state.
     Forked(u32),
     /// This `vfork` child has left the stream. If it has one of its own, that can start.
-    Departed(u32),
+    LeftStream(u32),
     /// The next event replaces the program with the one at this path.
     Replacing(Vec<u8>),
     /// The program has been replaced, and nothing is mapped yet.
@@ -309,8 +339,10 @@ pub struct Thread {
     pub task: Task,
     /// The kernel's id for it.
     pub tid: u32,
+    /// Its name, followed by zeros; all zeros if the pinball does not show it.
+    pub name: [u8; 16],
     /// The count of its process.
-    pub count: u64,
+    pub count: Count,
     /// Its registers.
     pub registers: Registers,
 }

@@ -1,27 +1,23 @@
-//! Starts the real gdb on a [`Server`].
+//! Starts the real gdb on a [`Server`], with a script that connects it and adds our commands.
 
 use std::ffi::OsString;
+use std::fmt::Write;
 use std::io::{self, ErrorKind};
 use std::os::unix::net::UnixListener;
-use std::process::{Command, ExitStatus};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitStatus};
 use std::time::Duration;
 
 use nix::sys::signal::{SigHandler, Signal, signal};
 
-use super::Server;
+use super::server::Server;
 use crate::Error;
 
-/// gdb does not know that a monitor command has moved the target.
-const SEEK: &str = "define seek
-monitor seek $arg0
-maintenance flush register-cache
-maintenance flush dcache
-frame
-end
-document seek
-Go to a count of the replay: seek COUNT. `monitor count` shows the present one.
-end
-";
+const COMMANDS: &str = include_str!("commands.gdb");
+/// The commands in which users call functions.
+const CALLING: [&str; 4] = ["print", "call", "output", "printf"];
+/// The commands that step, in either direction.
+const STEPPING: [&str; 5] = ["stepi", "nexti", "step", "next", "finish"];
 
 fn cannot_start(error: io::Error) -> Error {
     Error::Debugger(format!(
@@ -29,49 +25,69 @@ fn cannot_start(error: io::Error) -> Error {
     ))
 }
 
-impl Server {
-    /// Runs gdb on our terminal with these further arguments, and serves it until it ends.
-    pub fn run_gdb(mut self, arguments: &[OsString]) -> Result<ExitStatus, Error> {
-        let (socket, script) =
-            (self.directory().join("socket"), self.directory().join("start.gdb"));
-        let listener = UnixListener::bind(&socket).map_err(Error::scratch)?;
-        listener.set_nonblocking(true).map_err(Error::scratch)?;
-        let root = self.0.files.use_sysroot();
-        let file = self.0.files.program().map(|path| format!("file \"{}\"\n", path.display()));
-        let commands = format!(
-            "{SEEK}set sysroot {}\nset remotetimeout 3600\nset breakpoint pending on\n{}target remote {}\n",
-            root.display(),
-            file.unwrap_or_default(),
-            socket.display()
-        );
-        std::fs::write(&script, commands).map_err(Error::scratch)?;
-        let mut gdb = Command::new("gdb");
-        let mut gdb =
-            gdb.args(["-q", "-x"]).arg(script).args(arguments).spawn().map_err(cannot_start)?;
-        // SAFETY: no handler is installed. Ctrl-C is for gdb, which passes it on over the socket.
-        let _ = unsafe { signal(Signal::SIGINT, SigHandler::SigIgn) };
-        let served = loop {
-            match listener.accept() {
-                Ok((stream, _)) => {
-                    let served = stream.try_clone().map_err(Error::scratch).and_then(|input| {
-                        self.serve(input, stream.try_clone().map_err(Error::scratch)?)
-                    });
-                    // The thread that reads it would keep it open, and gdb waiting.
-                    let _ = stream.shutdown(std::net::Shutdown::Both);
-                    break served;
-                }
-                Err(error) if error.kind() != ErrorKind::WouldBlock => {
-                    break Err(Error::scratch(error));
-                }
-                Err(_) if gdb.try_wait().is_ok_and(|status| status.is_some()) => break Ok(()),
-                Err(_) => std::thread::sleep(Duration::from_millis(10)),
-            }
-        };
-        let status = gdb.wait().map_err(cannot_start)?;
-        served.map(|()| status)
-    }
+/// Runs gdb on our terminal with these further arguments, and serves it until it ends.
+pub fn run_gdb(mut server: Server, arguments: &[OsString]) -> Result<ExitStatus, Error> {
+    let [socket, script] =
+        ["socket", "start.gdb"].map(|name| server.sysroot.directory().join(name));
+    let listener = UnixListener::bind(&socket).map_err(Error::scratch)?;
+    listener.set_nonblocking(true).map_err(Error::scratch)?;
+    server.sysroot.is_known = true;
+    let commands = commands(&server, &socket).map_err(Error::scratch)?;
+    std::fs::write(&script, commands).map_err(Error::scratch)?;
+    let mut gdb = Command::new("gdb");
+    let mut gdb =
+        gdb.args(["-q", "-x"]).arg(script).args(arguments).spawn().map_err(cannot_start)?;
+    // SAFETY: no handler is installed. Ctrl-C is for gdb, which passes it on over the socket.
+    let _ = unsafe { signal(Signal::SIGINT, SigHandler::SigIgn) };
+    let served = serve(&mut server, &listener, &mut gdb);
+    let status = gdb.wait().map_err(cannot_start)?;
+    served.map(|()| status)
+}
 
-    fn directory(&self) -> &std::path::Path {
-        self.0.files.directory()
+fn commands(server: &Server, socket: &Path) -> io::Result<String> {
+    let (mut text, sysroot) = (String::from(COMMANDS), &server.sysroot);
+    for command in CALLING {
+        let _ = writeln!(text, "define hookpost-{command}\npinball-forget\nend");
     }
+    for command in STEPPING {
+        let _ = writeln!(text, "define hook-{command}\npinball-show-thread\nend");
+    }
+    if let Some(installed) = installed_scripts() {
+        let _ = writeln!(
+            text,
+            "add-auto-load-scripts-directory {}",
+            sysroot.link_scripts(&installed)?.display()
+        );
+    }
+    let _ = writeln!(text, "set sysroot {}", sysroot.root().display());
+    if let Some(program) = server.inferior.modules.program() {
+        let _ = writeln!(text, "file \"{}\"", sysroot.copy_of(program).display());
+    }
+    Ok(text + &format!("target remote {}\n", socket.display()))
+}
+
+/// Where the gdb on the `PATH` has the scripts of this machine's libraries.
+fn installed_scripts() -> Option<PathBuf> {
+    let path = std::env::var_os("PATH")?;
+    let gdb = std::env::split_paths(&path).find_map(|dir| dir.join("gdb").canonicalize().ok())?;
+    let own = gdb.parent()?.parent()?.join("share/gdb/auto-load");
+    [own, "/usr/share/gdb/auto-load".into()].into_iter().find(|dir| dir.is_dir())
+}
+
+fn serve(server: &mut Server, listener: &UnixListener, gdb: &mut Child) -> Result<(), Error> {
+    let stream = loop {
+        match listener.accept() {
+            Ok((stream, _)) => break stream,
+            Err(error) if error.kind() != ErrorKind::WouldBlock => {
+                return Err(Error::scratch(error));
+            }
+            Err(_) if gdb.try_wait().is_ok_and(|status| status.is_some()) => return Ok(()),
+            Err(_) => std::thread::sleep(Duration::from_millis(10)),
+        }
+    };
+    let [input, output] = [(); 2].map(|()| stream.try_clone().map_err(Error::scratch));
+    let served = server.serve(input?, output?);
+    // The thread that reads the socket would keep it open, and gdb waiting.
+    let _ = stream.shutdown(std::net::Shutdown::Both);
+    served
 }

@@ -1,9 +1,10 @@
 //! The registers as gdb wants them: a description, and their bytes in the same order.
 
 use std::fmt::Write;
+use std::ops::Range;
 
-use gdbstub::arch::{self, Arch};
 use pinball_format::event::{REGISTER_NAMES, Registers, Vectors};
+use pinball_guest::registers::{FS_BASE, GS_BASE, RFLAGS};
 
 /// gdb's order of the general registers and `rip`, as indices into ours.
 const GENERAL: [usize; 17] = [0, 3, 1, 2, 6, 7, 5, 4, 8, 9, 10, 11, 12, 13, 14, 15, 16];
@@ -29,70 +30,47 @@ const VECTOR: &str = r#"<vector id="v4f" type="ieee_single" count="4"/>
 <field name="v4_int32" type="v4i32"/><field name="v2_int64" type="v2i64"/>
 <field name="uint128" type="uint128"/></union>"#;
 
-pub enum X86_64 {}
-
-impl Arch for X86_64 {
-    type Usize = u64;
-    type Registers = Packed;
-    type BreakpointKind = usize;
-    type RegId = ();
-}
-
-/// The bytes of all registers.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Packed(pub Vec<u8>);
-
-impl arch::Registers for Packed {
-    type ProgramCounter = u64;
-
-    fn pc(&self) -> u64 {
-        self.0.as_chunks().0.get(16).map_or(0, |&bytes| u64::from_le_bytes(bytes))
-    }
-
-    fn gdb_serialize(&self, write_byte: impl FnMut(Option<u8>)) {
-        self.0.iter().copied().map(Some).for_each(write_byte);
-    }
-
-    fn gdb_deserialize(&mut self, bytes: &[u8]) -> Result<(), ()> {
-        self.0 = bytes.into();
-        Ok(())
-    }
-}
-
-/// One walk makes both the description and the bytes, so they cannot disagree.
+/// A thread's registers. One walk makes both the description and the bytes, so they cannot disagree.
 #[derive(Default)]
-pub struct Sheet {
+pub struct RegisterFile {
     pub xml: String,
     pub bytes: Vec<u8>,
+    /// By gdb's number: each register's name, and its place in `bytes`.
+    pub registers: Vec<(String, Range<usize>)>,
+    /// The bytes that a debugger expects if it cannot read the description.
+    pub basic_length: usize,
 }
 
-impl Sheet {
+impl RegisterFile {
     pub fn new(general: &Registers, vectors: &Vectors, components: u64) -> Self {
-        let mut sheet = Self::default();
-        sheet.xml += "<?xml version=\"1.0\"?><target version=\"1.0\">\
+        let mut file = Self::default();
+        file.xml += "<?xml version=\"1.0\"?><target version=\"1.0\">\
             <architecture>i386:x86-64</architecture><osabi>GNU/Linux</osabi>";
-        sheet.feature("core", |sheet| {
-            sheet.general(general);
-            sheet.x87(vectors);
+        file.feature("core", |file| {
+            file.general(general);
+            file.x87(vectors);
         });
-        sheet.feature("sse", |sheet| {
-            sheet.xml += VECTOR;
-            sheet.bank(("xmm", 0..16, ""), "vec128", 16, vectors.xmm.chunks(16));
-            sheet.number("mxcsr", "int", 4, vectors.mxcsr.into());
+        file.feature("sse", |file| {
+            file.xml += VECTOR;
+            file.bank(("xmm", 0..16, ""), "vec128", 16, vectors.xmm.chunks(16));
+            file.number("mxcsr", "int", 4, vectors.mxcsr.into());
         });
-        sheet.feature("linux", |sheet| sheet.number("orig_rax", "int", 8, u64::MAX));
-        sheet.feature("segments", |sheet| {
-            (18..20).for_each(|it| sheet.number(REGISTER_NAMES[it], "int", 8, general.0[it]));
+        file.feature("linux", |file| file.number("orig_rax", "int", 8, u64::MAX));
+        file.feature("segments", |file| {
+            [FS_BASE, GS_BASE]
+                .into_iter()
+                .for_each(|it| file.number(REGISTER_NAMES[it], "int", 8, general.0[it]));
         });
+        file.basic_length = file.bytes.len();
         if components & AVX != 0 {
             let halves = vectors.ymm_high.chunks(16);
-            sheet.feature("avx", |sheet| sheet.bank(("ymm", 0..16, "h"), "uint128", 16, halves));
+            file.feature("avx", |file| file.bank(("ymm", 0..16, "h"), "uint128", 16, halves));
         }
         if components & AVX512 == AVX512 {
-            sheet.feature("avx512", |sheet| sheet.avx512(vectors));
+            file.feature("avx512", |file| file.avx512(vectors));
         }
-        sheet.xml += "</target>";
-        sheet
+        file.xml += "</target>";
+        file
     }
 
     fn feature(&mut self, name: &str, fill: impl FnOnce(&mut Self)) {
@@ -103,6 +81,7 @@ impl Sheet {
 
     fn add(&mut self, name: &str, kind: &str, size: usize, bytes: &[u8]) {
         let _ = write!(self.xml, "<reg name=\"{name}\" bitsize=\"{}\" type=\"{kind}\"/>", 8 * size);
+        self.registers.push((name.into(), self.bytes.len()..self.bytes.len() + size));
         self.bytes.extend(bytes.iter().chain(std::iter::repeat(&0)).take(size));
     }
 
@@ -112,7 +91,7 @@ impl Sheet {
 
     fn bank<'a>(
         &mut self,
-        (prefix, numbers, suffix): (&str, std::ops::Range<usize>, &str),
+        (prefix, numbers, suffix): (&str, Range<usize>, &str),
         kind: &str,
         size: usize,
         mut values: impl Iterator<Item = &'a [u8]>,
@@ -137,7 +116,7 @@ impl Sheet {
             };
             self.number(name, kind, 8, value);
         }
-        self.number("eflags", "i386_eflags", 4, values[17]);
+        self.number("eflags", "i386_eflags", 4, values[RFLAGS]);
         for (name, value) in
             [("cs", 0x33), ("ss", 0x2b), ("ds", 0), ("es", 0), ("fs", 0), ("gs", 0)]
         {

@@ -1,7 +1,8 @@
 //! What a run reports to its caller.
 
-use pinball_format::event::{Event, Registers, Standard, Task};
-use pinball_protocol::{Moment, unpack_count};
+use pinball_format::event::{Event, Registers, Task};
+use pinball_guest::{Count, GuestAddr};
+use pinball_protocol::{Moment, Output, unpack_count};
 
 use crate::Error;
 
@@ -9,13 +10,7 @@ use crate::Error;
 /// session with it.
 pub trait Listener {
     /// Output of any process of the stream. One output may come in several parts.
-    fn output(
-        &mut self,
-        _process: u32,
-        _sequence: u64,
-        _stream: Standard,
-        _data: &[u8],
-    ) -> Result<(), Error> {
+    fn output(&mut self, _output: Output, _data: &[u8]) -> Result<(), Error> {
         Ok(())
     }
 
@@ -25,7 +20,7 @@ pub trait Listener {
     }
 
     /// The bounds of the functions that reach into a page, in rising order.
-    fn function_bounds(&mut self, _page: u64) -> Vec<u64> {
+    fn function_bounds(&mut self, _page: GuestAddr) -> Vec<u64> {
         Vec::new()
     }
 
@@ -35,12 +30,12 @@ pub trait Listener {
     }
 
     /// With counted blocks: a slice that has ended at `count`.
-    fn slice(&mut self, _count: u64, _blocks: SliceCounts) -> Result<(), Error> {
+    fn slice(&mut self, _count: Count, _blocks: SliceCounts) -> Result<(), Error> {
         Ok(())
     }
 
     /// A task is about to run a probed instruction.
-    fn probe(&mut self, _task: Task, _count: u64, _registers: &Registers) -> Result<(), Error> {
+    fn probe(&mut self, _task: Task, _count: Count, _registers: &Registers) -> Result<(), Error> {
         Ok(())
     }
 }

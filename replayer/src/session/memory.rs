@@ -5,13 +5,16 @@
 
 use std::ops::Range;
 
-use pinball_format::event::{Source, Span};
+use pinball_format::event::Source;
 use pinball_format::text::escape;
-use pinball_guest::{GuestAddr, GuestRange};
+use pinball_guest::{GuestAddr, GuestRange, PAGE, overlap};
 use pinball_protocol::{Content, MOST_BYTES_AT_ONCE, Reply, Request};
 
 use super::{Session, out_of_turn};
 use crate::{Error, Recording};
+
+/// Ranges of memory that no event has written since they were mapped from a file or left out.
+pub(crate) type Unwritten = Vec<(Range<GuestAddr>, Content)>;
 
 /// Why a guest's memory cannot be read. It displays as the cause, then the remedy.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -52,8 +55,8 @@ pub enum ReadError {
 
 impl Session {
     /// Reads guest memory, whatever its protection, and returns how many bytes could be read.
-    pub fn read_memory(&mut self, address: u64, buffer: &mut [u8]) -> Result<usize, Error> {
-        Ok(self.read_known(GuestAddr(address), buffer)?.0)
+    pub fn read_memory(&mut self, address: GuestAddr, buffer: &mut [u8]) -> Result<usize, Error> {
+        Ok(self.read_known(address, buffer)?.0)
     }
 
     /// As [`Self::read_memory`], with the reason if the bytes fall short.
@@ -82,24 +85,23 @@ impl Session {
         Ok((mapped, (mapped < buffer.len()).then_some(ReadError::Unmapped(end.0))))
     }
 
-    /// Reads what the sandbox has. Returns how much is mapped, and the parts of that which no event
-    /// has written since they were mapped from a file or left out.
+    /// Reads what the sandbox has. Returns how much is mapped, and which parts of that may be wrong.
     pub(crate) fn read_mapped(
         &mut self,
         address: GuestAddr,
         buffer: &mut [u8],
-    ) -> Result<(usize, Vec<(Range<GuestAddr>, Content)>), Error> {
+    ) -> Result<(usize, Unwritten), Error> {
         let (mut done, mut all_unwritten) = (0, Vec::new());
         for part in buffer.chunks_mut(MOST_BYTES_AT_ONCE) {
-            let span =
-                Span { start: address.wrapping_add(done as u64).0, length: part.len() as u64 };
-            let Reply::Memory(bytes, unwritten) = self.ask(&Request::ReadMemory(span))? else {
+            let start = address.wrapping_add(done as u64);
+            let Reply::Memory(bytes, unwritten) =
+                self.ask(&Request::ReadMemory(start.span(part.len() as u64)))?
+            else {
                 return out_of_turn();
             };
             part.get_mut(..bytes.len()).map_or_else(out_of_turn, Ok)?.copy_from_slice(bytes);
-            let read = GuestAddr(span.start).span(bytes.len() as u64);
-            let clipped =
-                unwritten.into_iter().map(|(it, of)| (pinball_guest::overlap(&it, &read), of));
+            let read = start.span(bytes.len() as u64);
+            let clipped = unwritten.into_iter().map(|(it, of)| (overlap(&it, &read), of));
             all_unwritten.extend(clipped.filter(|(it, _)| !it.is_empty()));
             done += bytes.len();
             if bytes.len() < part.len() {
@@ -112,8 +114,8 @@ impl Session {
     /// The first address of `part` whose whole page is zeros. Any other page has been logged, or
     /// written by the guest.
     fn first_blank_page(&mut self, part: &Range<GuestAddr>) -> Result<Option<GuestAddr>, Error> {
-        let mut bytes = [0; pinball_guest::PAGE as usize];
-        for page in part.pages().steps(pinball_guest::PAGE) {
+        let mut bytes = [0; PAGE as usize];
+        for page in part.pages().steps(PAGE) {
             self.read_mapped(page, &mut bytes)?;
             if bytes.iter().all(|&byte| byte == 0) {
                 return Ok(Some(page.max(part.start)));
@@ -122,10 +124,10 @@ impl Session {
         Ok(None)
     }
 
-    /// The memory that this pinball, being a region, lacks at the present moment.
-    pub(crate) fn left_out(&mut self) -> Result<Vec<Range<GuestAddr>>, Error> {
-        let Reply::LeftOut(ranges) = self.ask(&Request::LeftOut)? else { return out_of_turn() };
-        Ok(ranges)
+    /// All memory that the pinball may lack at the present moment.
+    pub(crate) fn unwritten(&mut self) -> Result<Unwritten, Error> {
+        let Reply::Unwritten(all) = self.ask(&Request::Unwritten)? else { return out_of_turn() };
+        Ok(all)
     }
 }
 

@@ -1,4 +1,7 @@
 //! The replay of one process, under the caller's control.
+//!
+//! A [`Session`] owns one sandbox and the reader of its stream. The sandbox does nothing between
+//! two calls, so whatever is asked of it then is about the moment of [`Session::position`].
 
 mod listener;
 mod memory;
@@ -10,6 +13,7 @@ use std::sync::Arc;
 
 use pinball_format::event::{Ending, Task};
 use pinball_format::{EventReader, Process};
+use pinball_guest::Count;
 use pinball_protocol::{Difference, Goal, Halt, Reason, Reply, Request};
 
 pub use self::listener::{Listener, SliceCounts};
@@ -77,13 +81,16 @@ impl Session {
             } else {
                 // It was killed before its first instruction.
                 session.last.iter_mut().for_each(|halt| {
-                    (halt.reason, halt.task, halt.count) =
-                        (Reason::Ended(process, Ending::Signal(9)), Task { process, thread: 0 }, 0);
+                    (halt.reason, halt.task, halt.count) = (
+                        Reason::Ended(process, Ending::Signal(9)),
+                        Task { process, thread: 0 },
+                        Count::ZERO,
+                    );
                 });
             }
         }
         session.process = process;
-        session.run(Goal { count: Some((process, 0)), ..Goal::default() }, &mut ())?;
+        session.run(Goal { count: Some((process, Count::ZERO)), ..Goal::default() }, &mut ())?;
         Ok(session)
     }
 
@@ -135,11 +142,16 @@ impl Session {
         self.last.as_ref()
     }
 
+    /// The count at which the last run ended.
+    pub fn count(&self) -> Count {
+        self.last.as_ref().map_or(Count::ZERO, |halt| halt.count)
+    }
+
     /// Whether the process has ended, or its events have.
     pub fn is_over(&self) -> bool {
         self.last.as_ref().is_some_and(|halt| match halt.reason {
             Reason::Ended(process, _) => process == self.process || process == self.stream,
-            Reason::Departed(process) => process == self.process && !self.has_stream(process),
+            Reason::LeftStream(process) => process == self.process && !self.has_stream(process),
             ref other => *other == Reason::OutOfEvents,
         })
     }
@@ -158,14 +170,14 @@ impl Session {
             let halt = self.advance(goal, listener)?;
             goal.passes_breakpoint = false;
             match halt.reason {
-                Reason::Departed(process)
+                Reason::LeftStream(process)
                     if process == self.process && self.has_stream(process) =>
                 {
                     self.change_stream(process)?
                 }
                 Reason::Replaced if goal.code => return Ok(halt),
                 Reason::Forked(_)
-                | Reason::Departed(_)
+                | Reason::LeftStream(_)
                 | Reason::Ended(..)
                 | Reason::Replacing(_)
                 | Reason::Replaced => {}
@@ -175,7 +187,7 @@ impl Session {
     }
 
     /// Replays to a count of the process, or to whatever else stops [`Self::run`] first.
-    pub fn run_to(&mut self, count: u64, listener: &mut dyn Listener) -> Result<Halt, Error> {
+    pub fn run_to(&mut self, count: Count, listener: &mut dyn Listener) -> Result<Halt, Error> {
         self.run(Goal { count: Some((self.process, count)), ..Goal::default() }, listener)
     }
 
@@ -225,7 +237,7 @@ impl Session {
             .pinball()
             .manifest()
             .process(process)
-            .map(|it| (it.instructions, it.ending));
+            .map(|it| (Count(it.instructions), it.ending));
         if let Some((count, Some(expected))) = listed
             && (count, expected) != (halt.count, ending)
         {
@@ -239,7 +251,7 @@ impl Session {
     }
 
     fn divergence(&mut self, halt: &Halt, difference: Difference) -> Error {
-        let address = halt.registers.pc().0;
+        let address = halt.registers.pc();
         let symbol = self.symbols().ok().and_then(|symbols| describe(&symbols, address));
         Error::Diverged(Box::new(Divergence {
             task: halt.task,
@@ -268,7 +280,7 @@ impl Session {
         Ok(())
     }
 
-    /// A checkpoint: a session that goes on from here by itself, with the same settings. It costs
+    /// A copy of the session, which goes on from here by itself, with the same settings. It costs
     /// the pages that either of the two goes on to write.
     pub fn fork(&mut self) -> Result<Self, Error> {
         let mut events = self.recording.pinball().events(self.stream)?;

@@ -3,8 +3,9 @@
 use std::os::fd::BorrowedFd;
 
 use pinball_format::event::{Span, Task, Vectors};
+use pinball_guest::{Count, GuestAddr};
 use pinball_protocol::{
-    Mapping, Observation, Reply, Request, Thread, Touches, Translation, Watchpoint,
+    Diversion, Halt, Mapping, Observation, Reply, Request, Thread, Touches, Translation, Watchpoint,
 };
 
 use super::{Listener, Session, SliceCounts, out_of_turn};
@@ -59,12 +60,16 @@ impl Session {
     }
 
     /// Replaces the breakpoints. The first `ignored` hits of any of them do not stop.
-    pub fn set_breakpoints(&mut self, addresses: Vec<u64>, ignored: u64) -> Result<(), Error> {
+    pub fn set_breakpoints(
+        &mut self,
+        addresses: Vec<GuestAddr>,
+        ignored: u64,
+    ) -> Result<(), Error> {
         self.tell(&Request::Breakpoints { addresses, ignored }, None)
     }
 
     /// Replaces the addresses at which [`Listener::probe`] is called.
-    pub fn set_probes(&mut self, addresses: Vec<u64>) -> Result<(), Error> {
+    pub fn set_probes(&mut self, addresses: Vec<GuestAddr>) -> Result<(), Error> {
         self.tell(&Request::Probes(addresses), None)
     }
 
@@ -84,7 +89,7 @@ impl Session {
 
     /// With counted blocks: runs end a slice at each of these counts of the process, and go on.
     /// They must rise, and the next run's goal must not come before the last.
-    pub fn set_slice_ends(&mut self, ends: Vec<u64>) -> Result<(), Error> {
+    pub fn set_slice_ends(&mut self, ends: Vec<Count>) -> Result<(), Error> {
         self.tell(&Request::SliceEnds(self.process, ends), None)
     }
 
@@ -109,6 +114,22 @@ impl Session {
             return out_of_turn();
         };
         Ok((cache, branch))
+    }
+
+    /// Makes a change that leaves the recording behind. Returns the halt of a run or a failure.
+    pub(crate) fn divert(
+        &mut self,
+        change: Diversion,
+        listener: &mut dyn Listener,
+    ) -> Result<Option<Halt>, Error> {
+        self.sandbox.sender.send(&Request::Divert(change), None)?;
+        loop {
+            match self.sandbox.receiver.receive()? {
+                Reply::Output(output, data) => listener.output(output, data)?,
+                Reply::Halted(halt) => return Ok(Some(halt)),
+                _ => return Ok(None),
+            }
+        }
     }
 
     /// Notes from here on which memory the guest and its outputs use.

@@ -17,9 +17,7 @@ impl Session {
         loop {
             match receiver.receive()? {
                 Reply::Halted(halt) => return Ok(halt),
-                Reply::Output { process, sequence, stream, data } => {
-                    listener.output(process, sequence, stream, data)?
-                }
+                Reply::Output(output, data) => listener.output(output, data)?,
                 Reply::Trace(words) => listener.trace(receiver.trace(words)?)?,
                 Reply::Event(at, bytes) => {
                     listener.event(at, &wire::decode(bytes).map_err(Error::sandbox)?.0)?

@@ -17,7 +17,7 @@ pub fn copy(
     out: &mut Output,
 ) -> Result<(), SliceError> {
     let [(first_stream, first), (last_stream, last)] = bounds;
-    let mut copier = Copier { kept, out, behind: first.ran, owed: 0, is_chained: true };
+    let mut copier = Copier { kept, out, ran_before: first.ran, ran_unlogged: 0, is_chained: true };
     if first_stream == last_stream {
         copier.copy(recording, first_stream, first.events..last.events)?;
     } else {
@@ -34,9 +34,9 @@ struct Copier<'a, 'k, 'o> {
     kept: &'a mut Kept<'k>,
     out: &'a mut Output<'o>,
     /// The instructions of the next event that ran before the region.
-    behind: u64,
+    ran_before: u64,
     /// The instructions of events that were left out.
-    owed: u64,
+    ran_unlogged: u64,
     /// No checked event has been left out, so the source's digests hold.
     is_chained: bool,
 }
@@ -60,7 +60,7 @@ impl Copier<'_, '_, '_> {
             let event = Event { ran: self.take_ran(event.ran), ..event };
             if stream == process {
                 self.take(event)?;
-            } else if !self.take_borrowed(event, is_own)? {
+            } else if !self.take_from_parent(event, is_own)? {
                 break;
             }
         }
@@ -68,13 +68,14 @@ impl Copier<'_, '_, '_> {
     }
 
     fn take_ran(&mut self, ran: u64) -> u64 {
-        ran.saturating_sub(std::mem::take(&mut self.behind)) + std::mem::take(&mut self.owed)
+        ran.saturating_sub(std::mem::take(&mut self.ran_before))
+            + std::mem::take(&mut self.ran_unlogged)
     }
 
     fn take(&mut self, mut event: Event) -> Result<(), SliceError> {
         match event.kind {
             Kind::Fork { .. } | Kind::Unborn { .. } | Kind::Ready => {
-                self.owed = event.ran;
+                self.ran_unlogged = event.ran;
                 return Ok(());
             }
             Kind::Start(start) => {
@@ -95,15 +96,15 @@ impl Copier<'_, '_, '_> {
 
     /// Takes an event of the stream that a `vfork` child shares with its parent. False once the
     /// child has left it.
-    fn take_borrowed(&mut self, event: Event, is_own: bool) -> Result<bool, SliceError> {
+    fn take_from_parent(&mut self, event: Event, is_own: bool) -> Result<bool, SliceError> {
         let process = self.out.process;
         match event.kind {
             Kind::Death(task) if task.process == process && (is_own || event.ran == 0) => {
-                self.owed = event.ran;
+                self.ran_unlogged = event.ran;
                 return Ok(false);
             }
             Kind::Switch(_) if is_own || event.ran == 0 => {
-                (self.owed, self.is_chained) = (event.ran, false);
+                (self.ran_unlogged, self.is_chained) = (event.ran, false);
             }
             Kind::End(_) if is_own => return self.take(event).map(|()| false),
             _ if is_own => self.take(event)?,
@@ -120,7 +121,7 @@ impl Copier<'_, '_, '_> {
     fn end(&mut self, last: &Halt) -> Result<(), SliceError> {
         let mut chain = Chain(last.chain);
         let words = &last.registers.0;
-        chain.add_registers(&std::array::from_fn(|index| words[index]), words[16]);
+        chain.add_registers(&std::array::from_fn(|index| words[index]), last.registers.pc().0);
         let (ran, digest) = (self.take_ran(last.ran), self.is_chained.then_some(chain.0));
         let kind = Kind::End(Ending::Unrecorded);
         Ok(self.out.append(&Event { ran, at_call: false, digest, kind })?)

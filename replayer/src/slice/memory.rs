@@ -10,6 +10,7 @@ use pinball_format::limits::MAX_PIECE_BYTES;
 use pinball_format::wire;
 use pinball_guest::registers::{RIP, RSP};
 use pinball_guest::{GuestAddr, GuestRange};
+use pinball_protocol::Content;
 use rangemap::RangeSet;
 
 use super::store::Kept;
@@ -84,7 +85,8 @@ fn write_left_out(
         left_out.extend(anonymous.filter(|range| !range.is_empty()));
         kept.iter().for_each(|pages| left_out.remove(pages.clone()));
     }
-    left_out.extend(session.left_out()?.iter().filter(|it| !it.is_empty()).map(GuestRange::raw));
+    let lacking = session.unwritten()?.into_iter().filter(|it| it.1 == Content::LeftOut);
+    left_out.extend(lacking.map(|it| it.0.raw()).filter(|range| !range.is_empty()));
     if !left_out.is_empty() {
         let mut encoded = Vec::new();
         wire::encode(&Vec::from_iter(left_out), &mut encoded);

@@ -13,6 +13,7 @@ use std::sync::Arc;
 
 use pinball_format::event::{Event, Kind, Start, Topic};
 use pinball_format::{Header, Manifest, Process, Region, WriteError, WriteOptions, Writer};
+use pinball_guest::Count;
 
 use self::store::{Kept, Tables};
 use crate::{Error, Goal, Halt, Point, Recording, Session};
@@ -100,7 +101,7 @@ pub fn slice(
 ) -> Result<Manifest, SliceError> {
     let start = match *start {
         Point::Count(count) => count,
-        _ => Session::open(recording, process)?.run_to_point(start, &mut ())?.count,
+        _ => Session::open(recording, process)?.run_to_point(start, &mut ())?.count.0,
     };
     let region = fit(recording, process, Region { start, warmup, length, weight: None })?;
     let cut = Cut { dir: dir.into(), region };
@@ -146,7 +147,7 @@ impl Cutter {
             ahead.track_touches()?;
         }
         let last = run_through(&mut ahead, cut.region)?;
-        let length = last.count.saturating_sub(cut.region.start);
+        let length = last.count.0.saturating_sub(cut.region.start);
         if length == 0 {
             return Err(SliceError::Range(format!(
                 "the pinball is good only up to count {}; start before that",
@@ -189,7 +190,7 @@ fn run_through(session: &mut Session, region: Region) -> Result<Halt, Error> {
     if end == process.instructions && process.ending.is_some() {
         session.run(Goal::default(), &mut ())
     } else {
-        session.run_to(end, &mut ())
+        session.run_to(Count(end), &mut ())
     }
 }
 
@@ -197,12 +198,12 @@ fn run_through(session: &mut Session, region: Region) -> Result<Halt, Error> {
 fn write_start(session: &mut Session, at: &Halt, out: &mut Output) -> Result<(), SliceError> {
     let mut threads = session.threads()?;
     let tid = threads.iter().find(|thread| thread.task == at.task).map_or(0, |thread| thread.tid);
-    let &Halt { task, count, chain, components, .. } = at;
+    let &Halt { task, count: Count(count), chain, components, .. } = at;
     out.emit(Kind::Start(Start { task, tid, count, forked: false, chain, components }))?;
     // A `vfork` child's region leaves out the parent whose memory it borrows.
     let is_borrowing = session.stream() != session.process();
     threads.retain(|thread| thread.task != task && !is_borrowing);
-    for crate::Thread { task, tid, count, registers } in threads {
+    for crate::Thread { task, tid, count: Count(count), registers, .. } in threads {
         out.emit(Kind::Vectors(session.vectors(task)?))?;
         out.emit(Kind::Birth { task, tid, count, registers })?;
     }

@@ -123,7 +123,7 @@ impl<'a, T: Tool + ?Sized> Feed<'a, T> {
             wants,
             process: session.process(),
             task: start.task,
-            count: start.count,
+            count: start.count.0,
             current: Unfinished::default(),
             waiting: HashMap::new(),
             tids: session.threads()?.iter().map(|thread| (thread.task, thread.tid)).collect(),
@@ -176,12 +176,12 @@ impl<'a, T: Tool + ?Sized> Feed<'a, T> {
             return Ok(());
         }
         let (thread, registers) = (halt.task.thread, &halt.registers);
-        self.reach(registers.0[RIP], halt.count);
+        self.reach(registers.0[RIP], halt.count.0);
         let returned = self.probes.returned(thread, registers);
         let mut guest = Guest { symbols: &self.symbols, session: Some(session) };
         returned.iter().for_each(|probe| self.tool.leave(probe, registers.0[RAX], &mut guest));
-        self.probes.await_return(session, (thread, halt.count), registers)?;
-        let entered = self.probes.entered(thread, halt.count, registers);
+        self.probes.await_return(session, (thread, halt.count.0), registers)?;
+        let entered = self.probes.entered(thread, halt.count.0, registers);
         if let Some(probe) = entered.filter(|probe| self.probes.stops_at(probe)) {
             self.tool.enter(&probe, &mut Guest { symbols: &self.symbols, session: Some(session) });
         }
@@ -199,24 +199,24 @@ impl<'a, T: Tool + ?Sized> Feed<'a, T> {
             Kind::Birth { task, tid, .. } => _ = self.tids.insert(task, tid),
             Kind::Switch(task) => {
                 if self.tids.contains_key(&self.task) {
-                    self.reach(at.rip, at.count);
+                    self.reach(at.rip.0, at.count.0);
                 }
                 self.switch(task);
             }
             Kind::Death(task) => {
                 self.waiting.remove(&task);
                 self.tids.remove(&task);
-                self.count = if self.is_ours() { at.count } else { self.count };
+                self.count = if self.is_ours() { at.count.0 } else { self.count };
             }
             // The thread came to `rip` by itself, and may be sent elsewhere.
-            Kind::Registers(_) if self.last_address() != at.rip => {
-                self.reach(at.rip, at.count);
-                self.current.exit = Some(Exit::jump(at.rip));
+            Kind::Registers(_) if self.last_address() != at.rip.0 => {
+                self.reach(at.rip.0, at.count.0);
+                self.current.exit = Some(Exit::jump(at.rip.0));
             }
             Kind::Signal { number, .. } if self.is_ours() => {
-                self.reach(at.rip, at.count);
-                self.tool.interrupted(self.task.thread, at.rip);
-                self.tool.signal(number, at.count);
+                self.reach(at.rip.0, at.count.0);
+                self.tool.interrupted(self.task.thread, at.rip.0);
+                self.tool.signal(number, at.count.0);
             }
             Kind::Syscall(ref call) if self.is_ours() => self.syscall(at, call),
             _ => {}
@@ -226,9 +226,9 @@ impl<'a, T: Tool + ?Sized> Feed<'a, T> {
     fn follow_mappings(&mut self, at: Moment, kind: &Kind) {
         match *kind {
             Kind::Exec { .. } => {
-                self.reach(at.rip, at.count);
+                self.reach(at.rip.0, at.count.0);
                 self.symbols.unmap(0..u64::MAX);
-                self.current = Unfinished { exit: Some(Exit::jump(at.rip)), probes: Vec::new() };
+                self.current = Unfinished { exit: Some(Exit::jump(at.rip.0)), probes: Vec::new() };
                 self.waiting.clear();
             }
             Kind::Map { range, source: Some(source), name, .. } if !name.is_empty() => {
@@ -262,14 +262,14 @@ impl<'a, T: Tool + ?Sized> Feed<'a, T> {
         let address = if outcome == Outcome::Replaced {
             self.last_address()
         } else {
-            self.reach(at.rip, at.count);
-            at.rip
+            self.reach(at.rip.0, at.count.0);
+            at.rip.0
         };
         let result = match outcome {
             Outcome::Returned { result, .. } => Some(result),
             Outcome::Restarted { .. } | Outcome::Replaced | Outcome::Exited => None,
         };
-        let (thread, count) = (self.task.thread, at.count);
+        let (thread, count) = (self.task.thread, at.count.0);
         self.count = count;
         let call = Syscall { thread, count, address, number, arguments, result };
         self.tool.syscall(&call, &Guest::running(&self.symbols));

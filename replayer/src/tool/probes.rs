@@ -3,12 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use pinball_format::event::Registers;
-use pinball_guest::registers::{RAX, RIP, RSP};
+use pinball_guest::GuestAddr;
+use pinball_guest::registers::{R8, R9, RAX, RCX, RDI, RDX, RIP, RSI, RSP};
 
 use super::Probe;
 use crate::{Error, Session, Symbols};
 
-const ARGUMENTS: [usize; 6] = [7, 6, 2, 1, 8, 9];
+const ARGUMENTS: [usize; 6] = [RDI, RSI, RDX, RCX, R8, R9];
 
 /// A return at which the replay stops.
 struct Awaited {
@@ -69,11 +70,11 @@ impl Probes {
         if !std::mem::take(&mut self.is_stale) {
             return Ok(());
         }
-        let (mut stops, probes): (Vec<_>, _) =
+        let (mut stops, probes): (Vec<u64>, Vec<u64>) =
             self.entries.keys().partition(|address| self.functions[self.entries[address]].1);
         stops.extend(self.resolvers.keys().chain(&self.callers));
-        session.set_breakpoints(stops, 0)?;
-        session.set_probes(probes)
+        session.set_breakpoints(stops.into_iter().map(GuestAddr).collect(), 0)?;
+        session.set_probes(probes.into_iter().map(GuestAddr).collect())
     }
 
     /// The run that begins with these registers, if a probed function lies there.
@@ -117,7 +118,7 @@ impl Probes {
         };
         let Some(probe) = probe else { return Ok(()) };
         let mut caller = [0; 8];
-        session.read_memory(probe.slot, &mut caller)?;
+        session.read_memory(GuestAddr(probe.slot), &mut caller)?;
         let caller = u64::from_le_bytes(caller);
         // An earlier run with this very slot has been unwound.
         let key = |it: &Probe| (it.thread, it.slot, it.function);

@@ -2,8 +2,9 @@
 
 use std::io;
 
-use pinball_format::event::{Event, Kind, Outcome, PAGE, Registers, Task};
+use pinball_format::event::{Event, Kind, Outcome, Registers, Task};
 use pinball_guest::registers::RIP;
+use pinball_guest::{Count, GuestAddr, GuestRange};
 
 use super::decode::Trace;
 use super::feed::{Feed, makes_code};
@@ -16,7 +17,7 @@ impl Session {
     pub fn run_tool<T: Tool + ?Sized>(
         &mut self,
         tool: &mut T,
-        until: Option<u64>,
+        until: Option<Count>,
     ) -> Result<Option<Halt>, Error> {
         let Some(start) = self.position().cloned() else { return Ok(None) };
         let wants = tool.wants();
@@ -52,7 +53,7 @@ struct Run<'a, T: ?Sized> {
 }
 
 impl<T: Tool + ?Sized> Run<'_, T> {
-    fn go(&mut self, session: &mut Session, until: Option<u64>) -> Result<Halt, Error> {
+    fn go(&mut self, session: &mut Session, until: Option<Count>) -> Result<Halt, Error> {
         let count = until.map(|count| (session.process(), count));
         let code = !self.feed.probes.is_empty();
         let mut goal = Goal { count, code, ..Goal::default() };
@@ -90,15 +91,15 @@ impl<T: Tool + ?Sized> Listener for Run<'_, T> {
         self.go_on()
     }
 
-    fn function_bounds(&mut self, page: u64) -> Vec<u64> {
-        self.feed.symbols.function_bounds(page..page.saturating_add(PAGE))
+    fn function_bounds(&mut self, page: GuestAddr) -> Vec<u64> {
+        self.feed.symbols.function_bounds(page.page().raw())
     }
 
     fn event(&mut self, at: Moment, event: &Event) -> Result<(), Error> {
         match event.kind {
             // The symbols are about to go.
             Kind::Exec { .. } => {
-                self.trace.define_syscall(at.rip, &mut self.feed);
+                self.trace.define_syscall(at.rip.0, &mut self.feed);
                 self.is_executing = true;
             }
             Kind::Syscall(call) => {
@@ -115,8 +116,8 @@ impl<T: Tool + ?Sized> Listener for Run<'_, T> {
         self.go_on()
     }
 
-    fn probe(&mut self, _: Task, count: u64, registers: &Registers) -> Result<(), Error> {
-        self.feed.probe(count, registers);
+    fn probe(&mut self, _: Task, count: Count, registers: &Registers) -> Result<(), Error> {
+        self.feed.probe(count.0, registers);
         self.go_on()
     }
 }

@@ -1,0 +1,101 @@
+//! A process of a pinball, as users name it: by its number, its program, or as the one that failed.
+
+use std::convert::Infallible;
+use std::str::FromStr;
+
+use pinball_format::event::Ending;
+use pinball_format::{Manifest, Process};
+
+/// The signals that a program's own fault raises: those that dump core.
+const CRASHES: [u8; 7] = [4, 5, 6, 7, 8, 11, 31];
+const SIGPIPE: u8 = 13;
+const MOST_LISTED: usize = 10;
+
+/// The value of `--process`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum ProcessChoice {
+    /// As `pinball info` lists it.
+    Number(u32),
+    /// `failed`: the process at which a failure began.
+    Failed,
+    /// The name or the path of its last program.
+    Name(String),
+}
+
+/// Why a [`ProcessChoice`] gives no process.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ChoiceError {
+    /// Every process succeeded.
+    #[error("no process of this pinball failed; `pinball info` lists them")]
+    NoneFailed,
+    /// No process has the name.
+    #[error("no process of this pinball runs {0}; `pinball info` lists them")]
+    NoneNamed(String),
+    /// Several processes fit.
+    #[error("{count} processes fit, among them {first:?}; give --process one of their numbers")]
+    Several {
+        /// How many.
+        count: usize,
+        /// The first of them.
+        first: Vec<u32>,
+    },
+}
+
+impl FromStr for ProcessChoice {
+    type Err = Infallible;
+
+    fn from_str(text: &str) -> Result<Self, Infallible> {
+        Ok(match text.trim() {
+            "failed" => Self::Failed,
+            other => other.parse().map_or_else(|_| Self::Name(other.into()), Self::Number),
+        })
+    }
+}
+
+impl ProcessChoice {
+    /// The process's number. One that was given as a number is not checked here.
+    pub fn resolve(&self, manifest: &Manifest) -> Result<u32, ChoiceError> {
+        let (fitting, none) = match self {
+            Self::Number(number) => return Ok(*number),
+            Self::Failed => (failed(manifest), ChoiceError::NoneFailed),
+            Self::Name(name) => (named(manifest, name), ChoiceError::NoneNamed(name.clone())),
+        };
+        match fitting[..] {
+            [] => Err(none),
+            [only] => Ok(only),
+            _ => {
+                let first = fitting.iter().copied().take(MOST_LISTED).collect();
+                Err(ChoiceError::Several { count: fitting.len(), first })
+            }
+        }
+    }
+}
+
+/// A crash says more than another signal, and that more than a status. A broken pipe is routine.
+fn severity(process: &Process) -> u8 {
+    match process.ending {
+        Some(Ending::Signal(number)) if CRASHES.contains(&number) => 4,
+        Some(Ending::Signal(SIGPIPE)) => 1,
+        Some(Ending::Signal(_)) => 3,
+        Some(Ending::Code(1..)) => 2,
+        _ => 0,
+    }
+}
+
+/// The worst failures, without the parents that only passed one on.
+fn failed(manifest: &Manifest) -> Vec<u32> {
+    let worst = manifest.processes.iter().map(severity).max().filter(|&worst| worst > 0);
+    let all = || manifest.processes.iter().filter(move |it| Some(severity(it)) == worst);
+    let parents = std::collections::HashSet::<u32>::from_iter(all().filter_map(|it| it.parent));
+    all().map(|it| it.index).filter(|index| !parents.contains(index)).collect()
+}
+
+/// The processes that run `name`, without their forked copies.
+fn named(manifest: &Manifest, name: &str) -> Vec<u32> {
+    let runs_it = |it: &&Process| {
+        it.command.first().is_some_and(|path| path == name || path.rsplit('/').next() == Some(name))
+    };
+    let parent_of = |it: &Process| manifest.process(it.parent?);
+    let is_copy = |it: &Process| parent_of(it).is_some_and(|parent| parent.command == it.command);
+    manifest.processes.iter().filter(runs_it).filter(|it| !is_copy(it)).map(|it| it.index).collect()
+}

@@ -1,0 +1,39 @@
+# The commands that `pinball debug` adds to gdb.
+
+set remotetimeout 3600
+set breakpoint pending on
+
+# The seek happens in a `continue`, so that gdb refreshes its threads and libraries.
+define seek
+  if $argc == 1
+    monitor goto $arg0
+    continue
+  else
+    help seek
+  end
+end
+document seek
+Go to a moment of the replay: seek POINT. `monitor count` shows the present one.
+A POINT is a count, SYMBOL[:N], 0xADDRESS[:N], @end or @output:TEXT.
+end
+
+# What a call of a function has changed lasts to the end of its command.
+define pinball-forget
+  if $_thread
+    monitor forget
+    with stack-cache off -- echo
+  end
+end
+document pinball-forget
+Drop what calls of functions have changed.
+end
+
+# The packet for a reverse step names no thread. A read of memory just before it does.
+define pinball-show-thread
+  if $_thread
+    frame apply 1 -q -s dump binary memory /dev/null $sp $sp+1
+  end
+end
+document pinball-show-thread
+Let the replay know which thread is selected.
+end

@@ -1,0 +1,314 @@
+//! One process under the debugger: its history, its modules and its traps.
+//!
+//! The recorded run cannot change. While the debugger calls a function, its writes go to a
+//! [`Diversion`], which also answers its reads, and which is dropped when the replay moves.
+
+use std::sync::Arc;
+
+use pinball_format::event::{Ending, REGISTER_NAMES, Task};
+use pinball_guest::registers::{RFLAGS, RSI};
+use pinball_guest::{Count, GuestAddr};
+
+use super::connection::Connection;
+use super::modules::Modules;
+use super::packet::Resume;
+use super::registers::RegisterFile;
+use super::sysroot::Sysroot;
+use crate::diversion::Diversion;
+use crate::history::{History, Stop, Traps};
+use crate::{Error, Goal, ReadError, Reason, Recording, Session, Thread};
+
+const SIGINFO_BYTES: usize = 128;
+const SIGTRAP: u8 = 5;
+const SIGSYS: u8 = 31;
+
+/// What the debugger is told after a move.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Event {
+    Stop(Stop),
+    /// The process has become another program.
+    Executed,
+    /// A seek is done.
+    Sought,
+    /// The debugger has asked to go past the end a second time.
+    Exited,
+}
+
+pub struct Inferior {
+    pub history: History,
+    pub modules: Modules,
+    pub traps: Traps,
+    pub pid: u32,
+    /// The last event, and the thread that it was about.
+    pub event: Event,
+    pub thread: u32,
+    /// A seek that the next resume reports, so that the debugger refreshes all that it knows.
+    pub pending_seek: Option<Count>,
+    diversion: Option<Diversion>,
+    /// The debugger has saved the signal's information, as gdb does before each call.
+    expects_call: bool,
+}
+
+/// The id by which the debugger knows a thread. An imported pinball may lack the kernel's.
+pub fn tid_of(thread: &Thread) -> u32 {
+    if thread.tid == 0 { thread.task.thread.saturating_add(1) } else { thread.tid }
+}
+
+impl Inferior {
+    /// Stands at `start`, or else at the start of the last program that the process executes.
+    pub fn open(
+        recording: &Arc<Recording>,
+        process: u32,
+        start: Option<Count>,
+        checkpoint_memory: u64,
+        sysroot: &mut Sysroot,
+    ) -> Result<Self, Error> {
+        let mut history =
+            History::open(recording, process, start.unwrap_or(Count::MAX), checkpoint_memory)?;
+        let program = history.program().clone();
+        let modules = Modules::new(history.session(), &program, sysroot)?;
+        let (traps, event, thread) =
+            (Traps::default(), Event::Stop(Stop::Arrived), history.thread());
+        let (pid, pending_seek, diversion, expects_call) = Default::default();
+        let mut inferior = Self {
+            history,
+            modules,
+            traps,
+            pid,
+            event,
+            thread,
+            pending_seek,
+            diversion,
+            expects_call,
+        };
+        inferior.pid = inferior.threads()?.first().map_or(1, tid_of);
+        if let Some(count) = start.filter(|count| count > program.counts.start()) {
+            inferior.seek(count, sysroot)?;
+        }
+        Ok(inferior)
+    }
+
+    /// Gives a child the id by which it was announced, and the traps that it has inherited.
+    pub fn known_as(self, pid: u32, traps: Traps) -> Self {
+        Self { pid, traps, ..self }
+    }
+
+    /// The diversion if there is one, and else the replay.
+    pub fn session(&mut self) -> &mut Session {
+        self.diversion.as_mut().map_or(self.history.session(), Diversion::session)
+    }
+
+    pub fn threads(&mut self) -> Result<Vec<Thread>, Error> {
+        threads_of(self.session())
+    }
+
+    /// The live thread with this id, or else the one of the last event.
+    pub fn find_thread(&mut self, tid: Option<u32>) -> Result<Option<Thread>, Error> {
+        let last = self.thread;
+        let is_meant = |it: &Thread| tid.map_or(it.task.thread == last, |tid| tid_of(it) == tid);
+        let threads = self.threads()?;
+        Ok(threads
+            .iter()
+            .copied()
+            .find(is_meant)
+            .or(threads.first().copied().filter(|_| tid.is_none())))
+    }
+
+    pub fn registers(&mut self, thread: &Thread) -> Result<RegisterFile, Error> {
+        let session = self.session();
+        let components = session.position().map_or(0, |halt| halt.components);
+        Ok(RegisterFile::new(&thread.registers, &session.vectors(thread.task)?, components))
+    }
+
+    pub fn thread_local(&mut self, module: GuestAddr, pointer: GuestAddr) -> Option<GuestAddr> {
+        let session = self.diversion.as_mut().map_or(self.history.session(), Diversion::session);
+        self.modules.thread_local(session, module, pointer)
+    }
+
+    /// Whether the debugger has been told that the process is gone.
+    pub fn has_exited(&self) -> bool {
+        self.event == Event::Exited
+    }
+
+    /// The kernel's `siginfo_t` for the present stop.
+    pub fn signal_information(&mut self) -> Result<Vec<u8>, Error> {
+        self.expects_call = true;
+        let mut bytes = vec![0; SIGINFO_BYTES];
+        let signal = self.history.signal();
+        let (number, code, fault) =
+            signal.map_or((SIGTRAP, 0, None), |it| (it.number, it.code, it.fault));
+        bytes[0] = number;
+        bytes[8..12].copy_from_slice(&code.to_le_bytes());
+        bytes[16..24].copy_from_slice(&fault.unwrap_or_default().0.to_le_bytes());
+        // The log has the other fields only in the frame that the handler gets.
+        if let Some(handler) = signal.and_then(|it| it.handler) {
+            let mut ahead = self.history.session().fork()?;
+            Traps::default().arm(&mut ahead)?;
+            let halt =
+                ahead.run(Goal { events: Some(handler.events), ..Goal::default() }, &mut ())?;
+            ahead.read_memory(GuestAddr(halt.registers.0[RSI]), &mut bytes)?;
+        }
+        Ok(bytes)
+    }
+
+    /// The diversion for a write, if the write is part of a call.
+    fn divert(&mut self) -> Result<Option<&mut Diversion>, Error> {
+        if self.diversion.is_none() && self.expects_call {
+            self.diversion = Some(Diversion::of(self.history.session())?);
+        }
+        Ok(self.diversion.as_mut())
+    }
+
+    /// Whether it was allowed, and worked.
+    pub fn write_memory(&mut self, address: GuestAddr, bytes: &[u8]) -> Result<bool, Error> {
+        self.divert()?.map_or(Ok(false), |diversion| diversion.write(address, bytes))
+    }
+
+    /// Whether it was allowed, and worked.
+    pub fn write_register(&mut self, task: Task, name: &str, bytes: &[u8]) -> Result<bool, Error> {
+        let Some(diversion) = self.divert()? else { return Ok(false) };
+        let general = REGISTER_NAMES.iter().position(|&it| it == name);
+        let xmm = name.strip_prefix("xmm").and_then(|it| it.parse().ok()).filter(|&it| it < 16);
+        match (general.or((name == "eflags").then_some(RFLAGS)), xmm.zip(bytes.try_into().ok())) {
+            (Some(register), _) => {
+                let value = bytes.iter().rfold(0, |value, &byte| value << 8 | u64::from(byte));
+                diversion.set_register(task, register, value)
+            }
+            (_, Some((number, bytes))) => diversion.set_xmm(task, number, bytes),
+            // No call takes an argument in the others, and gdb only puts their old values back.
+            _ => Ok(true),
+        }
+    }
+
+    /// Drops the diversion, unless a call has begun in it and not returned. Returns the calling thread.
+    pub fn end_calls(&mut self) -> Result<Option<Task>, Error> {
+        self.expects_call = false;
+        let Some(diversion) = &mut self.diversion else { return Ok(None) };
+        let place = |it: &Thread| (it.registers.pc(), it.registers.sp());
+        let mut both =
+            threads_of(diversion.session())?.into_iter().zip(threads_of(self.history.session())?);
+        let calling = both.find(|(diverted, real)| place(diverted) != place(real));
+        if calling.is_none() {
+            self.diversion = None;
+        }
+        Ok(calling.map(|(thread, _)| thread.task))
+    }
+
+    /// Goes to a count of this program. Returns whether the libraries have changed.
+    pub fn seek(&mut self, count: Count, sysroot: &mut Sysroot) -> Result<bool, Error> {
+        self.diversion = None;
+        self.event = match self.history.seek(count)? {
+            Stop::Arrived => Event::Sought,
+            other => Event::Stop(other),
+        };
+        self.thread = self.history.thread();
+        self.modules.update(self.history.session(), sysroot)
+    }
+
+    /// Moves `thread` as asked, and leaves the outcome in `event`. Unless `reports_libraries`, the
+    /// debugger finds new libraries by itself.
+    pub fn resume(
+        &mut self,
+        (resume, thread): (Resume, u32),
+        reports_libraries: bool,
+        sysroot: &mut Sysroot,
+        client: &mut Connection,
+    ) -> Result<(), Error> {
+        if let Some(count) = self.pending_seek.take() {
+            if self.seek(count, sysroot)? && reports_libraries {
+                // gdb loads the libraries and resumes, and is then told of the same moment again.
+                (self.event, self.pending_seek) = (Event::Stop(Stop::Code), Some(count));
+            }
+            return Ok(());
+        }
+        if let Some(task) = self.end_calls()?.filter(|_| !resume.is_backwards) {
+            return self.resume_call(task, resume.is_step, client);
+        }
+        self.diversion = None;
+        let was_at_end = self.event == Event::Stop(Stop::End);
+        self.event = loop {
+            let stop = match resume {
+                Resume { is_backwards: true, is_step: true, .. } => {
+                    self.history.step_back(&self.traps, thread)?
+                }
+                Resume { is_backwards: true, .. } => self.history.back(&self.traps, client)?,
+                Resume { is_step: true, is_locked, .. } => self.step(thread, is_locked, client)?,
+                _ => self.history.forward(&self.traps, None, client)?,
+            };
+            if stop == Stop::End && self.history.next_program()? {
+                let program = self.history.program().clone();
+                self.modules = Modules::new(self.history.session(), &program, sysroot)?;
+                (self.traps.breakpoints, self.traps.watchpoints) = Default::default();
+                break Event::Executed;
+            }
+            let is_news = self.modules.update(self.history.session(), sysroot)?;
+            match stop {
+                // The first stop at the end leaves the user the way back.
+                Stop::End
+                    if was_at_end
+                        && self.history.ending().is_some_and(|it| it != Ending::Unrecorded) =>
+                {
+                    break Event::Exited;
+                }
+                Stop::Code if !(is_news && reports_libraries) => {}
+                _ => break Event::Stop(stop),
+            }
+        };
+        self.thread = self.history.thread();
+        Ok(())
+    }
+
+    /// Other threads run as recorded until this one has its turn.
+    fn step(
+        &mut self,
+        thread: u32,
+        is_locked: bool,
+        client: &mut Connection,
+    ) -> Result<Stop, Error> {
+        let stepped = self.threads()?.into_iter().find(|it| it.task.thread == thread);
+        let (here, mut traps) = (stepped.map(|it| it.registers.pc()), self.traps.clone());
+        traps.breakpoints.retain(|&address| !is_locked && Some(address) != here);
+        loop {
+            let stop = self.history.forward(&traps, Some(thread), client)?;
+            let is_foreign = is_locked && self.history.thread() != thread;
+            if !is_foreign || matches!(stop, Stop::End | Stop::Interrupted) {
+                return Ok(stop);
+            }
+        }
+    }
+
+    fn resume_call(
+        &mut self,
+        task: Task,
+        is_step: bool,
+        client: &mut Connection,
+    ) -> Result<(), Error> {
+        let Some(diversion) = &mut self.diversion else { return Ok(()) };
+        let halt = diversion.run(task, is_step, &self.traps, client)?;
+        let stop = match halt.reason {
+            Reason::Breakpoint => Stop::Breakpoint,
+            Reason::Watch(address) => Stop::Watch(address),
+            Reason::Interrupted => Stop::Interrupted,
+            Reason::Fault(SIGSYS, _) => {
+                client.notify("the call would wait for another thread or end the process, which a replay cannot do");
+                Stop::Signal(SIGSYS)
+            }
+            Reason::Fault(number, address) => {
+                let (_, why) = diversion.session().read_known(address, &mut [0])?;
+                let why = why.filter(|why| !matches!(why, ReadError::Unmapped(_)));
+                why.into_iter().for_each(|why| client.notify(&why.to_string()));
+                Stop::Signal(number)
+            }
+            _ => Stop::Arrived,
+        };
+        (self.event, self.thread) = (Event::Stop(stop), task.thread);
+        Ok(())
+    }
+}
+
+/// The threads of the session's own process, in the order of their birth.
+fn threads_of(session: &mut Session) -> Result<Vec<Thread>, Error> {
+    let mut threads = session.threads()?;
+    threads.retain(|it| it.task.process == session.process());
+    Ok(threads)
+}

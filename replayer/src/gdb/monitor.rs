@@ -1,0 +1,62 @@
+//! The commands that gdb's `monitor` passes on to us.
+
+use std::sync::Arc;
+
+use pinball_format::text::escape;
+use pinball_format::units::show_size;
+use pinball_guest::Count;
+
+use super::inferior::Inferior;
+use super::sysroot::Sysroot;
+use crate::history::History;
+use crate::{Error, Point};
+
+const HELP: &str = "monitor count        show the count\n\
+    monitor goto POINT   let the next `continue` go there\n\
+    monitor seek POINT   go there at once; then run `maintenance flush register-cache`\n\
+    monitor forget       drop what calls of functions have changed\n\
+    monitor checkpoints  show their number and their memory\n";
+
+/// Returns the text to show.
+pub fn run(command: &str, inferior: &mut Inferior, sysroot: &mut Sysroot) -> Result<String, Error> {
+    let (word, point) = command.trim().split_once(' ').unwrap_or((command.trim(), ""));
+    Ok(match word {
+        "count" => format!("count {}\n", inferior.history.position().count),
+        "goto" | "seek" => {
+            let (count, text) = match locate(point, inferior) {
+                Ok(count) => (count, format!("count {count}\n")),
+                Err(Error::NoSuchPoint(why)) => {
+                    (inferior.history.position().count, escape(why) + "\n")
+                }
+                Err(error) => return Err(error),
+            };
+            if word == "goto" {
+                inferior.pending_seek = Some(count);
+            } else {
+                inferior.seek(count, sysroot)?;
+            }
+            text
+        }
+        "forget" => inferior.end_calls().map(|_| String::new())?,
+        "checkpoints" => {
+            let checkpoints = inferior.history.checkpoints();
+            format!("{} checkpoints take {}\n", checkpoints.count(), show_size(checkpoints.bytes()))
+        }
+        _ => HELP.into(),
+    })
+}
+
+fn locate(text: &str, inferior: &mut Inferior) -> Result<Count, Error> {
+    let point = text.parse::<Point>().map_err(|why| Error::NoSuchPoint(why.to_string()))?;
+    let session = inferior.history.session();
+    let count = History::locate(&Arc::clone(session.recording()), session.process(), &point)?;
+    let (first, last) = inferior.history.program().counts.clone().into_inner();
+    match point {
+        Point::End => Ok(last),
+        _ if (first..=last).contains(&count) => Ok(count),
+        _ => Err(Error::NoSuchPoint(format!(
+            "the count {count} is in another program of this process; give one from {first} to \
+             {last}, or open that program with --start {count}"
+        ))),
+    }
+}

@@ -1,0 +1,131 @@
+//! Spells threads and stops for one debugger, in the forms that it has said it understands.
+
+use std::fmt::Write;
+
+use pinball_format::event::Ending;
+
+use super::inferior::{Event, Inferior, tid_of};
+use super::packet::gdb_signal;
+use super::sysroot::Sysroot;
+use crate::history::Stop;
+use crate::{Error, Thread, Watchpoint};
+
+const SIGINT: u8 = 2;
+const SIGTRAP: u8 = 5;
+
+/// What the debugger has listed in `qSupported`.
+#[derive(Clone, Copy, Default)]
+pub struct Dialect {
+    pub has_processes: bool,
+    pub has_forks: bool,
+    pub has_execs: bool,
+    pub has_breakpoint_reasons: bool,
+    /// It is gdb, which takes a stop for new libraries in silence. lldb shows a `SIGTRAP`.
+    pub has_library_stops: bool,
+    /// It is a gdb that was built without an XML parser, and knows only the basic registers.
+    pub lacks_xml: bool,
+}
+
+impl Dialect {
+    pub fn of(features: &str) -> Self {
+        let has = |name: &str| features.split(';').any(|it| it.starts_with(name));
+        let (has_processes, is_gdb) = (has("multiprocess+"), has("qRelocInsn+"));
+        Self {
+            has_processes,
+            has_forks: is_gdb && has_processes && has("fork-events+"),
+            has_execs: has("exec-events+"),
+            has_breakpoint_reasons: has("swbreak+"),
+            has_library_stops: is_gdb,
+            lacks_xml: is_gdb && !has("xmlRegisters="),
+        }
+    }
+
+    /// The answer to `qSupported`.
+    pub fn features(self, packet_bytes: usize) -> String {
+        let mut features = format!(
+            "PacketSize={packet_bytes:x};QStartNoAckMode+;ReverseStep+;ReverseContinue+;swbreak+;hwbreak+;\
+             vContSupported+;QPassSignals+;QCatchSyscalls+;exec-events+;qXfer:siginfo:write+"
+        );
+        for document in ["features", "libraries-svr4", "auxv", "exec-file", "siginfo", "threads"] {
+            let _ = write!(features, ";qXfer:{document}:read+");
+        }
+        features += if self.has_processes { ";multiprocess+" } else { "" };
+        features + if self.has_forks { ";fork-events+" } else { "" }
+    }
+
+    pub fn thread_id(self, pid: u32, tid: u32) -> String {
+        if self.has_processes { format!("p{pid:x}.{tid:x}") } else { format!("{tid:x}") }
+    }
+
+    /// One entry of `qXfer:threads`. Its text is the thread's number in the other commands.
+    pub fn thread_entry(self, pid: u32, thread: &Thread) -> String {
+        let name = thread.name.split(|&byte| byte == 0).next().unwrap_or_default();
+        let name = pinball_format::text::escape(name);
+        let name = name.replace('&', "&amp;").replace('<', "&lt;").replace('"', "&quot;");
+        let name = if name.is_empty() { name } else { format!(r#" name="{name}""#) };
+        let (id, number) = (self.thread_id(pid, tid_of(thread)), thread.task.thread);
+        format!(r#"<thread id="{id}"{name}>thread {number}</thread>"#)
+    }
+
+    /// The stop reply for an inferior's last event.
+    pub fn stop(self, inferior: &mut Inferior, sysroot: &Sysroot) -> Result<String, Error> {
+        let pid = inferior.pid;
+        let process = if self.has_processes { format!(";process:{pid:x}") } else { String::new() };
+        let (signal, reason) = match (inferior.event, inferior.history.ending()) {
+            (Event::Exited, Some(Ending::Code(code))) => {
+                return Ok(format!("W{code:02x}{process}"));
+            }
+            (Event::Exited, Some(Ending::Signal(number))) => {
+                return Ok(format!("X{:02x}{process}", gdb_signal(number)));
+            }
+            (Event::Exited, _) => self.reason(Stop::End, inferior),
+            // gdb stops at signal 0, and names no cause.
+            (Event::Sought, _) => (0, String::new()),
+            (Event::Executed, _) => {
+                let path = inferior
+                    .modules
+                    .program()
+                    .map(|path| sysroot.name_of(path))
+                    .unwrap_or_default();
+                let path = hex::encode(path.as_os_str().as_encoded_bytes());
+                (
+                    SIGTRAP,
+                    if self.has_execs { format!("exec:{path};") } else { "reason:exec;".into() },
+                )
+            }
+            (Event::Stop(stop), _) => self.reason(stop, inferior),
+        };
+        let thread = inferior.find_thread(None)?;
+        let id = self.thread_id(pid, thread.as_ref().map_or(pid, tid_of));
+        Ok(format!("T{:02x}thread:{id};{reason}", gdb_signal(signal)))
+    }
+
+    fn reason(self, stop: Stop, inferior: &Inferior) -> (u8, String) {
+        let reason = match stop {
+            Stop::Signal(number) => return (number, String::new()),
+            Stop::Interrupted => return (SIGINT, String::new()),
+            Stop::Breakpoint if self.has_breakpoint_reasons => "swbreak:;".into(),
+            Stop::Arrived | Stop::Breakpoint => String::new(),
+            Stop::Watch(address) => {
+                let kind = match inferior
+                    .traps
+                    .watchpoints
+                    .iter()
+                    .find(|it| it.range.contains(&address))
+                {
+                    Some(Watchpoint { reads: true, writes: true, .. }) => "awatch",
+                    Some(Watchpoint { reads: true, .. }) => "rwatch",
+                    _ => "watch",
+                };
+                format!("{kind}:{address:x};")
+            }
+            Stop::SyscallEntry(number) => format!("syscall_entry:{number:x};"),
+            Stop::SyscallReturn(number) => format!("syscall_return:{number:x};"),
+            Stop::Child(child) => format!("fork:{};", self.thread_id(child.pid, child.pid)),
+            Stop::Code => "library:;".into(),
+            Stop::Start => "replaylog:begin;".into(),
+            Stop::End => "replaylog:end;".into(),
+        };
+        (SIGTRAP, reason)
+    }
+}

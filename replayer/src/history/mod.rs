@@ -1,0 +1,345 @@
+//! Moves through the replay of one program, in both directions.
+//!
+//! A replay can only run forwards. So going back restores a checkpoint and replays from there, and
+//! finding the last breakpoint before a moment *scans* the stretch up to it in a copy. Whatever the
+//! way there, the state at a [`Position`] is the same.
+
+mod checkpoints;
+mod scan;
+mod timeline;
+mod traps;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use pinball_format::event::{Ending, Task};
+use pinball_guest::Count;
+
+pub use self::checkpoints::{CHECKPOINT_MEMORY, Checkpoints};
+use self::scan::{Hit, Scan};
+use self::timeline::Timeline;
+pub use self::timeline::{Child, Position, Program, Signal};
+use self::traps::SLICE;
+pub use self::traps::{Client, Stop, Traps};
+use crate::{Error, Goal, Halt, Listener, Point, Reason, Recording, Session};
+
+/// The time of replaying between two checkpoints.
+const INTERVAL: Duration = Duration::from_millis(200);
+/// A seek leaves a checkpoint this far before its goal, for the reverse steps that may follow.
+const NEAR: u64 = 1 << 20;
+
+/// A replay that can go to any moment of one program of one process.
+pub struct History {
+    live: Session,
+    /// The traps that the live sandbox has, if they are known.
+    armed: Option<Traps>,
+    checkpoints: Checkpoints,
+    since_checkpoint: Duration,
+    timeline: Timeline,
+    program: Program,
+    position: Position,
+    /// Why the last move ended, and the thread that this was about.
+    stop: Stop,
+    thread: u32,
+}
+
+impl History {
+    /// Stands at the start of the program that runs at `count`.
+    pub fn open(
+        recording: &Arc<Recording>,
+        process: u32,
+        count: Count,
+        checkpoint_memory: u64,
+    ) -> Result<Self, Error> {
+        let timeline = Timeline::read(recording, process)?;
+        let mut history = Self {
+            live: Session::open(recording, process)?,
+            armed: None,
+            checkpoints: Checkpoints::new(checkpoint_memory),
+            since_checkpoint: Duration::ZERO,
+            program: timeline.program_at(count),
+            timeline,
+            position: Count::ZERO.into(),
+            stop: Stop::Start,
+            thread: 0,
+        };
+        history.begin_program()?;
+        Ok(history)
+    }
+
+    /// Goes on into the program that follows this one, if there is one. There is no way back.
+    pub fn next_program(&mut self) -> Result<bool, Error> {
+        let last = *self.program.counts.end();
+        if last >= self.timeline.last_count {
+            return Ok(false);
+        }
+        self.program = self.timeline.program_at(last + 1);
+        self.begin_program().map(|()| true)
+    }
+
+    fn begin_program(&mut self) -> Result<(), Error> {
+        self.arm(&Traps::default())?;
+        let halt = self.live.run_to(*self.program.counts.start(), &mut ())?;
+        self.program.counts = halt.count..=*self.program.counts.end();
+        (self.position, self.thread, self.stop) = ((&halt).into(), halt.task.thread, Stop::Start);
+        self.checkpoints.restart(&mut self.live)
+    }
+
+    /// For looking at the present state. Running it, or setting its traps, would mislead the history.
+    pub fn session(&mut self) -> &mut Session {
+        &mut self.live
+    }
+
+    /// The program that it covers.
+    pub fn program(&self) -> &Program {
+        &self.program
+    }
+
+    /// Where it stands.
+    pub fn position(&self) -> Position {
+        self.position
+    }
+
+    /// The thread that the last move ended in.
+    pub fn thread(&self) -> u32 {
+        self.thread
+    }
+
+    /// The signal that is arriving at this moment.
+    pub fn signal(&self) -> Option<Signal> {
+        self.timeline.signal_at(self.position)
+    }
+
+    /// How the process ends, unless another program follows this one.
+    pub fn ending(&self) -> Option<Ending> {
+        self.timeline.ending.filter(|_| *self.program.counts.end() == self.timeline.last_count)
+    }
+
+    /// Its checkpoints.
+    pub fn checkpoints(&self) -> &Checkpoints {
+        &self.checkpoints
+    }
+
+    /// The count of a point in a process. Only a symbol, an address or an output takes a replay.
+    pub fn locate(recording: &Arc<Recording>, process: u32, point: &Point) -> Result<Count, Error> {
+        let listed = recording.pinball().manifest().process(process);
+        let listed = listed.ok_or(Error::NoSuchProcess(process))?;
+        Ok(match *point {
+            Point::End => Count(listed.instructions),
+            Point::Count(count) if (listed.first_count..=listed.instructions).contains(&count) => {
+                Count(count)
+            }
+            Point::Count(count) => return Err(Point::no_such_count(listed, count)),
+            _ => Session::open(recording, process)?.run_to_point(point, &mut ())?.count,
+        })
+    }
+
+    /// Goes to a count of the program, stopping at nothing. At the last count of a process that a
+    /// signal has killed, that signal has arrived.
+    pub fn seek(&mut self, count: Count) -> Result<Stop, Error> {
+        let fatal = self.timeline.signals.last().filter(|it| it.handler.is_none());
+        match fatal.filter(|it| it.at.count == count).copied() {
+            Some(signal) => self.land(signal.at, signal.thread, Stop::Signal(signal.number)),
+            None => self.go_to(count.into()).map(|()| self.end_move(Stop::Arrived)),
+        }
+    }
+
+    /// Runs on to a trap, or until the thread `step` has completed an instruction.
+    pub fn forward(
+        &mut self,
+        traps: &Traps,
+        step: Option<u32>,
+        client: &mut dyn Client,
+    ) -> Result<Stop, Error> {
+        let signal = self.signal().filter(|signal| Some(signal.thread) == step);
+        if let Some(Signal { handler: Some(handler), thread, .. }) = signal {
+            return self.land(handler, thread, Stop::Arrived);
+        }
+        self.arm(traps)?;
+        let stop = self.run_to_trap(traps, step, client)?;
+        Ok(self.end_move(stop))
+    }
+
+    fn run_to_trap(
+        &mut self,
+        traps: &Traps,
+        step: Option<u32>,
+        client: &mut dyn Client,
+    ) -> Result<Stop, Error> {
+        let process = self.live.process();
+        let returning = match self.stop {
+            Stop::SyscallEntry(number) if traps.catches(number) => Some(number),
+            _ => None,
+        };
+        let step = returning.map(|_| self.thread).or(step).map(|thread| Task { process, thread });
+        let (code, syscalls) = (step.is_none(), traps.syscalls.is_some());
+        let mut goal = Goal { step, signals: true, code, syscalls, ..Goal::default() };
+        // gdb steps over its breakpoints, but forgets those of a library that was unloaded.
+        goal.passes_breakpoint = matches!(self.stop, Stop::Breakpoint | Stop::SyscallEntry(_));
+        // A fatal signal comes after the last count.
+        let is_fatal = matches!(self.ending(), Some(Ending::Signal(_)));
+        let until = self.program.counts.end().saturating_add(is_fatal.into());
+        while self.position.count < until && !self.live.is_over() {
+            let child = self
+                .timeline
+                .child_after(self.position)
+                .filter(|it| traps.children && self.program.counts.contains(&it.at.count));
+            let halt =
+                self.run(until, Goal { events: child.map(|it| it.at.events), ..goal }, client)?;
+            goal.passes_breakpoint = matches!(halt.reason, Reason::Breakpoint | Reason::Syscall(_));
+            return Ok(match halt.reason {
+                _ if halt.task.process != process => continue,
+                _ if let Some(child) = child.filter(|it| it.at == self.position) => {
+                    Stop::Child(child)
+                }
+                Reason::Reached if Some(halt.task) == step => {
+                    returning.map_or(Stop::Arrived, Stop::SyscallReturn)
+                }
+                Reason::Breakpoint => Stop::Breakpoint,
+                Reason::Watch(address) => Stop::Watch(address),
+                Reason::Signal(number)
+                    if step.is_some() || !traps.passed_signals.contains(&number) =>
+                {
+                    Stop::Signal(number)
+                }
+                Reason::Syscall(number) if traps.catches(number) => Stop::SyscallEntry(number),
+                // Passing the system call would pass its breakpoint too.
+                Reason::Syscall(_) if traps.breakpoints.contains(&halt.registers.pc()) => {
+                    Stop::Breakpoint
+                }
+                Reason::Code => Stop::Code,
+                _ if client.is_interrupted() => Stop::Interrupted,
+                _ => continue,
+            });
+        }
+        Ok(Stop::End)
+    }
+
+    /// Undoes a thread's last instruction, and all that other threads have done since. At the start
+    /// of a signal's handler, it goes back to the signal's arrival instead.
+    pub fn step_back(&mut self, traps: &Traps, thread: u32) -> Result<Stop, Error> {
+        let before = self.timeline.last_instruction(thread, self.position.count);
+        let before = before.filter(|count| self.program.counts.contains(count));
+        let is_later = |it: &&Signal| before.is_none_or(|before| it.at.count > before);
+        let since = self.timeline.signals_before(self.position).take_while(is_later);
+        let mut handled =
+            since.filter(|it| it.handler.is_some() && self.program.counts.contains(&it.at.count));
+        let signal = handled.find(|it| it.thread == thread).copied();
+        drop(handled);
+        if let Some(signal) = signal {
+            return self.land(signal.at, thread, Stop::Arrived);
+        }
+        let Some(before) = before else { return Ok(self.end_move(Stop::Start)) };
+        let mut stop = Stop::Arrived;
+        if !traps.watchpoints.is_empty() {
+            self.go_to(before.into())?;
+            self.arm(&Traps { watchpoints: traps.watchpoints.clone(), ..Traps::default() })?;
+            if let Reason::Watch(address) = self.run(before + 1, Goal::default(), &mut ())?.reason {
+                stop = Stop::Watch(address);
+            }
+        }
+        self.land(self.timeline.before_instruction(before), thread, stop)
+    }
+
+    /// Goes back to the last trap before the present position.
+    pub fn back(&mut self, traps: &Traps, client: &mut dyn Client) -> Result<Stop, Error> {
+        let first = *self.program.counts.start();
+        let signals = self.timeline.signals_before(self.position);
+        let mut signals = signals.take_while(|it| it.at.count >= first);
+        let signal = signals.find(|it| !traps.passed_signals.contains(&it.number));
+        let signal =
+            signal.map(|it| Hit { at: it.at, thread: it.thread, stop: Stop::Signal(it.number) });
+        drop(signals);
+        let floor = signal.map_or(first, |hit| hit.at.count);
+        let (mut end, mut spanned, mut hit) = (self.position.count, 1, None);
+        // Each scan translates its code anew, so the stretches double.
+        while hit.is_none() && end > floor && traps.need_scan() {
+            let start = self.checkpoints.up_to(end - 1).take(spanned).last().unwrap_or(first);
+            let session = self.checkpoints.restore(start)?;
+            match Scan::run(session, end, traps, &self.timeline, client)? {
+                Some(scan) => (hit, end, spanned) = (scan.last, start, 2 * spanned),
+                None => return self.go_to(end.into()).map(|()| self.end_move(Stop::Interrupted)),
+            }
+        }
+        match [hit, signal].into_iter().flatten().max_by_key(|hit| hit.at) {
+            Some(Hit { at, thread, stop }) => self.land(at, thread, stop),
+            None => self.go_to(first.into()).map(|()| self.end_move(Stop::Start)),
+        }
+    }
+
+    fn end_move(&mut self, stop: Stop) -> Stop {
+        self.stop = stop;
+        stop
+    }
+
+    fn land(&mut self, at: Position, thread: u32, stop: Stop) -> Result<Stop, Error> {
+        self.go_to(at)?;
+        self.thread = thread;
+        Ok(self.end_move(stop))
+    }
+
+    fn go_to(&mut self, goal: Position) -> Result<(), Error> {
+        let nearest = self.checkpoints.up_to(goal.count).next().unwrap_or(goal.count);
+        if self.position.count < nearest || self.position > goal || self.live.is_over() {
+            (self.live, self.armed) = (self.checkpoints.restore(goal.count)?, None);
+            self.since_checkpoint = Duration::ZERO;
+            if let Some(halt) = self.live.position() {
+                (self.position, self.thread) = (halt.into(), halt.task.thread);
+            }
+        }
+        self.arm(&Traps::default())?;
+        if goal.count - self.position.count > 2 * NEAR {
+            self.run_to(goal.count - NEAR)?;
+            self.checkpoint()?;
+        }
+        self.run_to(goal.count)?;
+        if self.position < goal {
+            let events = Goal { events: Some(goal.events), ..Goal::default() };
+            self.run(goal.count.saturating_add(1), events, &mut ())?;
+        }
+        Ok(())
+    }
+
+    fn run_to(&mut self, count: Count) -> Result<(), Error> {
+        while self.position.count < count && !self.live.is_over() {
+            self.run(count, Goal::default(), &mut ())?;
+        }
+        Ok(())
+    }
+
+    fn arm(&mut self, traps: &Traps) -> Result<(), Error> {
+        if self.armed.as_ref() != Some(traps) {
+            traps.arm(&mut self.live)?;
+            self.armed = Some(traps.clone());
+        }
+        Ok(())
+    }
+
+    /// Runs to a count at most, and takes a checkpoint if one is due.
+    fn run(
+        &mut self,
+        until: Count,
+        goal: Goal,
+        listener: &mut dyn Listener,
+    ) -> Result<Halt, Error> {
+        let (process, began) = (self.live.process(), Instant::now());
+        let until = until.min(self.position.count.saturating_add(SLICE));
+        let halt = self.live.run(Goal { count: Some((process, until)), ..goal }, listener)?;
+        self.since_checkpoint += began.elapsed();
+        if halt.task.process == process {
+            (self.position, self.thread) = ((&halt).into(), halt.task.thread);
+            if self.since_checkpoint >= INTERVAL
+                && halt.reason == Reason::Reached
+                && halt.count == until
+            {
+                self.checkpoint()?;
+            }
+        }
+        Ok(halt)
+    }
+
+    fn checkpoint(&mut self) -> Result<(), Error> {
+        self.since_checkpoint = Duration::ZERO;
+        self.checkpoints.add(&mut self.live)
+    }
+}
