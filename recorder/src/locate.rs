@@ -15,7 +15,7 @@ pub fn answer(symbol: &str, file: &File, path: &str) -> Result<Vec<u8>, String> 
     // The file's offset is the program's too.
     file.read_exact_at(&mut bytes, 0).map_err(unreadable)?;
     let mut places = Places::new();
-    if let Ok(image) = Image::parse(path.rsplit('/').next().unwrap_or(path), bytes) {
+    if let Ok(image) = Image::parse(path, bytes) {
         let place = |entry: Entry| Some((image.offset_of(entry.address)?, entry.is_resolver));
         places.extend(image.find(symbol).into_iter().filter_map(place));
     }

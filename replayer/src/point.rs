@@ -8,6 +8,7 @@ use pinball_engine::SymbolBreakpoints;
 use pinball_format::Process;
 use pinball_format::units::{UnitError, parse_count};
 use pinball_guest::{Count, GuestAddr, Registers};
+use pinball_symbols::source_line;
 
 use crate::{Error, Goal, Halt, Listener, Output, Reason, Session, Symbols};
 
@@ -16,7 +17,7 @@ use crate::{Error, Goal, Halt, Listener, Output, Reason, Session, Symbols};
 pub enum Point {
     /// After this many instructions.
     Count(u64),
-    /// Just before a function's first instruction.
+    /// Just before the first instruction of a function or of a source line.
     Symbol {
         /// In any spelling that `pinball_symbols` finds.
         name: String,
@@ -70,6 +71,9 @@ impl FromStr for Point {
                 .then_some(Self::End)
                 .ok_or(PointError::Moment);
         }
+        if source_line(text).is_some() {
+            return Ok(Self::Symbol { name: text.into(), nth: 1 });
+        }
         // A C++ name has colons of its own: in pairs, or in a tag such as `[abi:cxx11]`.
         let suffixed = text.rsplit_once(':');
         let suffixed = suffixed.filter(|(place, nth)| !place.ends_with(':') && !nth.contains(']'));
@@ -80,7 +84,7 @@ impl FromStr for Point {
             return Ok(Self::Address { address: address.map_err(|_| PointError::Address)?, nth });
         }
         let is_name = place.starts_with(|first: char| !first.is_ascii_digit() && first != '-');
-        if is_name || place.contains("+0x") {
+        if is_name || place.contains("+0x") || source_line(place).is_some() {
             return Ok(Self::Symbol { name: place.into(), nth });
         }
         Ok(Self::Count(parse_count(text)?))
@@ -110,6 +114,10 @@ impl Point {
     /// Why a process has not come here in so many `hits`. `was_found` if a file had the symbol.
     pub fn explain_miss(&self, process: u32, was_found: bool, hits: u64) -> String {
         match (self, hits) {
+            (Self::Symbol { name, .. }, _) if !was_found && source_line(name).is_some() => format!(
+                "no file of process {process} has code for {name}; build it with -g, and give a line \
+                 of a function"
+            ),
             (Self::Symbol { name, .. }, _) if !was_found => format!(
                 "no file of process {process} has a function {name}; \
                  `pinball profile --view hotspots` lists those that ran"
@@ -269,6 +277,16 @@ impl Search<'_> {
                 "{name} is an indirect function that process {process} does not bind in this \
                  pinball; name its implementation, or give its address"
             ),
+            Some(name)
+                if !self.was_found
+                    && source_line(name).is_none()
+                    && let nearest @ [_, ..] = &self.symbols.nearest(name)[..] =>
+            {
+                format!(
+                    "no file of process {process} has a function {name}; the nearest are {}",
+                    nearest.join(", ")
+                )
+            }
             _ => point.explain_miss(process, self.was_found, self.hits),
         }
     }
@@ -289,6 +307,9 @@ mod tests {
         assert_eq!("a::f".parse(), symbol("a::f", 1));
         assert_eq!("a::f(int):3".parse(), symbol("a::f(int)", 3));
         assert_eq!("f[abi:cxx11]".parse(), symbol("f[abi:cxx11]", 1));
+        assert_eq!("src/7z.c:12".parse(), symbol("src/7z.c:12", 1));
+        assert_eq!("7z.F90:12:3".parse(), symbol("7z.F90:12", 3));
+        assert_eq!("f.cold:2".parse(), symbol("f.cold", 2));
         assert_eq!("7z+0x10".parse(), symbol("7z+0x10", 1));
     }
 

@@ -10,14 +10,15 @@ use rangemap::RangeMap;
 
 use crate::Elf;
 use crate::image::Segment;
-use crate::names::{Symbol, Version, demangle};
+use crate::names::{Symbol, Version};
+use crate::spelling::demangle;
 
 pub struct Function {
     /// As linked.
     pub address: u64,
     /// An entry of the procedure linkage table, which only jumps on to the function of its name.
     pub is_stub: bool,
-    symbol: String,
+    pub(crate) symbol: String,
     name: OnceCell<String>,
 }
 

@@ -1,15 +1,22 @@
 //! One ELF file. Its addresses are the linker's, before any load bias.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
+use std::path::Path;
 
 use object::{Object, ObjectSegment};
 
+use crate::debug_file::{DebugFile, mini_debug_info};
+use crate::dwarf::{Dwarf, Inlined, SourceLine};
 use crate::functions::{Function, Functions};
-use crate::lines::{Lines, SourceLine};
 use crate::names::{self, Entry, Symbol};
+use crate::query::{Query, source_line};
+use crate::spelling::{Name, Role, demangle, split_suffix};
 use crate::{Elf, plt};
 
 const PAGE: u64 = 4096;
+/// From 0 to 1: how like a query a name must be in order to be suggested.
+const LEAST_LIKENESS: f64 = 0.6;
 /// A larger file is taken for data, and has no symbols.
 pub const MOST_IMAGE_BYTES: u64 = 4 << 30;
 
@@ -31,32 +38,44 @@ pub struct Image {
     name: String,
     /// In ascending order.
     segments: Vec<Segment>,
+    /// By address.
     symbols: Vec<Symbol>,
     functions: Functions,
-    lines: Lines,
+    dwarf: Dwarf,
 }
 
 impl Image {
     /// Parts of the file may be zeros. A table that is damaged is left out, and the rest is used.
-    pub fn parse(name: &str, bytes: Vec<u8>) -> Result<Self, NotElf> {
+    /// `path` is where it lay, which is where its separate debug file may be.
+    pub fn parse(path: &str, bytes: Vec<u8>) -> Result<Self, NotElf> {
+        let name = file_name(path);
         let elf = Elf::parse(&*bytes).map_err(|cause| NotElf { name: name.into(), cause })?;
         let segments = segments(&elf);
         let mut symbols = names::read(&elf);
+        let has_dwarf = Dwarf::is_in(&elf);
+        let separate = if has_dwarf { None } else { DebugFile::find(Path::new(path), &bytes) };
+        let mini = separate.is_none().then(|| mini_debug_info(&elf)).flatten();
+        let more = separate.as_ref().map(|file| &file.bytes).or(mini.as_ref());
+        symbols
+            .extend(more.and_then(|bytes| Elf::parse(&**bytes).ok()).iter().flat_map(names::read));
         symbols.extend(plt::stubs(&elf, &symbols));
+        symbols.sort_by_key(|symbol| symbol.entry.address);
         let base = segments.first().map_or(0, |first| first.addresses.start / PAGE * PAGE);
         let functions = Functions::new(&elf, &segments, &symbols, name, base);
-        let lines = Lines::new(Lines::are_in(&elf).then_some(bytes));
-        Ok(Self { name: name.into(), segments, symbols, functions, lines })
+        let dwarf =
+            Dwarf::new(separate.or(has_dwarf.then(|| DebugFile { path: path.into(), bytes })));
+        Ok(Self { name: name.into(), segments, symbols, functions, dwarf })
     }
 
     /// Stands in for a file that cannot be read or is not ELF: all of it is one function.
-    pub(crate) fn opaque(name: &str) -> Self {
+    pub(crate) fn opaque(path: &str) -> Self {
+        let name = file_name(path);
         Self {
             name: name.into(),
             segments: vec![Segment { addresses: 0..u64::MAX, offset: 0, executable: true }],
             symbols: Vec::new(),
             functions: Functions::whole_file(name),
-            lines: Lines::new(None),
+            dwarf: Dwarf::default(),
         }
     }
 
@@ -84,20 +103,93 @@ impl Image {
 
     /// Within inlined code, the line of what was inlined.
     pub fn line_at(&self, address: u64) -> Option<SourceLine<'_>> {
-        self.lines.at(address)
+        self.dwarf.line_at(address)
     }
 
-    /// The code that `name` stands for: `malloc`, `memcpy@GLIBC_2.14`, `puts@plt`, `_ZN1a1fEi`,
-    /// `a::f(int)`, `a::f` (every overload) or `libc.so.6+0x1234`.
+    /// The inlined calls that hold `address`, the innermost first.
+    pub fn inlined_at(&self, address: u64) -> Vec<Inlined<'_>> {
+        self.dwarf.inlined_at(address)
+    }
+
+    /// Where the runs of `name` begin. It may be `malloc`, `memcpy@GLIBC_2.14`, `puts@plt`,
+    /// `_ZN1a1fEi`, `a::f(int)`, `f.cold`, `main.c:12` or `libc.so.6+0x1234`. A plain `f` is every
+    /// function of that name in any scope, with its overloads, clones and inlined copies; `::f` is
+    /// only the one outside all scopes, and only where it is called.
     pub fn find(&self, name: &str) -> Vec<Entry> {
-        let mut entries = names::find(&self.symbols, name);
+        let entry = |address| Entry { address, is_resolver: false, is_inlined: false };
+        if let Some((file, line)) = source_line(name) {
+            return self
+                .line_starts(file, line)
+                .map(|it| Entry { is_inlined: true, ..entry(it) })
+                .collect();
+        }
+        let query = Query::new(name);
+        let subroutines = if query.is_broad() { self.dwarf.subroutines() } else { &[] };
+        let mut entries = query.find(&self.symbols, subroutines);
+        entries.retain(|it| self.is_code(it.address));
         let offset = name.strip_prefix(&self.name).and_then(|rest| rest.strip_prefix("+0x"));
-        let address = offset.and_then(|hex| u64::from_str_radix(hex, 16).ok());
-        let address = address.and_then(|offset| self.base().checked_add(offset));
-        entries.extend(address.map(|address| Entry { address, is_resolver: false }));
-        entries.sort();
-        entries.dedup_by_key(|entry| entry.address);
+        let offset = offset.and_then(|hex| u64::from_str_radix(hex, 16).ok());
+        entries.extend(offset.and_then(|offset| self.base().checked_add(offset)).map(entry));
+        entries.sort_by_key(|it| (it.address, !it.is_resolver, it.is_inlined));
+        entries.dedup_by_key(|it| it.address);
         entries
+    }
+
+    fn is_code(&self, address: u64) -> bool {
+        address != 0
+            && self.segments.iter().any(|it| it.executable && it.addresses.contains(&address))
+    }
+
+    /// A line's first statement in each function or inlined call that has code of it.
+    fn line_starts(&self, file: &str, line: u32) -> impl Iterator<Item = u64> {
+        let mut starts = BTreeMap::new();
+        for address in self.dwarf.statements(file, line, |address| self.is_code(address)) {
+            let symbol = self.function_at(address).map_or("", |it| &self.functions()[it].symbol);
+            // A cold path is the same call as the rest of its function.
+            let is_cold = split_suffix(symbol).1 == Role::Piece && symbol.contains(".cold");
+            let function = symbol.split(".cold").next();
+            let first =
+                starts.entry((function, self.inlined_at(address))).or_insert((is_cold, address));
+            *first = (is_cold, address).min(*first);
+        }
+        starts.into_values().map(|(_, address)| address)
+    }
+
+    /// Whether the code at `address` belongs to a function of this name, or is of this `FILE:LINE`.
+    /// Clones, cold paths, parallel regions and inlined copies belong to their function.
+    pub fn is_of(&self, address: u64, name: &str) -> bool {
+        if let Some((file, line)) = source_line(name) {
+            return self
+                .line_at(address)
+                .is_some_and(|it| it.line == line && Path::new(it.file).ends_with(file));
+        }
+        let (query, Some(function)) = (Query::new(name), self.function_at(address)) else {
+            return false;
+        };
+        let function = &self.functions()[function];
+        let first = self.symbols.partition_point(|it| it.entry.address < function.address);
+        let mut own =
+            self.symbols[first..].iter().take_while(|it| it.entry.address == function.address);
+        function.name() == name
+            || !function.is_stub && own.any(|it| it.name == name || query.names(&it.name))
+            || query.is_broad()
+                && self.inlined_at(address).iter().any(|it| query.names(&it.function))
+    }
+
+    /// The functions whose own word is like that of `name`, each with how alike they are.
+    pub(crate) fn similar(&self, name: &str) -> Vec<(f64, String)> {
+        let wanted = Name::parse(name).word().to_lowercase();
+        let inlined = self.dwarf.subroutines().iter().map(|it| &*it.name);
+        let all = BTreeSet::from_iter(self.symbols.iter().map(|it| &*it.name).chain(inlined));
+        let likeness = |symbol| {
+            let word = Name::of_symbol(symbol).word().to_lowercase();
+            (strsim::normalized_damerau_levenshtein(&wanted, &word), symbol)
+        };
+        let alike =
+            all.into_iter().map(likeness).filter(|&(likeness, _)| likeness >= LEAST_LIKENESS);
+        alike
+            .map(|(likeness, symbol)| (likeness, demangle(split_suffix(symbol).0).into()))
+            .collect()
     }
 
     /// The address of the first byte that is loaded.
@@ -117,6 +209,10 @@ impl Image {
         let segment = self.segments.iter().find(|segment| segment.addresses.contains(&address))?;
         segment.offset.checked_add(address - segment.addresses.start)
     }
+}
+
+fn file_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
 }
 
 fn segments(elf: &Elf) -> Vec<Segment> {

@@ -1,9 +1,7 @@
-//! The symbols of code, and the spellings by which a user may ask for one.
+//! The symbols of code in an ELF file.
 
-use std::borrow::Cow;
-
-use object::elf::STT_GNU_IFUNC;
-use object::{LittleEndian, Object, ObjectSection, ObjectSymbol, SectionKind, SymbolKind};
+use object::elf::{SHF_EXECINSTR, STT_GNU_IFUNC};
+use object::{LittleEndian, Object, ObjectSymbol, SymbolKind};
 
 use crate::Elf;
 
@@ -14,6 +12,8 @@ pub struct Entry {
     /// The name is an indirect function, as `memcpy` is in glibc. The code here runs when the name
     /// is bound, and returns the address that calls will go to.
     pub is_resolver: bool,
+    /// The code lies inside a caller, so no call leads to it and it has no arguments in registers.
+    pub is_inlined: bool,
 }
 
 pub struct Symbol {
@@ -54,8 +54,9 @@ pub fn read(elf: &Elf) -> Vec<Symbol> {
     let all = elf.symbols().map(|symbol| (symbol, None)).chain(dynamic);
     all.filter_map(|(symbol, version)| {
         let section = elf.section_by_index(symbol.section_index()?).ok()?;
+        // In a separate debug file, the sections of code have their flags but no bytes.
         let is_code = matches!(symbol.kind(), SymbolKind::Text | SymbolKind::Unknown)
-            && section.kind() == SectionKind::Text;
+            && section.elf_section_header().sh_flags.get(LittleEndian).contains(SHF_EXECINSTR);
         let full = String::from_utf8_lossy(symbol.name_bytes().ok()?);
         let (name, own_version) = split_version(&full);
         (is_code && !name.is_empty()).then(|| Symbol {
@@ -64,6 +65,7 @@ pub fn read(elf: &Elf) -> Vec<Symbol> {
             entry: Entry {
                 address: symbol.address(),
                 is_resolver: symbol.elf_symbol().st_type() == STT_GNU_IFUNC,
+                is_inlined: false,
             },
             size: symbol.size(),
             is_local: symbol.is_local(),
@@ -72,85 +74,9 @@ pub fn read(elf: &Elf) -> Vec<Symbol> {
     .collect()
 }
 
-fn split_version(name: &str) -> (&str, Option<&str>) {
+pub fn split_version(name: &str) -> (&str, Option<&str>) {
     match name.split_once('@') {
         Some((name, version)) => (name, Some(version.trim_start_matches('@'))),
         None => (name, None),
     }
-}
-
-/// A name of C++ or Rust as its source spells it; any other as it is.
-pub fn demangle(name: &str) -> Cow<'_, str> {
-    // The C++ demangler would read a C function called `f` as the type `float`.
-    if name.starts_with("_Z") || name.starts_with("_R") {
-        addr2line::demangle_auto(name.into(), None)
-    } else {
-        name.into()
-    }
-}
-
-pub fn find(symbols: &[Symbol], query: &str) -> Vec<Entry> {
-    let (name, version) = split_version(query);
-    let wanted = without_blanks(name);
-    let word = telltale_word(name);
-    let matches = |symbol: &&Symbol| {
-        let right_version = match (&symbol.version, version) {
-            (Version::Stub, asked) => asked == Some("plt"),
-            (_, None) => true,
-            (Version::Named(own), Some(asked)) => own == asked,
-            (Version::None, Some(_)) => false,
-        };
-        right_version
-            && (symbol.name == name
-                || symbol.name.contains(word) && spells(&demangle(&symbol.name), &wanted))
-    };
-    symbols.iter().filter(matches).map(|symbol| symbol.entry).collect()
-}
-
-/// A word that the mangled name must hold too, which saves demangling all the others.
-fn telltale_word(name: &str) -> &str {
-    let path = name.split(['(', '<', '[']).next().unwrap_or("");
-    let word = path.rsplit(|c: char| !c.is_ascii_alphanumeric() && c != '_').next().unwrap_or("");
-    // Operators and the common classes of `std` are mangled to two letters.
-    if path.contains("operator") || path.contains("std::") { "" } else { word }
-}
-
-/// Whether `wanted` is `demangled`, less perhaps its parameters, return type and template arguments.
-fn spells(demangled: &str, wanted: &str) -> bool {
-    if without_blanks(demangled) == wanted {
-        return true;
-    }
-    // A part that the compiler split off, such as the cold path, is not the function's entry.
-    if demangled.contains("[clone") {
-        return false;
-    }
-    let through_parameters = demangled.rfind(')').map_or(demangled, |end| &demangled[..=end]);
-    let path = without_last_group(through_parameters, '(', ')');
-    let bare = without_last_group(path, '<', '>');
-    let start = if bare.len() < path.len() { after_return_type(bare) } else { 0 };
-    [demangled, path, bare].iter().any(|spelling| without_blanks(&spelling[start..]) == wanted)
-}
-
-fn without_last_group(text: &str, open: char, close: char) -> &str {
-    let mut depth = 0;
-    let opening = text.char_indices().rev().find(|&(_, character)| {
-        depth += i32::from(character == close) - i32::from(character == open);
-        depth == 0
-    });
-    opening.filter(|&(_, found)| found == open).map_or(text, |(index, _)| &text[..index])
-}
-
-/// Only the name of a template has a return type.
-fn after_return_type(name: &str) -> usize {
-    let path = name.split("operator").next().unwrap_or(name);
-    let mut depth = 0;
-    let blank = path.char_indices().rev().find(|&(_, character)| {
-        depth += i32::from(">)".contains(character)) - i32::from("<(".contains(character));
-        depth == 0 && character == ' '
-    });
-    blank.map_or(0, |(index, _)| index + 1)
-}
-
-fn without_blanks(text: &str) -> String {
-    text.split_whitespace().collect()
 }

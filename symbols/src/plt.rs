@@ -37,7 +37,7 @@ pub fn stubs(elf: &Elf, symbols: &[Symbol]) -> Vec<Symbol> {
         stubs.extend(found.iter().zip(ends).map(|((&address, &target), next)| Symbol {
             name: target.clone(),
             version: Version::Stub,
-            entry: Entry { address, is_resolver: false },
+            entry: Entry { address, is_resolver: false, is_inlined: false },
             size: (next - address).min(STUB_BYTES),
             is_local: true,
         }));

@@ -1,13 +1,13 @@
 //! Which file lies where in a process, as libraries come and go.
 
-use std::cell::OnceCell;
+use std::cell::{OnceCell, RefCell};
 use std::collections::HashMap;
 use std::hash::Hash;
 use std::ops::Range;
 
 use rangemap::RangeMap;
 
-use crate::{Entry, Function, Image, SourceLine};
+use crate::{Entry, Function, Image, Inlined, SourceLine};
 
 /// A function of a file. It stays valid when the file is unmapped, or mapped again elsewhere.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -35,6 +35,15 @@ impl<'a> Location<'a> {
     pub fn line(&self) -> Option<SourceLine<'a>> {
         self.image.line_at(self.linked_address())
     }
+
+    pub fn inlined(&self) -> Vec<Inlined<'a>> {
+        self.image.inlined_at(self.linked_address())
+    }
+
+    /// See [`Image::is_of`].
+    pub fn is_of(&self, name: &str) -> bool {
+        self.image.is_of(self.linked_address(), name)
+    }
 }
 
 type Loader<'a, K> = Box<dyn Fn(&K) -> Option<Vec<u8>> + 'a>;
@@ -49,8 +58,10 @@ pub struct AddressSpace<'a, K> {
 
 struct File<K> {
     key: K,
-    name: String,
+    path: String,
     image: OnceCell<Image>,
+    /// A name is looked up again after each new mapping, and DWARF makes that slow.
+    found: RefCell<HashMap<String, Vec<Entry>>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -71,8 +82,12 @@ impl<'a, K: Clone + Eq + Hash> AddressSpace<'a, K> {
     /// mapping, call [`AddressSpace::unmap`].
     pub fn map(&mut self, range: Range<u64>, key: K, path: &str, offset: u64) {
         let file = *self.numbers.entry(key.clone()).or_insert_with(|| {
-            let name = path.rsplit('/').next().unwrap_or(path).into();
-            self.files.push(File { key, name, image: OnceCell::new() });
+            self.files.push(File {
+                key,
+                path: path.into(),
+                image: OnceCell::new(),
+                found: RefCell::default(),
+            });
             self.files.len() - 1
         });
         let origin = range.start.wrapping_sub(offset);
@@ -142,13 +157,24 @@ impl<'a, K: Clone + Eq + Hash> AddressSpace<'a, K> {
         files.dedup();
         let mut found = Vec::new();
         for file in files {
-            for entry in self.image(file).find(name) {
+            let mut known = self.files[file].found.borrow_mut();
+            for &entry in &*known.entry(name.into()).or_insert_with(|| self.image(file).find(name))
+            {
                 let places = self.places(file, entry.address);
                 found.extend(places.into_iter().map(|address| Entry { address, ..entry }));
             }
         }
         found.sort();
         found
+    }
+
+    /// Up to three functions, of any file that has been mapped, whose names are nearest to `name`.
+    pub fn nearest(&self, name: &str) -> Vec<String> {
+        let mut all =
+            Vec::from_iter((0..self.files.len()).flat_map(|file| self.image(file).similar(name)));
+        all.sort_by(|one, other| other.0.total_cmp(&one.0).then_with(|| one.1.cmp(&other.1)));
+        all.dedup();
+        all.into_iter().take(3).map(|(_, name)| name).collect()
     }
 
     /// The addresses at which a linked address lies.
@@ -178,10 +204,10 @@ impl<'a, K: Clone + Eq + Hash> AddressSpace<'a, K> {
     }
 
     fn image(&self, file: usize) -> &Image {
-        let File { key, name, image } = &self.files[file];
+        let File { key, path, image, .. } = &self.files[file];
         image.get_or_init(|| {
-            let parsed = (self.load)(key).and_then(|bytes| Image::parse(name, bytes).ok());
-            parsed.unwrap_or_else(|| Image::opaque(name))
+            let parsed = (self.load)(key).and_then(|bytes| Image::parse(path, bytes).ok());
+            parsed.unwrap_or_else(|| Image::opaque(path))
         })
     }
 }

@@ -48,8 +48,9 @@ fn every_spelling_of_a_name_finds_its_function() {
     ] {
         assert_eq!(name_at(&image, address(&image, asked) + 1), shown);
     }
-    let counts = ["shapes::area", "area", "f@V2", "puts"].map(|name| image.find(name).len());
-    assert_eq!(counts, [2, 0, 0, 0]);
+    let counts =
+        ["shapes::area", "area", "::area", "f@V2", "puts"].map(|name| image.find(name).len());
+    assert_eq!(counts, [2, 2, 0, 0, 0]);
 }
 
 #[test]
@@ -69,6 +70,30 @@ fn a_stripped_image_falls_back_on_dynamic_symbols_and_unwind_tables() {
     let name = format!("lib.so+{hidden:#x}");
     assert_eq!(name_at(&stripped, hidden + 5), name);
     assert_eq!(address(&stripped, &name), hidden);
+}
+
+#[test]
+fn a_separate_debug_file_is_used_only_if_it_is_the_right_one() {
+    let dir = tempfile::tempdir().unwrap();
+    let shell = |script: &str| {
+        assert!(
+            Command::new("sh").args(["-ec", script]).current_dir(&dir).status().unwrap().success()
+        );
+    };
+    let open = |name| {
+        let path = dir.path().join(name);
+        Image::parse(path.to_str().unwrap(), fs::read(&path).unwrap()).unwrap()
+    };
+    fs::write(dir.path().join("whole"), library(&["-g"])).unwrap();
+    shell(
+        "objcopy --only-keep-debug whole lib.debug; objcopy -S --add-gnu-debuglink=lib.debug whole linked
+        objcopy -g lib.debug mini; xz mini; objcopy -S --add-section .gnu_debugdata=mini.xz whole packed",
+    );
+    let (hidden, linked) = (address(&open("whole"), "hidden"), open("linked"));
+    assert_eq!((address(&linked, "hidden"), linked.line_at(hidden).unwrap().line), (hidden, 14));
+    assert_eq!(name_at(&open("packed"), hidden), "hidden");
+    shell("echo >> lib.debug");
+    assert!(open("linked").find("hidden").is_empty());
 }
 
 #[test]

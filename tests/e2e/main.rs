@@ -3,12 +3,14 @@
 mod attaching;
 mod containment;
 mod debug;
+mod debug_commands;
 mod divergence;
 mod endings;
 mod guests;
 mod importing;
 mod outputs;
 mod pinpoints;
+mod points;
 mod profile;
 mod recording;
 mod regions;

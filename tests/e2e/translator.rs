@@ -111,19 +111,36 @@ fn a_pinball_lists_the_hidden_features_that_ran_and_no_others() {
 }
 
 #[test]
-fn every_call_of_the_kernel_has_a_row() {
-    let table = ["denied", "files", "network", "process"].map(|family| {
-        std::fs::read_to_string(
-            crate::support::tests_dir().join(format!("../recorder/inside/src/table/{family}.rs")),
-        )
-        .unwrap()
-    });
-    let has_row = |name: &str| {
-        ["row", "absent", "forbidden"]
-            .iter()
-            .any(|word| table.concat().contains(&format!("{word}({name},")))
-    };
-    let missing: Vec<_> =
-        syscalls::Sysno::iter().map(|call| call.name()).filter(|name| !has_row(name)).collect();
-    assert_eq!(missing, [""; 0]);
+fn the_recorder_knows_every_call_of_the_kernel() {
+    const NO_CALL: i32 = 1000;
+    let scratch = Scratch::new();
+    // Each call is made in a child of its own, without privileges, and with arguments that are
+    // neither addresses, descriptors, ids nor flags.
+    let source = r#"#include "guest.h"
+        #include <sys/syscall.h>
+        #include <sys/wait.h>
+        int main(int count, char **numbers) {
+            for (int at = 1; at < count; at++) {
+                long bad = 0x8000000080000000 | 0x70f0f0f0, number = atol(numbers[at]);
+                if (fork() == 0) {
+                    if (getuid() == 0) CHECK(setresgid(65534, 65534, 65534) == 0 && setresuid(65534, 65534, 65534) == 0);
+                    if (number == SYS_pause) ualarm(1000, 0);
+                    syscall(number, bad, bad, bad, bad, bad, bad);
+                    _exit(0);
+                }
+                wait(0);
+            }
+        }"#;
+    // `sync` takes no arguments, and would write all of the machine's files.
+    let calls = syscalls::Sysno::iter().filter(|&call| call != syscalls::Sysno::sync);
+    let numbers =
+        Vec::from_iter(calls.map(|call| call.id()).chain([NO_CALL]).map(|it| it.to_string()));
+    let guest = scratch.compile("calls", "-static", source);
+    scratch
+        .record(&Vec::from_iter([&guest].into_iter().chain(&numbers).map(String::as_str)))
+        .assert_exit(0);
+    let info = scratch.pinball(&["info", "run", "--json"]).json();
+    let notes = info["notes"].as_array().unwrap().iter().map(|note| note["text"].as_str().unwrap());
+    let unknown = notes.filter_map(|text| text.strip_prefix("system call ")?.split(' ').next());
+    assert_eq!(Vec::from_iter(unknown), [NO_CALL.to_string()]);
 }

@@ -196,9 +196,13 @@ fn is_loader(stacks: &Stacks, place: Place) -> bool {
 
 impl View for Ledger {
     fn wants(&self, wants: Wants) -> Wants {
-        ALLOCATORS.iter().fold(wants, |wants, &(name, role)| match role {
-            Role::AllocatesThroughPointer => wants.stops(name),
-            _ => wants.probes(name),
+        ALLOCATORS.iter().fold(wants, |wants, &(name, role)| {
+            // A method called `free` is no allocator.
+            let name = &format!("::{name}");
+            match role {
+                Role::AllocatesThroughPointer => wants.stops(name),
+                _ => wants.probes(name),
+            }
         })
     }
 

@@ -22,11 +22,7 @@ impl Filter {
         }
         let admits = |symbol: Symbol| {
             let is_image = |name: &String| name.rsplit('/').next() == Some(symbol.image());
-            // A C++ name without its parameters stands for every overload.
-            let is_function = |name: &String| {
-                let rest = symbol.function().strip_prefix(name.as_str());
-                rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('('))
-            };
+            let is_function = |name: &String| symbol.is_of(name);
             (self.images.is_empty() || self.images.iter().any(is_image))
                 && (self.functions.is_empty() || self.functions.iter().any(is_function))
         };

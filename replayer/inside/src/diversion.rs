@@ -113,6 +113,7 @@ fn system_call(replay: &mut Replay) -> Option<sys::Result> {
         Some(Sysno::mmap) if fourth as u32 & (MAP_ANONYMOUS | MAP_FIXED) == MAP_ANONYMOUS => {
             map_zeros(replay, second, third as u8 & 7)
         }
+        Some(Sysno::lseek) => Err(Errno::ESPIPE),
         Some(Sysno::write) if matches!(first, 1 | 2) => print(replay, GuestAddr(second), third),
         _ => Err(Errno::ENOSYS),
     })

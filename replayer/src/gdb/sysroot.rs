@@ -11,6 +11,7 @@ use std::os::unix::fs::symlink;
 use std::path::{Component, Path, PathBuf};
 
 use pinball_format::event::ObjectId;
+use pinball_symbols::{DebugFile, link_name};
 
 use super::directory::Directory;
 use super::elf;
@@ -30,6 +31,8 @@ pub fn tame(name: &[u8]) -> PathBuf {
     let parts = Path::new(OsStr::from_bytes(&name)).components().filter_map(|part| match part {
         // gdb runs `LIBRARY-gdb.py`, and such scripts import more from `share` beside the library.
         Component::Normal(part) if part == "share" => Some("share_".into()),
+        // A copy must not be written through one of our links to debug files.
+        Component::Normal(part) if part == ".debug" => Some("_debug".into()),
         Component::Normal(part) => Some(part.to_string_lossy().replace("-gdb.", "_gdb.")),
         _ => None,
     });
@@ -83,7 +86,19 @@ impl Sysroot {
             (recording.image(object).unwrap_or_default(), recording.pinball().pages()?);
         elf::sanitise(&mut bytes, |offset, length| pages.covers(object, offset, length));
         let parent = copy.parent().map_or(Ok(()), fs::create_dir_all);
-        parent.and_then(|()| fs::write(&copy, bytes)).map_err(Error::scratch)
+        parent.and_then(|()| fs::write(&copy, &bytes)).map_err(Error::scratch)?;
+        // gdb looks for a debug file beside the copy. The real one may lie beside the original.
+        let original = pages.object(object).map(|it| Path::new(OsStr::from_bytes(&it.path)));
+        let name = link_name(&bytes).filter(|name| tame(name.as_bytes()).file_name() == Some(name));
+        if let Some((name, original)) = name.zip(original)
+            && let Some(found) = DebugFile::linked(original, &bytes)
+        {
+            let hidden = copy.with_file_name(".debug");
+            // Without the link, gdb has fewer names.
+            let _ =
+                fs::create_dir_all(&hidden).and_then(|()| symlink(found.path, hidden.join(name)));
+        }
+        Ok(())
     }
 
     /// Returns a directory in which gdb finds, for each copy, the script that `installed` has for

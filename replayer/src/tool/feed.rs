@@ -165,7 +165,7 @@ impl<'a, T: Tool + ?Sized> Feed<'a, T> {
         let probe = self.probes.entered(self.task.thread, count, registers);
         if let Some(probe) = probe.filter(|_| self.is_ours()) {
             self.reach(registers.0[RIP], count);
-            self.current.probes.extend(self.wants.calls.then_some(probe));
+            self.current.probes.extend((self.wants.calls && !probe.is_inlined).then_some(probe));
             self.tool.enter(&probe, &mut Guest::running(&self.symbols));
         }
     }

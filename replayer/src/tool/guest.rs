@@ -66,4 +66,17 @@ impl<'a> Symbol<'a> {
     pub fn line(&self) -> Option<(&'a str, u32)> {
         self.0.line().map(|found| (found.file, found.line))
     }
+
+    /// The inlined calls that hold this place, the innermost first: the function of each, and the
+    /// file and line of its call.
+    pub fn inlined(&self) -> impl Iterator<Item = (String, Option<(&'a str, u32)>)> + use<'a> {
+        let calls = self.0.inlined().into_iter();
+        calls.map(|it| (it.function, it.call.map(|call| (call.file, call.line))))
+    }
+
+    /// Whether this place belongs to a function or a `FILE:LINE`, written as in a POINT. Clones,
+    /// cold paths, parallel regions and inlined copies belong to their function.
+    pub fn is_of(&self, name: &str) -> bool {
+        self.0.is_of(name)
+    }
 }

@@ -100,7 +100,8 @@ impl Wants {
     }
 
     /// Each entry to the functions of this name, however short, in any file that is ever mapped.
-    /// C++ and Rust names may be mangled or not.
+    /// The name is written as in a POINT. A plain `f` is every `f` in any scope, with its clones and
+    /// inlined copies; `::f` is only the one outside all scopes, and only where it is called.
     pub fn probes(mut self, function: &str) -> Self {
         self.functions.push((function.into(), false));
         self
@@ -145,6 +146,9 @@ pub struct Probe {
     pub arguments: [u64; 6],
     /// Where its return address lies on the stack.
     pub slot: u64,
+    /// It is an inlined copy or a source line. Its `arguments` and `slot` then mean nothing, and
+    /// there is no [`Tool::leave`] for it.
+    pub is_inlined: bool,
 }
 
 /// A system call.

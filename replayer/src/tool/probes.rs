@@ -25,6 +25,8 @@ pub struct Probes {
     functions: Vec<(String, bool)>,
     /// Of several names for one address, the first has it.
     entries: BTreeMap<u64, usize>,
+    /// Those of them that lie inside a caller.
+    inlined: BTreeSet<u64>,
     /// The function of each resolver, and the address that it chose.
     resolvers: BTreeMap<u64, (usize, Option<u64>)>,
     awaited: Vec<Awaited>,
@@ -35,7 +37,7 @@ pub struct Probes {
 
 fn probe(function: usize, thread: u32, count: u64, registers: &Registers) -> Probe {
     let arguments = ARGUMENTS.map(|register| registers.0[register]);
-    Probe { function, thread, count, arguments, slot: registers.0[RSP] }
+    Probe { function, thread, count, arguments, slot: registers.0[RSP], is_inlined: false }
 }
 
 impl Probes {
@@ -50,7 +52,7 @@ impl Probes {
     /// Finds the names in what is mapped now.
     pub fn look_up(&mut self, symbols: &Symbols) {
         let known = std::mem::take(&mut self.resolvers);
-        self.entries.clear();
+        (self.entries, self.inlined) = Default::default();
         for (function, (name, _)) in self.functions.iter().enumerate().rev() {
             for entry in symbols.find(name) {
                 let mut address = Some(entry.address);
@@ -58,6 +60,7 @@ impl Probes {
                     address = known.get(&entry.address).and_then(|&(_, chosen)| chosen);
                     self.resolvers.insert(entry.address, (function, address));
                 }
+                self.inlined.extend(address.filter(|_| entry.is_inlined));
                 self.entries.extend(address.map(|address| (address, function)));
             }
         }
@@ -79,7 +82,9 @@ impl Probes {
 
     /// The run that begins with these registers, if a probed function lies there.
     pub fn entered(&self, thread: u32, count: u64, registers: &Registers) -> Option<Probe> {
-        self.entries.get(&registers.0[RIP]).map(|&it| probe(it, thread, count, registers))
+        let (&function, is_inlined) =
+            (self.entries.get(&registers.0[RIP])?, self.inlined.contains(&registers.0[RIP]));
+        Some(Probe { is_inlined, ..probe(function, thread, count, registers) })
     }
 
     pub fn stops_at(&self, probe: &Probe) -> bool {
@@ -116,7 +121,7 @@ impl Probes {
             Some(&(function, _)) => (Some(probe(function, thread, count, registers)), Some(rip)),
             None => (self.entered(thread, count, registers).filter(|it| self.stops_at(it)), None),
         };
-        let Some(probe) = probe else { return Ok(()) };
+        let Some(probe) = probe.filter(|it| !it.is_inlined) else { return Ok(()) };
         let mut caller = [0; 8];
         session.read_memory(GuestAddr(probe.slot), &mut caller)?;
         let caller = u64::from_le_bytes(caller);
