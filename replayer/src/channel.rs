@@ -1,4 +1,6 @@
 //! The caller's end of the channel to a sandbox.
+//!
+//! Nothing that comes from there is trusted: a message's length is bounded before it is read.
 
 use std::io::{self, BufReader, IoSlice, Read};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};

@@ -1,4 +1,6 @@
-//! From the instructions of one thread to the count of its process, by the events alone.
+//! Converts one thread's own instruction count to the count of its process, by the events alone.
+//!
+//! It reads each stream once, so the counts that it is asked for must rise.
 
 use pinball_format::event::Task;
 use pinball_format::{EventReader, Tracker};

@@ -1,4 +1,4 @@
-//! Why a replay failed.
+//! Why a replay failed. Each message names the cause, and then the remedy.
 
 use std::fmt::{self, Display};
 use std::io;

@@ -1,4 +1,5 @@
-//! The seccomp filter of the sandbox: memory, its own channel, and copies of itself.
+//! The seccomp filter of the sandbox. It allows only calls on the sandbox's own memory and its open
+//! descriptors, and a `clone` that copies it; any other call kills it.
 
 use std::collections::BTreeMap;
 

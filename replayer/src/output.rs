@@ -1,4 +1,6 @@
 //! Puts the outputs of processes that replay side by side back into their recorded order.
+//!
+//! An output is passed on only when no earlier one can still come.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;

@@ -1,4 +1,6 @@
-//! An open pinball, and what all replays of it share.
+//! An open pinball, and what all replays of it share: unpacked objects and saved translations.
+//!
+//! Each shared file is sealed before a sandbox gets it, so that none can change it for another.
 
 use std::collections::HashMap;
 use std::fs::File;

@@ -1,4 +1,7 @@
-//! The life of a sandbox process.
+//! Starts, copies and ends sandbox processes.
+//!
+//! Each is our own child, in the process group of the one that was started. Dropping a [`Sandbox`]
+//! kills it, and dropping the last of a group kills any copy that we were not told of.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};

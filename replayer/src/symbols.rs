@@ -1,4 +1,5 @@
-//! Names for a replayed guest's addresses, from the images in its page store.
+//! Names for a replayed guest's addresses. The files come from the pinball's page store, since the
+//! originals may be gone or have changed.
 
 use std::sync::Arc;
 

@@ -1,4 +1,6 @@
 //! Which function each address of code belongs to.
+//!
+//! All code belongs to one. Where no symbol says which, the unwind tables or the sections do.
 
 use std::cell::OnceCell;
 use std::collections::BTreeMap;
@@ -38,7 +40,7 @@ pub struct Functions {
 }
 
 impl Functions {
-    /// Paints the code with each source of bounds in turn, the most trusted last.
+    /// Assigns the code by each source of bounds in turn. A later, more trusted one overrides.
     pub fn new(
         elf: &Elf,
         segments: &[Segment],
@@ -55,7 +57,7 @@ impl Functions {
         let sections: Vec<_> =
             code.map(|section| sized(section.address(), section.size())).collect();
         let segments = segments.iter().filter(|segment| segment.executable);
-        // Each runs to the end of its section, until the next one paints over it.
+        // Each runs to the end of its section, until the next one overrides it.
         let starts = best.keys().filter_map(|start| {
             Some(*start..sections.iter().find(|section| section.contains(start))?.end)
         });
@@ -65,7 +67,7 @@ impl Functions {
         let mut functions = Self::default();
         for range in layers.chain(labels).chain(unwind_ranges(elf)).chain(whole) {
             let start = range.start;
-            functions.paint(range, || match best.get(&start) {
+            functions.assign(range, || match best.get(&start) {
                 Some(symbol) => (symbol.name.clone(), symbol.version == Version::Stub),
                 None => (format!("{image}+{:#x}", start.wrapping_sub(base)), false),
             });
@@ -75,11 +77,11 @@ impl Functions {
 
     pub fn whole_file(image: &str) -> Self {
         let mut functions = Self::default();
-        functions.paint(0..u64::MAX, || (format!("{image}+0x0"), false));
+        functions.assign(0..u64::MAX, || (format!("{image}+0x0"), false));
         functions
     }
 
-    fn paint(&mut self, range: Range<u64>, describe: impl FnOnce() -> (String, bool)) {
+    fn assign(&mut self, range: Range<u64>, describe: impl FnOnce() -> (String, bool)) {
         if range.is_empty() {
             return;
         }

@@ -124,7 +124,12 @@ impl Image {
                 .collect();
         }
         let query = Query::new(name);
-        let subroutines = if query.is_broad() { self.dwarf.subroutines() } else { &[] };
+        // The loader has inline functions of its own called `malloc` and the like, which nobody means.
+        let subroutines = if query.is_broad() && !self.name.starts_with("ld-linux") {
+            self.dwarf.subroutines()
+        } else {
+            &[]
+        };
         let mut entries = query.find(&self.symbols, subroutines);
         entries.retain(|it| self.is_code(it.address));
         let offset = name.strip_prefix(&self.name).and_then(|rest| rest.strip_prefix("+0x"));

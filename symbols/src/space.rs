@@ -1,4 +1,6 @@
 //! Which file lies where in a process, as libraries come and go.
+//!
+//! A file is parsed once, when it is first needed, and is kept after it has been unmapped.
 
 use std::cell::{OnceCell, RefCell};
 use std::collections::HashMap;

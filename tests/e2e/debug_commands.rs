@@ -171,6 +171,19 @@ fn gdb_follows_fork_and_execve() {
 }
 
 #[test]
+fn gdb_can_pass_or_follow_the_child_of_a_vfork() {
+    let scratch = Scratch::new();
+    let source = r#"#include <unistd.h>
+        void after(void) {}
+        int main(void) { if (vfork() == 0) execl("/bin/echo", "echo", "from the child", NULL); after(); }"#;
+    scratch.record(&[&scratch.compile("spawns", "-g", source)]).assert_exit(0);
+    assert_in_order(&debug(&scratch, &["run"], &["b after", "c"]), &["Breakpoint 1, after"]);
+    let followed = debug(&scratch, &["run"], &["set follow-fork-mode child", "c"]);
+    assert_in_order(&followed, &["is executing new program"]);
+    followed.assert_says("from the child");
+}
+
+#[test]
 fn a_program_is_found_whatever_its_name_and_has_its_separate_debug_file() {
     let scratch = Scratch::new();
     scratch.compile("whole", "-g", "int total = 3; int main(void) { return 0; }");

@@ -1,4 +1,4 @@
-//! Reading one stream.
+//! Reading one stream. Every event before the first damage is handed out before the error is.
 
 use super::framed::{FIRST_FRAME, FramedFile};
 use crate::event::Event;

@@ -1,4 +1,4 @@
-//! Reading the frames of one file.
+//! Reading the frames of one file. A frame is handed out only if its checksum and its sizes hold.
 
 use std::fmt::Display;
 use std::fs::File;

@@ -1,4 +1,7 @@
 //! Reading a pinball, whole or not.
+//!
+//! A pinball is a stranger's: every size is checked against a limit before anything is allocated,
+//! and damage is a [`Problem`], never a panic.
 
 mod events;
 pub(crate) mod files;

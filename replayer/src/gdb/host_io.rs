@@ -5,10 +5,12 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::path::PathBuf;
 
+use pinball_format::text::escape;
+
 use super::connection::PACKET_BYTES;
 use super::inferior::Inferior;
 use super::packet::number;
-use super::sysroot::Sysroot;
+use super::sysroot::{Sysroot, tame};
 use crate::{Error, Mapping};
 
 const NO_SUCH_FILE: &[u8] = b"F-1,2";
@@ -110,15 +112,15 @@ fn open(path: &str, inferior: &mut Inferior, sysroot: &Sysroot) -> Result<Option
                 Open::Text(
                     it.command
                         .iter()
-                        .flat_map(|word| {
-                            pinball_format::text::escape(word).into_bytes().into_iter().chain([0])
-                        })
+                        .flat_map(|word| escape(word).into_bytes().into_iter().chain([0]))
                         .collect(),
                 )
             })
         }
         _ => {
-            let copy = Some(PathBuf::from(path)).filter(|path| sysroot.has_copy(path));
+            // gdb asks for the loader by the name that the program gives it.
+            let names = [PathBuf::from(path), sysroot.copy_of(&tame(path.as_bytes()))];
+            let copy = names.into_iter().find(|path| sysroot.has_copy(path));
             copy.and_then(|path| std::fs::File::open(path).ok()).map(Open::Copy)
         }
     })
@@ -129,7 +131,7 @@ fn maps(mappings: &[Mapping]) -> String {
     for Mapping { range, protection, source, name } in mappings {
         let right = |(bit, letter)| if protection >> bit & 1 != 0 { letter } else { '-' };
         let rights = String::from_iter("rwx".chars().enumerate().map(right));
-        let (range, name) = (range.range(), pinball_format::text::escape(name));
+        let (range, name) = (range.range(), escape(name));
         // gdb takes a mapping with an inode for a file's.
         let (offset, inode) = source.map_or((0, 0), |it| (it.offset, it.object.0 as u32 | 1));
         let _ = writeln!(

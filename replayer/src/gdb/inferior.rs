@@ -15,7 +15,7 @@ use super::packet::Resume;
 use super::registers::RegisterFile;
 use super::sysroot::Sysroot;
 use crate::diversion::Diversion;
-use crate::history::{History, Stop, Traps};
+use crate::history::{History, Stop, Traps, pid_of};
 use crate::{Error, Goal, ReadError, Reason, Recording, Session, Thread};
 
 const SIGINFO_BYTES: usize = 128;
@@ -49,9 +49,10 @@ pub struct Inferior {
     expects_call: bool,
 }
 
-/// The id by which the debugger knows a thread. An imported pinball may lack the kernel's.
-pub fn tid_of(thread: &Thread) -> u32 {
-    if thread.tid == 0 { thread.task.thread.saturating_add(1) } else { thread.tid }
+/// The id by which the debugger knows a thread of the process `pid`. The log lacks the kernel's id
+/// for a `vfork` child that has not yet executed a program, and in some imported pinballs.
+pub fn tid_of(pid: u32, thread: &Thread) -> u32 {
+    if thread.tid == 0 { pid.saturating_add(thread.task.thread) } else { thread.tid }
 }
 
 impl Inferior {
@@ -81,7 +82,10 @@ impl Inferior {
             diversion,
             expects_call,
         };
-        inferior.pid = inferior.threads()?.first().map_or(1, tid_of);
+        inferior.pid = match inferior.threads()?.first() {
+            Some(oldest) if oldest.tid != 0 => oldest.tid,
+            _ => pid_of(recording, process),
+        };
         if let Some(count) = start.filter(|count| count > program.counts.start()) {
             inferior.seek(count, sysroot)?;
         }
@@ -104,8 +108,9 @@ impl Inferior {
 
     /// The live thread with this id, or else the one of the last event.
     pub fn find_thread(&mut self, tid: Option<u32>) -> Result<Option<Thread>, Error> {
-        let last = self.thread;
-        let is_meant = |it: &Thread| tid.map_or(it.task.thread == last, |tid| tid_of(it) == tid);
+        let (pid, last) = (self.pid, self.thread);
+        let is_meant =
+            |it: &Thread| tid.map_or(it.task.thread == last, |tid| tid_of(pid, it) == tid);
         let threads = self.threads()?;
         Ok(threads
             .iter()

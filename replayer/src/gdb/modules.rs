@@ -102,10 +102,12 @@ impl Modules {
         Ok(!earlier.iter().map(key).eq(self.libraries.iter().map(key)))
     }
 
-    /// The document of `qXfer:libraries-svr4`.
-    pub fn list(&self, sysroot: &Sysroot) -> String {
-        let main = self.program.as_ref().map_or(GuestAddr::NULL, Module::handle);
-        let mut list = format!(r#"<library-list-svr4 version="1.0" main-lm="{main}">"#);
+    /// The document of `qXfer:libraries-svr4`. gdb needs the program's handle for its thread-local
+    /// variables; lldb would take it for the address of the loader's list.
+    pub fn list(&self, sysroot: &Sysroot, is_for_gdb: bool) -> String {
+        let main = self.program.as_ref().filter(|_| is_for_gdb).map(Module::handle);
+        let main = main.map_or(String::new(), |handle| format!(r#" main-lm="{handle}""#));
+        let mut list = format!(r#"<library-list-svr4 version="1.0"{main}>"#);
         for library @ Module { path, bias, headers, .. } in &self.libraries {
             let (name, handle) = (sysroot.name_of(path), library.handle());
             let (name, dynamic) = (name.display(), library.address(headers.dynamic));

@@ -3,6 +3,7 @@
 use std::fmt::Write;
 
 use pinball_format::event::Ending;
+use pinball_format::text::escape;
 
 use super::inferior::{Event, Inferior, tid_of};
 use super::packet::gdb_signal;
@@ -20,8 +21,8 @@ pub struct Dialect {
     pub has_forks: bool,
     pub has_execs: bool,
     pub has_breakpoint_reasons: bool,
-    /// It is gdb, which takes a stop for new libraries in silence. lldb shows a `SIGTRAP`.
-    pub has_library_stops: bool,
+    /// Only gdb is told of new libraries by a stop, which lldb would show as a `SIGTRAP`.
+    pub is_gdb: bool,
     /// It is a gdb that was built without an XML parser, and knows only the basic registers.
     pub lacks_xml: bool,
 }
@@ -35,7 +36,7 @@ impl Dialect {
             has_forks: is_gdb && has_processes && has("fork-events+"),
             has_execs: has("exec-events+"),
             has_breakpoint_reasons: has("swbreak+"),
-            has_library_stops: is_gdb,
+            is_gdb,
             lacks_xml: is_gdb && !has("xmlRegisters="),
         }
     }
@@ -60,10 +61,10 @@ impl Dialect {
     /// One entry of `qXfer:threads`. Its text is the thread's number in the other commands.
     pub fn thread_entry(self, pid: u32, thread: &Thread) -> String {
         let name = thread.name.split(|&byte| byte == 0).next().unwrap_or_default();
-        let name = pinball_format::text::escape(name);
+        let name = escape(name);
         let name = name.replace('&', "&amp;").replace('<', "&lt;").replace('"', "&quot;");
         let name = if name.is_empty() { name } else { format!(r#" name="{name}""#) };
-        let (id, number) = (self.thread_id(pid, tid_of(thread)), thread.task.thread);
+        let (id, number) = (self.thread_id(pid, tid_of(pid, thread)), thread.task.thread);
         format!(r#"<thread id="{id}"{name}>thread {number}</thread>"#)
     }
 
@@ -96,7 +97,7 @@ impl Dialect {
             (Event::Stop(stop), _) => self.reason(stop, inferior),
         };
         let thread = inferior.find_thread(None)?;
-        let id = self.thread_id(pid, thread.as_ref().map_or(pid, tid_of));
+        let id = self.thread_id(pid, thread.as_ref().map_or(pid, |it| tid_of(pid, it)));
         Ok(format!("T{:02x}thread:{id};{reason}", gdb_signal(signal)))
     }
 

@@ -181,7 +181,10 @@ impl Server {
         let answer: String = match request {
             Request::WhyStopped => self.dialect.stop(inferior, &self.sysroot)?,
             Request::CurrentThread => {
-                let tid = inferior.find_thread(None)?.as_ref().map_or(inferior.pid, tid_of);
+                let tid = inferior
+                    .find_thread(None)?
+                    .as_ref()
+                    .map_or(inferior.pid, |it| tid_of(inferior.pid, it));
                 format!("QC{}", self.dialect.thread_id(inferior.pid, tid))
             }
             Request::ReadRegisters => {
@@ -251,12 +254,7 @@ impl Server {
         let inferior = &mut self.inferior;
         let thread =
             inferior.find_thread(resume.thread.tid)?.map_or(inferior.thread, |it| it.task.thread);
-        inferior.resume(
-            (resume, thread),
-            self.dialect.has_library_stops,
-            &mut self.sysroot,
-            connection,
-        )?;
+        inferior.resume((resume, thread), self.dialect.is_gdb, &mut self.sysroot, connection)?;
         if let Event::Stop(Stop::Child(child)) = inferior.event {
             self.children.insert(child.pid, (child.process, inferior.traps.clone()));
         }
@@ -304,7 +302,7 @@ impl Server {
         let modules = &self.inferior.modules;
         Ok(match name {
             "features" => Some(self.registers()?.0.xml.into()),
-            "libraries-svr4" => Some(modules.list(&self.sysroot).into()),
+            "libraries-svr4" => Some(modules.list(&self.sysroot, self.dialect.is_gdb).into()),
             "auxv" => Some(modules.auxv.clone()),
             "exec-file" => modules
                 .program()
@@ -320,7 +318,12 @@ impl Server {
         for inferior in
             self.others.iter_mut().chain([&mut self.inferior]).filter(|it| !it.has_exited())
         {
-            ids.extend(inferior.threads()?.iter().map(|thread| (inferior.pid, tid_of(thread))));
+            ids.extend(
+                inferior
+                    .threads()?
+                    .iter()
+                    .map(|thread| (inferior.pid, tid_of(inferior.pid, thread))),
+            );
         }
         Ok(ids)
     }

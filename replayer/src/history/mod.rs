@@ -18,7 +18,7 @@ use pinball_guest::Count;
 pub use self::checkpoints::{CHECKPOINT_MEMORY, Checkpoints};
 use self::scan::{Hit, Scan};
 use self::timeline::Timeline;
-pub use self::timeline::{Child, Position, Program, Signal};
+pub use self::timeline::{Child, Position, Program, Signal, pid_of};
 use self::traps::SLICE;
 pub use self::traps::{Client, Stop, Traps};
 use crate::{Error, Goal, Halt, Listener, Point, Reason, Recording, Session};

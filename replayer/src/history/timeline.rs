@@ -62,7 +62,7 @@ pub struct Child {
     pub(super) at: Position,
     /// Its number in the pinball.
     pub process: u32,
-    /// The kernel's id for it.
+    /// Its [`pid_of`].
     pub pid: u32,
 }
 
@@ -121,20 +121,24 @@ impl Timeline {
                     let delivered = self.signals.last_mut().filter(|it| it.at.count == at.count);
                     delivered.into_iter().for_each(|signal| _ = signal.handler.get_or_insert(at));
                 }
-                Kind::Fork { process } => {
-                    self.children.extend(pid_of(recording, process).map(|pid| Child {
-                        at,
-                        process,
-                        pid,
-                    }));
-                }
-                Kind::Birth { task, tid, .. } if task.process != process => {
-                    self.children.push(Child { at, process: task.process, pid: tid });
+                Kind::Fork { process } => self.add_child(recording, at, process),
+                Kind::Birth { task, .. } if task.process != process => {
+                    self.add_child(recording, at, task.process)
                 }
                 _ => {}
             }
         }
         Ok(())
+    }
+
+    /// A `fork` that failed has an event, but no process.
+    fn add_child(&mut self, recording: &Recording, at: Position, process: u32) {
+        let listed = recording.pinball().manifest().process(process);
+        self.children.extend(listed.map(|_| Child {
+            at,
+            process,
+            pid: pid_of(recording, process),
+        }));
     }
 
     /// The program that runs at `count`.
@@ -181,10 +185,13 @@ impl Timeline {
     }
 }
 
-/// The id of a forked process, if it lived to log its start.
-fn pid_of(recording: &Recording, process: u32) -> Option<u32> {
-    match recording.pinball().events(process).ok()?.next_event().ok()??.kind {
-        Kind::Start(start) => Some(start.tid),
+/// The kernel's id for a process. One that never logged a start of its own, or whose id was not
+/// recorded, gets a number above all of the kernel's.
+pub fn pid_of(recording: &Recording, process: u32) -> u32 {
+    const FIRST_MADE_UP: u32 = 10_000_000;
+    let logged = || match recording.pinball().events(process).ok()?.next_event().ok()??.kind {
+        Kind::Start(start) if start.tid != 0 => Some(start.tid),
         _ => None,
-    }
+    };
+    logged().unwrap_or(FIRST_MADE_UP.saturating_add(process))
 }

@@ -1,4 +1,4 @@
-//! What a run reports to its caller.
+//! What a run reports to its caller, in the order in which it happened.
 
 use pinball_format::event::{Event, Registers, Task};
 use pinball_guest::{Count, GuestAddr};

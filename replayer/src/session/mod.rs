@@ -59,7 +59,8 @@ impl Session {
         let manifest = recording.pinball().manifest();
         let mut lineage: Vec<&Process> =
             vec![manifest.process(process).ok_or(Error::NoSuchProcess(process))?];
-        // An ancestor that executed a program after `vfork` needs nothing from those before it.
+        // The walk ends at an ancestor that executed a program after `vfork`, since its stream
+        // starts from nothing.
         while let [.., youngest] = lineage[..]
             && (youngest.forked || !youngest.has_stream || lineage.len() == 1)
             && let Some(older) = youngest.born_in.and_then(|stream| manifest.process(stream))

@@ -1,4 +1,4 @@
-//! What can be asked of a sandbox, or told to it, between two runs.
+//! What can be asked of a sandbox, or told to it, between two runs. Each call is one round trip.
 
 use std::os::fd::BorrowedFd;
 

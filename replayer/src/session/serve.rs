@@ -1,4 +1,6 @@
 //! Gives a running sandbox the events and pages that it needs, and passes on what it reports.
+//!
+//! The sandbox can open no file, so all that it knows of the pinball goes through here.
 
 use std::os::fd::AsFd;
 

@@ -1,4 +1,7 @@
-//! Copies the source's events between two halts.
+//! Copies the source's events between two halts into a region.
+//!
+//! The instructions of an event that is left out are added to the next, so the counts stay the
+//! source's. Digests are kept for as long as they still hold.
 
 use pinball_format::Tracker;
 use pinball_format::digest::Chain;
@@ -35,7 +38,7 @@ struct Copier<'a, 'k, 'o> {
     out: &'a mut Output<'o>,
     /// The instructions of the next event that ran before the region.
     ran_before: u64,
-    /// The instructions of events that were left out.
+    /// The instructions of events that were left out, which the next event takes over.
     ran_unlogged: u64,
     /// No checked event has been left out, so the source's digests hold.
     is_chained: bool,

@@ -57,8 +57,8 @@ pub fn write(
     changed.finish(out)
 }
 
-/// An event completes a system call without a fetch, but traces and debuggers show its bytes.
-/// They also show a function's caller, whether or not the region returns to it.
+/// Adds the pages at each thread's `rip` and `rsp`, which the region may never touch. A trace or a
+/// debugger still shows the instruction there, and the function's caller.
 fn with_surroundings(session: &mut Session, touched: &[Span]) -> Result<RangeSet<u64>, Error> {
     let next = session.threads()?.into_iter().flat_map(|thread| {
         [(RIP, LONGEST_INSTRUCTION), (RSP, STACK_TOP)].map(|(register, length)| {

@@ -194,15 +194,16 @@ fn run_through(session: &mut Session, region: Region) -> Result<Halt, Error> {
     }
 }
 
-/// A task is born with the current one's vector registers, so no switch disturbs the digest.
+/// Writes every thread's registers. A task is born with the current one's vector registers, so
+/// those are set before each birth; switching to each task instead would change the digest.
 fn write_start(session: &mut Session, at: &Halt, out: &mut Output) -> Result<(), SliceError> {
     let mut threads = session.threads()?;
     let tid = threads.iter().find(|thread| thread.task == at.task).map_or(0, |thread| thread.tid);
     let &Halt { task, count: Count(count), chain, components, .. } = at;
     out.emit(Kind::Start(Start { task, tid, count, forked: false, chain, components }))?;
-    // A `vfork` child's region leaves out the parent whose memory it borrows.
-    let is_borrowing = session.stream() != session.process();
-    threads.retain(|thread| thread.task != task && !is_borrowing);
+    // A `vfork` child's region leaves out the parent whose memory it runs in.
+    let is_in_parent = session.stream() != session.process();
+    threads.retain(|thread| thread.task != task && !is_in_parent);
     for crate::Thread { task, tid, count: Count(count), registers, .. } in threads {
         out.emit(Kind::Vectors(session.vectors(task)?))?;
         out.emit(Kind::Birth { task, tid, count, registers })?;

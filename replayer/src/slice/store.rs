@@ -1,4 +1,6 @@
-//! The parts of the source's page store that a region needs.
+//! Collects the parts of the source's page store that a region needs, and copies them.
+//!
+//! Besides what the region uses, every mapped ELF file keeps its symbols and debugging information.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;

@@ -1,4 +1,7 @@
 //! Turns what a session reports into the calls of a tool.
+//!
+//! It follows the current thread, the count and the mappings, so that each call sees them as they
+//! were at its moment, although the sandbox has already run on.
 
 use std::collections::HashMap;
 

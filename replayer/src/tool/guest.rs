@@ -1,4 +1,4 @@
-//! What a tool can ask about the guest.
+//! What a tool can ask about the guest: names at any time, and memory while the sandbox waits.
 
 use pinball_guest::GuestAddr;
 use pinball_symbols::Location;

@@ -1,4 +1,6 @@
 //! Where the probed functions lie, and which runs of them have yet to return.
+//!
+//! The names are looked up again whenever code is mapped, and the sandbox is told before it runs on.
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -1,4 +1,5 @@
-//! Runs a session with a tool.
+//! Runs a session with a tool: chooses what the sandbox observes, and passes all that it reports
+//! to the tool's feed.
 
 use std::io;
 
