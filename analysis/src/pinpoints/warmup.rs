@@ -4,6 +4,9 @@
 //! each line and counter remembers when it was last used. A hit in the region on one that was last
 //! used N instructions before the region would be a miss after any warm-up shorter than N. The
 //! warm-up is the shortest at which such false misses cost next to nothing.
+//!
+//! The long stretch costs most of the time, so one slice is tried first. That is enough where
+//! hardly any miss could have been a hit after a longer stretch.
 
 use std::ops::Range;
 
@@ -41,6 +44,8 @@ pub struct Reuse {
     /// The false misses' cycles, by how many steps of warm-up would avoid them, less one.
     by_distance: Vec<f64>,
     step: u64,
+    /// The cycles of the misses that might be hits if the models had started earlier.
+    uncertain: f64,
 }
 
 impl Reuse {
@@ -52,7 +57,7 @@ impl Reuse {
 
     /// At least one step, for the small structures that are not modelled.
     pub fn needed_warmup(&self) -> u64 {
-        let (mut steps, mut lost) = (self.by_distance.len(), 0.0);
+        let (mut steps, mut lost) = (self.by_distance.len(), self.uncertain);
         while steps > 1 && lost + self.by_distance[steps - 1] <= TOLERANCE * self.cycles {
             steps -= 1;
             lost += self.by_distance[steps];
@@ -74,6 +79,23 @@ pub fn measure(context: Context, regions: &[Range<u64>]) -> Result<Vec<Reuse>, S
     let reach = LONGEST.max(slice_size.saturating_mul(3));
     // A step is never so small that the longest warm-up has more than 100,000 of them.
     let step = slice_size.div_ceil(STEPS_PER_SLICE).max(reach / 100_000);
+    let mut measured = measure_back_to(context, regions, slice_size, step)?;
+    let is_unsure = |reuse: &Reuse| reuse.uncertain > TOLERANCE / 2.0 * reuse.cycles;
+    let unsure = Vec::from_iter((0..regions.len()).filter(|&index| is_unsure(&measured[index])));
+    let ranges = Vec::from_iter(unsure.iter().map(|&index| regions[index].clone()));
+    for (index, reuse) in unsure.into_iter().zip(measure_back_to(context, &ranges, reach, step)?) {
+        measured[index] = Reuse { uncertain: 0.0, ..reuse };
+    }
+    Ok(measured)
+}
+
+/// Runs the models from `reach` instructions before each region.
+fn measure_back_to(
+    context: Context,
+    regions: &[Range<u64>],
+    reach: u64,
+    step: u64,
+) -> Result<Vec<Reuse>, StepError> {
     let mut sorted = regions.to_vec();
     sorted.sort_by_key(|region| region.start);
     let shares = sorted.par_chunks(sorted.len().div_ceil(context.settings.jobs).max(1));
@@ -95,14 +117,15 @@ fn measure_in_one_replay(
     let each = |region: &Range<u64>| {
         if region.start.saturating_sub(reach) > reached {
             session.observe(Default::default())?;
-            session.run_to(Count(region.start - reach), &mut ())?;
+            session.run_to(region.start - reach, &mut ())?;
+            models = Models { has_skipped: true, ..Models::new(reach) };
         }
         models.region_start = 0;
         session.run_tool(&mut models, Some(Count(region.start)))?;
         let cycles = (region.end - region.start) as f64 * INSTRUCTION_CYCLES;
-        (models.region_start, models.reuse) =
-            (region.start, Reuse { cycles, by_distance: Vec::new(), step });
-        session.run_tool(&mut models, Some(Count(region.end)))?;
+        models.region_start = region.start;
+        models.reuse = Reuse { cycles, step, ..Reuse::default() };
+        session.run_tool(&mut models, Some(region.end))?;
         reached = region.end;
         Ok(models.reuse.clone())
     };
@@ -122,6 +145,8 @@ struct Models {
     /// 0 outside a region, so that nothing lies before it.
     region_start: u64,
     reach: u64,
+    /// Whether the process ran before the models started.
+    has_skipped: bool,
     reuse: Reuse,
 }
 
@@ -132,7 +157,7 @@ impl Models {
     fn new(reach: u64) -> Self {
         let (cache, counters) = (Cache::new(CACHE_BYTES), vec![(Self::COLD_COUNTER, 0); COUNTERS]);
         let (history, branch, fetched, region_start, reuse) = Default::default();
-        Self { cache, counters, history, branch, fetched, region_start, reach, reuse }
+        Self { cache, counters, history, branch, fetched, region_start, reach, has_skipped: false, reuse }
     }
 
     #[inline]
@@ -141,7 +166,13 @@ impl Models {
         let last_used = std::mem::replace(last_used, count);
         match lookup {
             Lookup::Hit => self.hit(last_used, CACHE_MISS_CYCLES),
-            Lookup::Miss(_) => self.reuse.cycles += CACHE_MISS_CYCLES,
+            Lookup::Miss(evicted) => {
+                self.reuse.cycles += CACHE_MISS_CYCLES;
+                // A set that has filled up would have lost any older line anyway.
+                if evicted.is_none() && self.has_skipped {
+                    self.reuse.uncertain += CACHE_MISS_CYCLES;
+                }
+            }
         }
     }
 
@@ -155,13 +186,17 @@ impl Models {
         // A cold counter predicts a branch that is not taken just as well.
         if last_used < self.region_start && is_right && is_taken {
             self.hit(last_used, BRANCH_MISS_CYCLES);
+        } else if last_used == 0 && is_taken && self.has_skipped {
+            self.reuse.uncertain += BRANCH_MISS_CYCLES;
         }
     }
 
     #[inline]
     fn hit(&mut self, last_used: u64, cycles: f64) {
-        if last_used < self.region_start && self.region_start - last_used <= self.reach {
-            self.reuse.add_false_miss(self.region_start - last_used, cycles);
+        match self.region_start.saturating_sub(last_used) {
+            0 => {}
+            distance if distance <= self.reach => self.reuse.add_false_miss(distance, cycles),
+            _ => self.reuse.uncertain += cycles,
         }
     }
 }
