@@ -38,10 +38,12 @@ pub enum Level {
     SapphireRapids,
 }
 
-/// Each chip, with its name as compilers have it, its level of the ABI, the chip whose further
+/// A chip, with its name as compilers have it, its level of the ABI, the chip whose further
 /// features it has too, and its own.
+type Chip = (Level, &'static str, Level, Option<Level>, &'static [&'static str]);
+
 #[rustfmt::skip]
-const CHIPS: [(Level, &str, Level, Option<Level>, &[&str]); 16] = {
+const CHIPS: [Chip; 16] = {
     use Level::*;
     [
         (Westmere, "westmere", V2, None, &["aes", "pclmulqdq", "rdtscp"]),

@@ -97,6 +97,12 @@ impl OutputFile {
         OutputError::unwritable(&self.path, cause)
     }
 
+    /// Lets its owner run the file. A pipe or a device stays as it is.
+    pub fn make_executable(&self) -> Result<(), OutputError> {
+        let Some(draft) = &self.draft else { return Ok(()) };
+        rustix::fs::fchmod(&draft.file, Mode::RWXU).map_err(|cause| self.error(cause.into()))
+    }
+
     /// Writes the rest of the file, and commits it.
     pub fn fill(
         mut self,

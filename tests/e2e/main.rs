@@ -6,6 +6,7 @@ mod debug;
 mod debug_commands;
 mod divergence;
 mod endings;
+mod exporting;
 mod guests;
 mod importing;
 mod outputs;

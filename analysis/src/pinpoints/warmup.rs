@@ -117,7 +117,7 @@ fn measure_in_one_replay(
     let each = |region: &Range<u64>| {
         if region.start.saturating_sub(reach) > reached {
             session.observe(Default::default())?;
-            session.run_to(region.start - reach, &mut ())?;
+            session.run_to(Count(region.start - reach), &mut ())?;
             models = Models { has_skipped: true, ..Models::new(reach) };
         }
         models.region_start = 0;
@@ -125,7 +125,7 @@ fn measure_in_one_replay(
         let cycles = (region.end - region.start) as f64 * INSTRUCTION_CYCLES;
         models.region_start = region.start;
         models.reuse = Reuse { cycles, step, ..Reuse::default() };
-        session.run_tool(&mut models, Some(region.end))?;
+        session.run_tool(&mut models, Some(Count(region.end)))?;
         reached = region.end;
         Ok(models.reuse.clone())
     };
@@ -157,7 +157,17 @@ impl Models {
     fn new(reach: u64) -> Self {
         let (cache, counters) = (Cache::new(CACHE_BYTES), vec![(Self::COLD_COUNTER, 0); COUNTERS]);
         let (history, branch, fetched, region_start, reuse) = Default::default();
-        Self { cache, counters, history, branch, fetched, region_start, reach, has_skipped: false, reuse }
+        Self {
+            cache,
+            counters,
+            history,
+            branch,
+            fetched,
+            region_start,
+            reach,
+            has_skipped: false,
+            reuse,
+        }
     }
 
     #[inline]
