@@ -7,7 +7,7 @@
 //!
 //! | layer | modules |
 //! |---|---|
-//! | the host | `layout`, `sys`, `table`, `emit` |
+//! | the host | `layout`, `sys`, `pagemap`, `table`, `emit` |
 //! | the instruction set | `classify`, `vector`, `cpuid`, `access` |
 //! | the guest's state | `memory`, `fault`, `stop`, `context`, `cpu` |
 //! | translations | `cache`, `observe`, `translate` |
@@ -30,6 +30,7 @@ pub mod layout;
 mod machine;
 pub mod memory;
 pub mod observe;
+pub mod pagemap;
 mod stop;
 mod symbol_breakpoints;
 pub mod sys;

@@ -14,6 +14,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::wire::bytes;
 
+/// The words by which a note on [`Topic::Native`] says that a process left the recording, so that
+/// its output is missing.
+pub const RAN_NATIVELY: &str = "ran natively";
+
 /// The most bytes that one event carries. Longer writes are split.
 pub const MAX_EVENT_DATA: usize = 256 << 10;
 

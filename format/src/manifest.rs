@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::event::{Ending, Topic};
+use crate::event::{Ending, RAN_NATIVELY, Topic};
 use crate::limits::MAX_PROCESSES;
 use crate::name::FileName;
 use crate::problem::{Code, Problem};
@@ -233,6 +233,16 @@ impl Manifest {
     pub fn instructions(&self) -> u64 {
         let ran = |process: &Process| process.instructions.saturating_sub(process.first_count);
         self.processes.iter().map(ran).fold(0, u64::saturating_add)
+    }
+
+    /// A sentence for each process that left the recording. The pinball is complete without them,
+    /// but a replay lacks what they wrote.
+    pub fn missing_output(&self) -> Vec<String> {
+        let left = self
+            .notes
+            .iter()
+            .filter(|it| it.topic == Topic::Native && it.text.contains(RAN_NATIVELY));
+        left.map(|note| format!("{}; its output is missing from the pinball", note.text)).collect()
     }
 
     /// Why the recording is not complete; empty if it is.

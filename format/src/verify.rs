@@ -27,6 +27,8 @@ pub struct Report {
     pub instructions: u64,
     /// All that is wrong.
     pub problems: Vec<Problem>,
+    /// A sentence for each process that could not be recorded, so that its output is missing.
+    pub missing_output: Vec<String>,
 }
 
 /// Reads all of a pinball, and checks both its bytes and their meaning.
@@ -60,7 +62,8 @@ fn verify_open(pinball: &Pinball) -> Report {
     }
     let problems = [manifest.shortcomings(), damage].concat();
     let (exit, instructions) = (manifest.exit, manifest.instructions());
-    Report { complete: problems.is_empty(), exit, instructions, problems }
+    let missing_output = pinball.manifest().missing_output();
+    Report { complete: problems.is_empty(), exit, instructions, problems, missing_output }
 }
 
 /// The first fault of each file.

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::ops::Range;
 
-use object::read::elf::{FileHeader, SectionHeader};
+use object::read::elf::{FileHeader, ProgramHeader, SectionHeader};
 use object::{LittleEndian as LE, ReadCache, elf};
 
 /// The ranges of the file that hold its headers, symbols and unwind tables. With debugging
@@ -27,6 +27,14 @@ pub fn tables(file: &File, size: u64) -> Option<Vec<Range<u64>>> {
         }
     }
     Some(ranges)
+}
+
+/// The end of the last segment that a loader maps from the file.
+pub fn loaded_end(file: &File, size: u64) -> Option<u64> {
+    let data = &ReadCache::new(Positioned { file, position: 0, size });
+    let segments = elf::FileHeader64::<LE>::parse(data).ok()?.program_headers(LE, data).ok()?;
+    let loads = segments.iter().filter(|segment| segment.p_type(LE) == elf::PT_LOAD);
+    loads.map(|segment| segment.p_offset(LE).saturating_add(segment.p_filesz(LE))).max()
 }
 
 /// Reads without moving the file's own position, which the recorded program shares.

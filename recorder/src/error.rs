@@ -71,9 +71,9 @@ fn explain(refusal: Refusal) -> String {
         Refusal::Errno(libc::ENOEXEC) => "neither a whole ELF program nor a #! script; add a #! line, or name its interpreter first".into(),
         Refusal::Errno(errno) => format!("cannot be run: {}; check that it runs without pinball", describe(errno)),
         Refusal::Interpreter(errno) => format!("its interpreter cannot be run: {}; install it, or correct the #! line (Windows line ends break it)", describe(errno)),
-        Refusal::Narrow => "a 32-bit program cannot be recorded; build it for x86-64".into(),
-        Refusal::Foreign => "it is for another architecture; build it for x86-64".into(),
-        Refusal::Privileged => "a set-uid or set-gid program cannot be recorded; record a copy without that bit, as the user that it needs".into(),
+        Refusal::Is32Bit => "a 32-bit program cannot be recorded; build it for x86-64".into(),
+        Refusal::OtherArchitecture => "it is for another architecture; build it for x86-64".into(),
+        Refusal::Privileged => "it gains rights by set-uid, set-gid or capabilities, so it cannot be recorded as this user; record it as root, or as the user that it needs".into(),
         Refusal::Unreadable => "it cannot be read, so it cannot be stored; make it readable with chmod +r".into(),
         Refusal::NoRoom => "its fixed addresses leave the engine no 254 MB under 2 GB; link it with -pie".into(),
     }

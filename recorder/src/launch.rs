@@ -5,6 +5,7 @@ use std::io::{self, IsTerminal};
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
+use std::sync::atomic::Ordering::Relaxed;
 use std::{env, ptr};
 
 use nix::fcntl::{FcntlArg, fcntl};
@@ -15,16 +16,17 @@ use nix::sys::socket::{
 };
 use nix::sys::stat::fstat;
 use nix::sys::wait::waitpid;
-use nix::unistd::{AccessFlags, ForkResult, Pid, access, fork};
+use nix::unistd::{AccessFlags, ForkResult, Pid, access, fork, getpgrp};
 use pinball_engine::layout::HIGH_BASE;
 use pinball_format::event::{Standard, Task};
 use pinball_format::wire;
+use pinball_guest::Count;
 use pinball_link::places::hidden_descriptors;
 use pinball_link::{Descriptors, Handoff, Identity, Message, Refusal, Settings};
 
 use crate::shared::ControlPage;
 use crate::signals::Signals;
-use crate::{Error, Options};
+use crate::{Error, Options, inherited};
 
 /// In the order of `EMULATED_LIMITS`.
 const LIMITS: [Resource; 4] =
@@ -106,7 +108,7 @@ pub fn handoff(
         },
         path: Vec::new(),
         task: Task::default(),
-        count: 0,
+        count: Count::ZERO,
         resumed: None,
         standard: vec![(1, Standard::Out), (2, Standard::Error)],
         limits,
@@ -124,10 +126,12 @@ impl Launch {
         let path =
             find(&name).map_err(|refusal| Error::Refused { program: program.clone(), refusal })?;
         let (socket, theirs) = connect()?;
-        let ((control, control_file), image) =
+        let (control, image) =
             (ControlPage::create()?, pinball_images::RECORDER.placed_at(HIGH_BASE)?);
+        control.supervisor[0].store(Pid::this().as_raw() as u32, Relaxed);
+        control.supervisor[1].store(getpgrp().as_raw() as u32, Relaxed);
         let hidden =
-            [duplicate_high(theirs)?, duplicate_high(control_file)?, duplicate_high(image)?];
+            [duplicate_high(theirs)?, duplicate_high(control.file())?, duplicate_high(image)?];
         let hidden_numbers = hidden.each_ref().map(AsRawFd::as_raw_fd);
         let [socket_fd, control_fd, image_fd] = hidden_numbers;
         let descriptors = Descriptors {
@@ -137,10 +141,12 @@ impl Launch {
             ..Descriptors::NONE
         };
         let destinations = [destination(io::stdout()), destination(io::stderr())];
-        let handoff = Handoff {
+        let closed = inherited::closed_standard_descriptors();
+        let mut handoff = Handoff {
             path: path.into_os_string().into_vec(),
             ..handoff(descriptors, destinations, options)?
         };
+        handoff.standard.retain(|(fd, _)| !closed.contains(fd));
         let variables =
             env::vars_os().map(|(name, value)| [name.into_vec(), value.into_vec()].join(&b'='));
         let (_arguments, arguments) = c_strings(command.iter().map(|word| word.as_bytes().into()))?;
@@ -153,6 +159,7 @@ impl Launch {
                     let _ = setrlimit(LIMITS[at], handoff.limits[at][1], handoff.limits[at][1]);
                 }
                 hidden_numbers.into_iter().for_each(|fd| _ = libc::fcntl(fd, libc::F_SETFD, 0));
+                closed.iter().for_each(|&fd| _ = libc::close(fd));
                 // Rust's runtime ignores it.
                 libc::signal(libc::SIGPIPE, libc::SIG_DFL);
                 let _ = signals.inherited.thread_set_mask();

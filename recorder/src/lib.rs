@@ -7,6 +7,8 @@
 mod attach;
 mod elf;
 mod error;
+mod group;
+mod inherited;
 mod launch;
 mod locate;
 mod shared;
@@ -26,7 +28,7 @@ pub use pinball_engine::cpuid::Level;
 use pinball_format::{Cpu, Exit, Header, Manifest, Region, WriteError, WriteOptions, Writer};
 pub use pinball_link::Logged;
 
-use self::attach::Visit;
+use self::attach::Attachment;
 pub use self::error::Error;
 use self::launch::Launch;
 use self::signals::Signals;
@@ -130,12 +132,12 @@ pub fn attach(
     notify: &(dyn Fn(Notice) + Sync),
 ) -> Result<(PathBuf, Result<Manifest, WriteError>), Error> {
     let (mut signals, path) = (Signals::catch(options.stands_in)?, with_process_id(dir, pid));
-    let (launch, mut visit) = Visit::start(Pid::from_raw(pid), duration, options)?;
+    let (launch, mut attachment) = Attachment::start(Pid::from_raw(pid), duration, options)?;
     let region = Region { start: 0, warmup: 0, length: 0, weight: None };
-    let header = Header { region: Some(region), ..header(visit.command(), options) };
+    let header = Header { region: Some(region), ..header(attachment.command(), options) };
     let create = || Ok(Writer::create(&path, header, options.write)?);
-    let writer = visit.begin(&launch, &mut signals, notify, create)?;
-    let (mut writer, ..) = supervise(&launch, Some(&mut visit), signals, writer, notify)?;
+    let writer = attachment.begin(&launch, &mut signals, notify, create)?;
+    let (mut writer, ..) = supervise(&launch, Some(&mut attachment), signals, writer, notify)?;
     // `finish` reports a failure.
     let _ = writer.flush();
     writer.set_region(Region { length: writer.reached(), ..region });
@@ -151,7 +153,7 @@ fn header(command: Vec<String>, options: &Options) -> Header {
 /// Writes all that is logged. Returns the writer, and what [`Supervisor::run`] does.
 fn supervise(
     launch: &Launch,
-    visit: Option<&mut Visit>,
+    attachment: Option<&mut Attachment>,
     signals: Signals,
     writer: Writer,
     notify: &(dyn Fn(Notice) + Sync),
@@ -160,7 +162,7 @@ fn supervise(
     thread::scope(|scope| {
         let control = &launch.control;
         let writing = scope.spawn(move || writing::run(writer, &queue, control, notify));
-        let supervised = Supervisor::new(launch, signals, jobs, notify).run(visit);
+        let supervised = Supervisor::new(launch, signals, jobs, notify).run(attachment);
         let writer = writing.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
         match supervised {
             Ok((exit, was_interrupted)) => Ok((writer, exit, was_interrupted)),

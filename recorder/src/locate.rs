@@ -7,9 +7,21 @@ use pinball_format::wire;
 use pinball_link::{LONGEST_PLACES, Places};
 use pinball_symbols::{Entry, Image, MOST_IMAGE_BYTES};
 
-/// The encoded [`Places`] of `symbol`, or why they are not known.
-pub fn answer(symbol: &str, file: &File, path: &str) -> Result<Vec<u8>, String> {
-    let unreadable = |error| format!("{path} could not be searched for {symbol}: {error}");
+/// Why a file that a process has sent is of no use.
+#[derive(Debug, thiserror::Error)]
+pub enum Failure {
+    #[error("the recorder has run out of descriptors; raise `ulimit -n`")]
+    NoDescriptors,
+    #[error("{path} could not be searched for {symbol}: {error}")]
+    Unreadable { path: String, symbol: String, error: std::io::Error },
+    #[error("{path} has {count} functions {symbol}; give a name with its types")]
+    TooMany { path: String, symbol: String, count: usize },
+}
+
+/// The encoded [`Places`] of `symbol`.
+pub fn answer(symbol: &str, file: &File, path: &str) -> Result<Vec<u8>, Failure> {
+    let unreadable =
+        |error| Failure::Unreadable { path: path.into(), symbol: symbol.into(), error };
     let size = file.metadata().map_err(unreadable)?.len();
     let mut bytes = vec![0; if size > MOST_IMAGE_BYTES { 0 } else { size as usize }];
     // The file's offset is the program's too.
@@ -22,8 +34,11 @@ pub fn answer(symbol: &str, file: &File, path: &str) -> Result<Vec<u8>, String> 
     let mut encoded = Vec::new();
     wire::encode(&places, &mut encoded);
     if encoded.len() > LONGEST_PLACES {
-        let count = places.len();
-        return Err(format!("{path} has {count} functions {symbol}; give a name with its types"));
+        return Err(Failure::TooMany {
+            path: path.into(),
+            symbol: symbol.into(),
+            count: places.len(),
+        });
     }
     Ok(encoded)
 }

@@ -37,14 +37,18 @@ impl Drop for View {
     }
 }
 
-/// The control page.
-pub struct ControlPage(View);
+/// The control file, and its start.
+pub struct ControlPage(View, File);
 
 impl ControlPage {
-    pub fn create() -> io::Result<(Self, File)> {
+    pub fn create() -> io::Result<Self> {
         let file = File::from(memfd_create("pinball-control", MFdFlags::MFD_CLOEXEC)?);
         file.set_len(Control::SIZE as u64)?;
-        Ok((Self(View::of(&file, Control::SIZE)?), file))
+        Ok(Self(View::of(&file, Control::SIZE)?, file))
+    }
+
+    pub fn file(&self) -> &File {
+        &self.1
     }
 }
 
@@ -78,11 +82,11 @@ impl RingView {
         }
     }
 
-    /// Wakes a writer that waits until its file has been read.
-    pub fn acknowledge(&self) {
+    /// Wakes a writer that waits until its request has been carried out.
+    pub fn answer(&self) {
         let ring = self.ring();
-        ring.header().acknowledged.fetch_add(1, std::sync::atomic::Ordering::Release);
-        wake(&ring.header().acknowledged);
+        ring.header().answers.fetch_add(1, std::sync::atomic::Ordering::Release);
+        wake(&ring.header().answers);
     }
 
     fn ring(&self) -> Ring {

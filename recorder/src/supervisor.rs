@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::IoSliceMut;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
@@ -19,22 +18,21 @@ use pinball_format::{Exit, wire};
 use pinball_link::ring::{BLOB, EVENT, take_record};
 use pinball_link::{Message, Refusal};
 
-use crate::attach::Visit;
+use crate::attach::Attachment;
 use crate::launch::Launch;
 use crate::shared::RingView;
 use crate::signals::Signals;
 use crate::writing::{Job, MappedFile};
-use crate::{Error, Notice, locate};
+use crate::{Error, Notice, group, locate};
 
 /// How often all that has been logged is brought to the disk.
 const FLUSH_INTERVAL: Duration = Duration::from_millis(500);
 const LONGEST_MESSAGE: usize = 8 << 10;
-const NO_DESCRIPTORS: &str = "the recorder has run out of descriptors; raise `ulimit -n`";
 
 /// An address space that logs.
 struct Stream {
     pid: Pid,
-    ring: Arc<RingView>,
+    ring: RingView,
     /// The start of a record whose end has not been written yet.
     unfinished: Vec<u8>,
 }
@@ -71,9 +69,12 @@ impl<'a> Supervisor<'a> {
     }
 
     /// Returns how the first process ended, if it is our child, and whether we were asked to end.
-    pub fn run(mut self, visit: Option<&mut Visit>) -> Result<(Option<Exit>, bool), Error> {
-        match visit {
-            Some(visit) => self.follow_visit(visit)?,
+    pub fn run(
+        mut self,
+        attachment: Option<&mut Attachment>,
+    ) -> Result<(Option<Exit>, bool), Error> {
+        match attachment {
+            Some(attachment) => self.follow_attached(attachment)?,
             None => self.follow_children()?,
         }
         let open: Vec<_> = self.streams.keys().copied().collect();
@@ -94,31 +95,32 @@ impl<'a> Supervisor<'a> {
         }
     }
 
-    fn follow_visit(&mut self, visit: &mut Visit) -> Result<(), Error> {
+    fn follow_attached(&mut self, attachment: &mut Attachment) -> Result<(), Error> {
         let mut flushed = Instant::now();
         while self.receive_all()? {
             if std::mem::take(&mut self.has_started) {
-                visit.start_clock();
+                attachment.start_clock();
                 (self.notify)(Notice::Attached);
             }
             self.signals.pass_on(&self.launch.control, &[], &[]);
-            visit.end_if_due(self.signals.wants_end || self.launch.control.abandoned.load(Relaxed));
+            attachment
+                .end_if_due(self.signals.wants_end || self.launch.control.abandoned.load(Relaxed));
             if flushed.elapsed() >= FLUSH_INTERVAL {
                 flushed = Instant::now();
                 self.sweep();
-                if visit.is_held_up() && self.receive_all()? {
-                    self.end_in_absence();
+                if attachment.is_held_up() && self.receive_all()? {
+                    self.end_while_stopped();
                     return Ok(());
                 }
             }
-            self.wait(true, visit.patience(FLUSH_INTERVAL))?;
+            self.wait(true, attachment.patience(FLUSH_INTERVAL))?;
         }
-        visit.await_departure();
+        attachment.await_detach();
         Ok(())
     }
 
     /// Ends the stream of a stopped process at its last event.
-    fn end_in_absence(&mut self) {
+    fn end_while_stopped(&mut self) {
         self.launch.control.abandoned.store(true, Relaxed);
         self.drain(0);
         if self.streams.contains_key(&0) {
@@ -244,22 +246,24 @@ impl<'a> Supervisor<'a> {
                 self.drain(process);
                 match RingView::open(&file) {
                     Ok(ring) => {
-                        _ = self.streams.insert(
-                            process,
-                            Stream { pid, ring: Arc::new(ring), unfinished: Vec::new() },
-                        )
+                        _ = self
+                            .streams
+                            .insert(process, Stream { pid, ring, unfinished: Vec::new() })
                     }
                     Err(error) => self
                         .give_up(format!("the log of process {process} cannot be read: {error}")),
                 }
             }
-            (Message::File { id, path, whole, waiter }, Some(file)) => {
-                let waiter = waiter
-                    .and_then(|process| self.streams.get(&process))
-                    .map(|stream| Arc::clone(&stream.ring));
-                self.send(Job::File(MappedFile { id, file, path: path.into(), whole, waiter }));
+            (Message::File { id, path, whole, copy }, Some(file)) => {
+                self.send(Job::File(MappedFile { id, file, path: path.into(), whole, copy }))
             }
-            (Message::Hello(_) | Message::File { .. }, None) => self.give_up(NO_DESCRIPTORS.into()),
+            (Message::KillGroup(process), _) => {
+                group::kill_other_members(pid);
+                self.streams.get(&process).inspect(|stream| stream.ring.answer());
+            }
+            (Message::Hello(_) | Message::File { .. }, None) => {
+                self.give_up(locate::Failure::NoDescriptors.to_string())
+            }
             (Message::Locate(path), file) => self.locate(file, &String::from_utf8_lossy(path)),
             (Message::Filling(process), _) => {
                 // Older processes first: a replay of this one may need their events.
@@ -283,13 +287,13 @@ impl<'a> Supervisor<'a> {
     }
 
     fn locate(&mut self, file: Option<File>, path: &str) {
-        let file = file.ok_or(NO_DESCRIPTORS.into());
+        let file = file.ok_or(locate::Failure::NoDescriptors);
         let answer = file.and_then(|file| locate::answer(&self.launch.symbol, &file, path));
         let (socket, flags) = (self.launch.socket.as_raw_fd(), MsgFlags::MSG_NOSIGNAL);
         // The process waits for an answer, if only an empty one. It may have been killed since.
         let _ = send(socket, answer.as_deref().unwrap_or_default(), flags);
         if let Err(why) = answer {
-            self.give_up(why);
+            self.give_up(why.to_string());
         }
     }
 

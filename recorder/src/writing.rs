@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::fs::{File, Metadata};
 use std::io;
 use std::ops::Range;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
@@ -14,9 +14,10 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use pinball_engine::cpuid::Features;
 use pinball_format::event::{ObjectId, Topic};
 use pinball_format::{WriteError, Writer};
-use pinball_link::{Control, PIECE};
+use pinball_link::PIECE;
+use pinball_link::copies::FileCopy;
 
-use crate::shared::RingView;
+use crate::shared::ControlPage;
 use crate::{Notice, elf};
 
 /// A job holds at most a ring's worth, so this bounds the memory in between.
@@ -33,8 +34,7 @@ pub struct MappedFile {
     pub file: File,
     pub path: Vec<u8>,
     pub whole: bool,
-    /// The ring of a process that waits until the file has been read.
-    pub waiter: Option<Arc<RingView>>,
+    pub copy: Option<FileCopy>,
 }
 
 pub enum Job {
@@ -53,9 +53,13 @@ struct Source {
     file: File,
     path: Vec<u8>,
     first_seen: Metadata,
+    copy: Option<FileCopy>,
+    /// No loader maps anything after this offset, so the copy can do without it.
+    loaded_end: u64,
 }
 
-struct Writing {
+struct Writing<'a> {
+    control: &'a ControlPage,
     writer: Writer,
     /// `None` for a file that has been stored whole.
     sources: HashMap<ObjectId, Option<Source>>,
@@ -69,11 +73,16 @@ struct Writing {
 pub fn run(
     writer: Writer,
     jobs: &Receiver<Job>,
-    control: &Control,
+    control: &ControlPage,
     notify: &dyn Fn(Notice),
 ) -> Writer {
-    let mut writing =
-        Writing { writer, sources: HashMap::new(), early_needs: HashMap::new(), unflushed: 0 };
+    let mut writing = Writing {
+        control,
+        writer,
+        sources: HashMap::new(),
+        early_needs: HashMap::new(),
+        unflushed: 0,
+    };
     let (start, mut settled, mut has_warned, mut has_failed) = (Instant::now(), None, false, false);
     for job in jobs {
         let is_flush = matches!(job, Job::Flush);
@@ -99,7 +108,7 @@ pub fn run(
     writing.writer
 }
 
-impl Writing {
+impl Writing<'_> {
     fn handle(&mut self, job: Job) -> Result<(), WriteError> {
         match job {
             Job::Events(stream, events) => {
@@ -111,12 +120,7 @@ impl Writing {
             }
             Job::Close(stream) => self.writer.close_stream(stream),
             Job::Blob(id, bytes) => self.writer.store_piece(id, 0, &bytes),
-            Job::File(file) => {
-                let waiter = file.waiter.clone();
-                let stored = self.add_file(file);
-                waiter.inspect(|ring| ring.acknowledge());
-                stored
-            }
+            Job::File(file) => self.add_file(file),
             Job::Need(id, offset) if self.sources.contains_key(&id) => {
                 self.store(id, offset..offset.saturating_add(1))
             }
@@ -137,7 +141,7 @@ impl Writing {
 
     fn add_file(
         &mut self,
-        MappedFile { id, file, path, whole, .. }: MappedFile,
+        MappedFile { id, file, path, whole, copy }: MappedFile,
     ) -> Result<(), WriteError> {
         let mut wanted = Vec::new();
         if !self.sources.contains_key(&id) {
@@ -145,7 +149,12 @@ impl Writing {
                 Ok(metadata) => metadata,
                 Err(error) => return self.handle(unreadable(&path, &error)),
             };
-            self.writer.describe_object(id, &path, first_seen.len())?;
+            // The file may have been overwritten since the guest mapped it.
+            self.writer.describe_object(
+                id,
+                &path,
+                copy.map_or(first_seen.len(), |copy| copy.size),
+            )?;
             if !whole {
                 wanted.extend(elf::tables(&file, first_seen.len()).unwrap_or_default());
                 wanted.extend(
@@ -157,7 +166,8 @@ impl Writing {
                 );
                 self.make_room_for_descriptors();
             }
-            self.sources.insert(id, Some(Source { file, path, first_seen }));
+            let loaded_end = elf::loaded_end(&file, first_seen.len()).unwrap_or(0);
+            self.sources.insert(id, Some(Source { file, path, first_seen, copy, loaded_end }));
         }
         wanted.into_iter().try_for_each(|range| self.store(id, range))?;
         if whole {
@@ -179,30 +189,38 @@ impl Writing {
 
     /// Stores the pieces of a file that hold `range`.
     fn store(&mut self, id: ObjectId, range: Range<u64>) -> Result<(), WriteError> {
-        let Some(Some(Source { file, path, first_seen })) = self.sources.get(&id) else {
-            return Ok(());
-        };
-        let (size, mut piece) = (first_seen.len(), Vec::new());
+        let Some(Some(source)) = self.sources.get(&id) else { return Ok(()) };
+        let (size, mut piece) =
+            (source.copy.map_or(source.first_seen.len(), |it| it.size), Vec::new());
         for offset in (range.start / PIECE * PIECE..range.end.min(size)).step_by(PIECE as usize) {
             if self.writer.has_piece(id, offset) {
                 continue;
             }
+            piece.clear();
             piece.resize(PIECE.min(size - offset) as usize, 0);
-            let version = |it: &Metadata| (it.len(), it.mtime(), it.mtime_nsec());
-            match file.read_exact_at(&mut piece, offset).and_then(|()| file.metadata()) {
-                Ok(now) if version(&now) == version(first_seen) => {
-                    self.writer.store_piece(id, offset, &piece)?
-                }
-                Ok(_) => {
-                    return self.handle(unreadable(
-                        path,
-                        &io::Error::other("it was changed while it was mapped"),
-                    ));
-                }
-                Err(error) => return self.handle(unreadable(path, &error)),
+            match source.read(self.control, offset, &mut piece) {
+                Ok(true) => self.writer.store_piece(id, offset, &piece)?,
+                Ok(false) => {}
+                Err(error) => return self.handle(unreadable(&source.path, &error)),
             }
         }
         Ok(())
+    }
+}
+
+impl Source {
+    /// Reads a piece as the guests have it. Returns false if the file has changed, and no guest has
+    /// any of the piece: a replay then needs none of it.
+    fn read(&self, control: &ControlPage, offset: u64, piece: &mut [u8]) -> io::Result<bool> {
+        let version = |it: &Metadata| (it.len(), it.mtime(), it.mtime_nsec());
+        let now = self.file.read_exact_at(piece, offset).and_then(|()| self.file.metadata());
+        let is_unchanged = now.is_ok_and(|now| version(&now) == version(&self.first_seen));
+        let Some(copy) = self.copy else { return Ok(is_unchanged) };
+        let is_unchanged = is_unchanged && copy.size == self.first_seen.len();
+        let (control, adds) =
+            ((&**control, control.file().as_raw_fd()), is_unchanged && offset < self.loaded_end);
+        let had_any = copy.reconcile(control, offset, piece, adds);
+        Ok(had_any.map_err(|errno| io::Error::from_raw_os_error(errno.into_raw()))? || is_unchanged)
     }
 }
 

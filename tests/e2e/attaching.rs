@@ -60,9 +60,9 @@ impl<'a> Running<'a> {
         Self::start(scratch, &[&scratch.compile("waits", "-w", &source)])
     }
 
-    fn visited(scratch: &'a Scratch, arguments: &[&str]) -> Self {
+    fn worker(scratch: &'a Scratch, arguments: &[&str]) -> Self {
         let program =
-            scratch.compile("visited", "-O1 -g -pthread", include_str!("programs/visited.c"));
+            scratch.compile("worker", "-O1 -g -pthread", include_str!("programs/worker.c"));
         Self::start(scratch, &[&[&*program], arguments].concat())
     }
 
@@ -74,12 +74,12 @@ impl<'a> Running<'a> {
         self.scratch.shell(&format!("cd /proc/{} && {script}", self.pid)).assert_exit(0).stdout()
     }
 
-    /// What a visit must leave as it was.
+    /// What a recording must leave as it was.
     fn state(&self) -> String {
         self.shell("cat maps; ls task fd; grep -e SigIgn -e SigCgt -e SigBlk status")
     }
 
-    fn is_visited(&self) -> bool {
+    fn is_recorded(&self) -> bool {
         self.shell("cat maps").contains("pinball-ring")
     }
 
@@ -108,7 +108,7 @@ impl<'a> Running<'a> {
 
     fn recorder(&self) -> Child {
         let recorder = self.spawn_recorder();
-        eventually("it is recorded", || self.is_visited());
+        eventually("it is recorded", || self.is_recorded());
         recorder
     }
 
@@ -177,7 +177,7 @@ fn a_server_under_load_loses_no_request_over_twenty_attachments() {
 #[test]
 fn blocked_and_busy_threads_are_left_as_they_were() {
     let scratch = Scratch::new();
-    let process = Running::visited(&scratch, &["steady"]);
+    let process = Running::worker(&scratch, &["steady"]);
     let before = process.state();
     for _ in 0..5 {
         process.attach("0.1").assert_exit(0);
@@ -190,7 +190,7 @@ fn blocked_and_busy_threads_are_left_as_they_were() {
 #[test]
 fn threads_and_children_that_are_born_meanwhile_go_on_natively() {
     let scratch = Scratch::new();
-    let process = Running::visited(&scratch, &[]);
+    let process = Running::worker(&scratch, &[]);
     for _ in 0..5 {
         process.attach("0.2").assert_exit(0);
         process.replay();
@@ -201,7 +201,7 @@ fn threads_and_children_that_are_born_meanwhile_go_on_natively() {
 #[test]
 fn the_pinball_is_an_ordinary_region() {
     let scratch = Scratch::new();
-    let process = Running::visited(&scratch, &["steady"]);
+    let process = Running::worker(&scratch, &["steady"]);
     let recorder = process.recorder();
     let lines = process.printed().len();
     eventually("it prints more", || process.printed().len() > lines + 500);
@@ -223,7 +223,7 @@ fn the_pinball_is_an_ordinary_region() {
 #[test]
 fn the_process_goes_on_natively_when_record_is_killed() {
     let scratch = Scratch::new();
-    let process = Running::visited(&scratch, &["steady"]);
+    let process = Running::worker(&scratch, &["steady"]);
     let before = process.state();
     for delay in [None, Some(2), Some(5), Some(10), Some(20), Some(40)] {
         let mut recorder =
@@ -257,7 +257,7 @@ fn a_stopped_process_is_recorded_from_where_it_is_continued() {
     scratch.shell(&format!("kill {}", recorder.id())).assert_exit(0);
     ended(recorder).assert_exit(0).assert_says("leaves it when it is continued");
     process.signal("CONT");
-    eventually("the recorder leaves", || !process.is_visited());
+    eventually("the recorder leaves", || !process.is_recorded());
     assert!(process.printed()[printed..].starts_with(&process.replay()));
     process.assert_ends_with(0);
 }
@@ -301,13 +301,93 @@ fn what_cannot_be_recorded_ends_the_recording_and_is_done_natively() {
 }
 
 #[test]
+fn a_blocking_transfer_is_not_cut_short() {
+    let source = r#"#include "guest.h"
+        #include <sys/socket.h>
+        enum { SIZE = 3 << 20 };
+        static uint8_t sent[SIZE], received[4][SIZE];
+        static int ends[4][2];
+        THREAD(transfers) {
+            struct iovec parts[] = {{sent, 7}, {sent + 7, SIZE - 7}};
+            struct msghdr header = {.msg_iov = parts, .msg_iovlen = 2};
+            intptr_t way = (intptr_t)arg;
+            return (void *)(way == 0 ? write(ends[0][1], sent, SIZE) : way == 1 ? writev(ends[1][1], parts, 2)
+                : way == 2 ? sendmsg(ends[2][1], &header, 0) : recv(ends[3][0], received[3], SIZE, MSG_WAITALL));
+        }
+        int main(void) {
+            pthread_t threads[4];
+            long done[4] = {0};
+            char token;
+            fill_random(sent, SIZE);
+            for (int way = 0; way < 4; way++) {
+                CHECK((way < 2 ? pipe(ends[way]) : socketpair(AF_UNIX, SOCK_STREAM, 0, ends[way])) == 0);
+                threads[way] = spawn(transfers, way);
+            }
+            SAY("ready");
+            for (int is_last = 0; !is_last; usleep(1000)) {
+                is_last = poll(&(struct pollfd){0, POLLIN}, 1, 20) && read(0, &token, 1) == 0;
+                for (int way = 0; way < 4; way++)
+                    for (long end = is_last || done[way] + 9000 > SIZE / 2 ? is_last * SIZE : done[way] + 9000; done[way] < end;)
+                        done[way] += way < 3 ? read(ends[way][0], received[way] + done[way], end - done[way])
+                                             : write(ends[3][1], sent + done[3], end - done[3]);
+            }
+            for (int way = 0; way < 4; way++)
+                CHECK(join(threads[way]) == SIZE && memcmp(received[way], sent, SIZE) == 0);
+        }"#;
+    let scratch = Scratch::new();
+    let process =
+        Running::start(&scratch, &[&scratch.compile("transfers", "-O1 -pthread", source)]);
+    for _ in 0..2 {
+        process.attach("0.3").assert_exit(0);
+        process.replay();
+    }
+    // A refusal that comes after the threads have been stopped must leave them whole too.
+    scratch.pinball(&["record", "-o", "run", "--attach", &process.pid]).assert_exit(125);
+    process.assert_ends_with(0);
+}
+
+#[test]
+fn a_private_mapping_follows_its_file_during_and_after_a_recording() {
+    let source = r#"#include "guest.h"
+        int main(void) {
+            volatile char *data = (char *)map(3 * PAGE, RW, MAP_PRIVATE, open("data", O_RDONLY));
+            data[2 * PAGE] = 'p';
+            SAY("ready");
+            for (char wanted; read(0, &wanted, 1) == 1; data[PAGE] = 'q') {
+                CHECK(data[0] == wanted && data[2 * PAGE] == 'p' && data[PAGE] == (wanted == 'a' ? 'a' : 'q'));
+                SAY("saw %c", wanted);
+            }
+        }"#;
+    let scratch = Scratch::new();
+    fs::write(scratch.path("data"), [0; 3 << 12]).unwrap();
+    let mut process = Running::start(&scratch, &[&scratch.compile("reader", "-O1", source)]);
+    let recorder = process.recorder();
+    let mut change = |letter: u8| {
+        File::options()
+            .write(true)
+            .open(scratch.path("data"))
+            .unwrap()
+            .write_all(&[letter; 3 << 12])
+            .unwrap();
+        process.child.stdin.as_mut().unwrap().write_all(&[letter]).unwrap();
+        eventually("it is seen", || process.printed().contains(&format!("saw {}", letter as char)));
+    };
+    b"ab".iter().for_each(|&letter| change(letter));
+    scratch.shell(&format!("kill -INT {}", recorder.id())).assert_exit(0);
+    ended(recorder).assert_exit(0);
+    change(b'c');
+    assert_eq!(process.replay(), "saw a\nsaw b\n");
+    process.assert_ends_with(0);
+}
+
+#[test]
 fn a_sleep_keeps_its_deadline_and_a_signal_still_ends_it() {
     let scratch = Scratch::new();
     let source = "#include <poll.h>\n#include <signal.h>\n#include <unistd.h>\nvoid rings(int s) {}\n\
         int main(void) { signal(SIGALRM, rings); write(1, \"ready\", 5); alarm(4); \
         if (poll(0, 0, 3000) != 0) return 1; return poll(0, 0, 600000) == -1 ? 0 : 2; }";
     let mut process = Running::start(&scratch, &[&scratch.compile("sleeps", "", source)]);
-    // Were the timeout to start again with each visit, the alarm would come first.
+    // Were the timeout to start again with each recording, the alarm would come first.
     while process.child.try_wait().unwrap().is_none() {
         process.attach("0.1");
     }
@@ -315,7 +395,7 @@ fn a_sleep_keeps_its_deadline_and_a_signal_still_ends_it() {
 }
 
 #[test]
-fn a_thread_that_slept_through_a_visit_can_be_unwound() {
+fn a_thread_that_slept_through_a_recording_can_be_unwound() {
     let scratch = Scratch::new();
     let source = "#include <pthread.h>\n#include <unistd.h>\nvoid ends(int *status) { _exit(*status); }\n\
         void *sleeps(void *given) { int status __attribute__((cleanup(ends))) = 6; \
@@ -431,7 +511,7 @@ fn what_is_no_whole_64_bit_process_is_refused() {
 #[test]
 fn a_pinball_in_the_way_and_a_second_recorder_leave_the_process_alone() {
     let scratch = Scratch::new();
-    let process = Running::visited(&scratch, &["steady"]);
+    let process = Running::worker(&scratch, &["steady"]);
     let before = process.state();
     scratch
         .pinball(&["record", "-o", "out", "--attach", &process.pid])

@@ -1,12 +1,11 @@
-//! Every guest records, verifies and replays from its pinball alone.
+//! Every guest passes natively, and then records, verifies and replays from its pinball alone.
 
 use crate::support::{PINBALL, Scratch, tests_dir};
 
 fn check(folder: &str) {
     let checker = tests_dir().join("guests/check.py");
-    Scratch::new()
-        .run("python3", &[checker.to_str().unwrap(), "--pinball", PINBALL, folder])
-        .assert_exit(0);
+    let arguments = [checker.to_str().unwrap(), "--native", "--pinball", PINBALL, folder];
+    Scratch::new().run("python3", &arguments).assert_exit(0);
 }
 
 #[test]
@@ -32,4 +31,9 @@ fn threaded_guests_replay() {
 #[test]
 fn process_trees_replay() {
     check("processes");
+}
+
+#[test]
+fn guests_get_true_data_under_the_defaults() {
+    check("defaults");
 }

@@ -22,5 +22,6 @@ mod suites;
 mod support;
 mod trace;
 mod translator;
+mod true_data;
 mod unstored;
 mod until_failure;

@@ -93,8 +93,8 @@ fn of_a_large_program_the_tables_are_stored_but_not_the_linkers_relocations() {
 fn what_cannot_be_recorded_gets_one_line_and_no_pinball() {
     let scratch = Scratch::new();
     scratch.compile("narrow", "-m32 -nostdlib -static", "void _start(void) {}");
-    let setup = r"echo text > plain; cp plain junk; cp /bin/true setuid; cp /bin/true foreign; printf '#!/bin/sh\r\n' > crlf
-        printf '\267' | dd of=foreign bs=1 seek=18 conv=notrunc; chmod +x junk crlf; chmod u+s setuid";
+    let setup = r"echo text > plain; cp plain junk; cp /bin/true foreign; printf '#!/bin/sh\r\n' > crlf
+        printf '\267' | dd of=foreign bs=1 seek=18 conv=notrunc; chmod +x junk crlf";
     scratch.shell(setup).assert_exit(0);
     for (program, status, words) in [
         ("no-such-program", 127, "PATH"),
@@ -103,7 +103,6 @@ fn what_cannot_be_recorded_gets_one_line_and_no_pinball() {
         ("./crlf", 126, "line ends"),
         ("./narrow", 126, "32-bit"),
         ("./foreign", 126, "architecture"),
-        ("./setuid", 126, "set-uid"),
     ] {
         assert_eq!(
             scratch
@@ -134,11 +133,22 @@ fn nothing_is_overwritten() {
 }
 
 #[test]
-fn a_set_uid_child_runs_natively_and_the_pinball_says_so() {
+fn a_program_that_would_gain_rights_is_refused_first_and_runs_natively_later() {
+    if !nix::unistd::geteuid().is_root() {
+        return eprintln!("skipped: it needs root");
+    }
     let scratch = Scratch::new();
-    scratch.shell("cp /bin/touch setuid; chmod u+s setuid").assert_exit(0);
-    assert_eq!(scratch.round_trip(&["sh", "-c", "./setuid made; ls made"], 0), "made\n");
-    assert!(scratch.pinball(&["info", "run"]).stdout().contains("ran natively"));
+    scratch
+        .shell("cp /usr/bin/id setuid; cp $PINBALL .; chmod u+s setuid; chmod 777 .")
+        .assert_exit(0);
+    let record = "setpriv --reuid 65534 --regid 65534 --clear-groups ./pinball record -o run --";
+    scratch.shell(&format!("{record} ./setuid")).assert_exit(126).assert_says("set-uid");
+    let recorded = scratch.shell(&format!("{record} sh -c './setuid -u; echo after'"));
+    assert_eq!(recorded.assert_exit(0).assert_says("output is missing").stdout(), "0\nafter\n");
+    let verified = scratch.pinball(&["verify", "run"]).assert_exit(0).stdout();
+    assert!(verified.contains("./setuid ran natively") && verified.contains("output is missing"));
+    let replayed = scratch.pinball(&["replay", "run"]).assert_exit(0);
+    assert_eq!(replayed.assert_says("output is missing").stdout(), "after\n");
 }
 
 #[test]

@@ -137,14 +137,15 @@ def check_round_trip(pinball: str, guest: Guest, program: Path, scratch: Path) -
         require(info["instructions"] == expected, f"counted {info['instructions']}, not {expected}")
 
 
-def check(guest: Guest, pinball: str | None, repeat: int) -> None:
+def check(guest: Guest, is_native: bool, pinball: str | None, repeat: int) -> None:
     with tempfile.TemporaryDirectory() as directory:
         program = guest.build(Path(directory))
         for _ in range(repeat):
-            with tempfile.TemporaryDirectory() as scratch:
-                if pinball is None:
+            if is_native:
+                with tempfile.TemporaryDirectory() as scratch:
                     check_native(guest, program, Path(scratch))
-                else:
+            if pinball is not None:
+                with tempfile.TemporaryDirectory() as scratch:
                     check_round_trip(pinball, guest, program, Path(scratch))
 
 
@@ -158,12 +159,13 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    mode = parser.add_mutually_exclusive_group(required=True)
-    mode.add_argument("--pinball", type=os.path.abspath, help="the binary to check")
-    mode.add_argument("--native", action="store_true")
+    parser.add_argument("--pinball", type=os.path.abspath, help="the binary to check")
+    parser.add_argument("--native", action="store_true", help="run each guest natively first")
     parser.add_argument("--repeat", type=int, default=1)
     parser.add_argument("guests", nargs="+", help="files or folders")
     options = parser.parse_args()
+    if not options.native and options.pinball is None:
+        parser.error("give --native, --pinball or both")
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
     sources = find_sources(options.guests)
@@ -172,7 +174,7 @@ def main() -> int:
     failed = []
     for source in sources:
         try:
-            check(Guest.load(source), options.pinball, options.repeat)
+            check(Guest.load(source), options.native, options.pinball, options.repeat)
         except Failure as failure:
             failed.append(source.stem)
             print(f"FAIL {source.parent.name}/{source.name}: {failure}", flush=True)

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use pinball_capture::{LastRun, Range, RangeError};
-use pinball_format::event::Topic;
+use pinball_format::event::{RAN_NATIVELY, Topic};
 use pinball_format::units::{parse_size, show_count};
 use pinball_format::{Compression, Exit, Manifest, WriteError, WriteOptions};
 use pinball_recorder::{Level, Options, Recorded};
@@ -15,7 +15,7 @@ use pinball_replayer::Point;
 
 use crate::arguments::{self, positive_count};
 use crate::failure::{Failure, RECORDING_FAILED};
-use crate::output::say;
+use crate::output::{say, warn};
 use crate::{cleanup, notices};
 
 /// Run a program, or attach to a running one, and log all that it does into a pinball
@@ -182,12 +182,14 @@ fn conclude(
     if let Some(problem) = manifest.shortcomings().first() {
         return Err(incomplete(problem));
     }
+    manifest.missing_output().into_iter().for_each(warn);
     if io::stderr().is_terminal() {
         for note in &manifest.notes {
             match note.topic {
                 // The C library asks for it in every program, and does as well without.
                 Topic::Denied if note.text.starts_with("rseq ") => {}
                 Topic::Denied => say(format!("denied: {}", note.text)),
+                Topic::Native if note.text.contains(RAN_NATIVELY) => {}
                 Topic::Native => say(&note.text),
                 Topic::VendorSpecific | Topic::Lost => {}
             }

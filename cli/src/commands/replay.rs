@@ -17,7 +17,7 @@ use serde::Serialize;
 use super::debug;
 use crate::failure::Failure;
 use crate::open::{chosen, open};
-use crate::output::json_line;
+use crate::output::{json_line, warn};
 
 /// The registers of the report: all 16, `rip` and `rflags`.
 const REPORTED_REGISTERS: usize = 18;
@@ -67,6 +67,7 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
         let server = Server::open(&recording, process, args.stop_at.as_ref(), CHECKPOINT_MEMORY)?;
         return debug::serve(server, endpoint);
     }
+    recording.pinball().manifest().missing_output().into_iter().for_each(warn);
     let mut streams = Streams::new(args.mark_output);
     let mut sink =
         |output, bytes: &[u8]| if args.json { Ok(()) } else { streams.write(output, bytes) };

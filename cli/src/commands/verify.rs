@@ -44,6 +44,7 @@ struct Line<'a> {
     complete: bool,
     exit: Option<Exit>,
     problems: &'a [Problem],
+    missing_output: &'a [String],
 }
 
 pub fn run(args: Args) -> Result<ExitCode, Failure> {
@@ -68,8 +69,8 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
         };
         let path = &dir.to_string_lossy();
         if args.json {
-            let Report { complete, exit, ref problems, .. } = report;
-            json_line(&mut io::stdout(), &Line { path, complete, exit, problems })?;
+            let Report { complete, exit, ref problems, ref missing_output, .. } = report;
+            json_line(&mut io::stdout(), &Line { path, complete, exit, problems, missing_output })?;
         } else if status != USAGE {
             print(path, &report, args.expect_exit.filter(|_| status == UNEXPECTED_EXIT))?;
         }
@@ -90,7 +91,7 @@ fn examine(path: &Path) -> Result<Report, OpenError> {
     let Some(basename) = pinplay::basename(path) else { return pinball_format::verify(path) };
     let Survey { manifest, problems, .. } = Survey::of(&basename);
     let instructions = manifest.instructions();
-    Ok(Report { complete: manifest.complete, exit: None, instructions, problems })
+    Ok(Report { complete: manifest.complete, instructions, problems, ..Report::default() })
 }
 
 fn replay_problem(dir: &Path) -> Result<Option<Problem>, Failure> {
@@ -114,6 +115,10 @@ fn print(path: &str, report: &Report, expected: Option<u8>) -> io::Result<()> {
     let expected = expected.map(|code| format!(", but {code} was expected")).unwrap_or_default();
     let mut out = io::stdout().lock();
     writeln!(out, "{}: {state}; the program {exit}{expected}", escape(path))?;
+    report
+        .missing_output
+        .iter()
+        .try_for_each(|line| writeln!(out, "  warning: {}", escape(line)))?;
     for problem in &report.problems {
         writeln!(out, "  {}: {}", problem.code.name_and_remedy().0, escape(problem.to_string()))?;
     }

@@ -93,7 +93,7 @@ impl StreamSummary {
             }
             Kind::Birth { task, count, .. } => self.bear(task, count)?,
             Kind::Switch(task) => self.switch(task)?,
-            Kind::Death(task) => self.bury(task)?,
+            Kind::Death(task) => self.remove_task(task)?,
             Kind::Fork { process } => {
                 let left = Some(self.ranges.mark());
                 let child = self.adopt(process)?;
@@ -175,7 +175,7 @@ impl StreamSummary {
         Ok(())
     }
 
-    fn bury(&mut self, task: Task) -> Result<(), Disorder> {
+    fn remove_task(&mut self, task: Task) -> Result<(), Disorder> {
         require(self.live.remove(&task), "ends a thread that is not alive")?;
         self.current_can_run &= task != self.tracker.task();
         if task.process != self.owner && self.live_task(task.process).is_none() {

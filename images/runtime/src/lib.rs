@@ -5,9 +5,10 @@ extern crate alloc;
 
 pub mod convert;
 #[cfg(feature = "image")]
+pub mod entry;
+#[cfg(feature = "image")]
 mod heap;
 #[cfg(feature = "image")]
 mod intrinsics;
 pub mod socket;
-#[cfg(feature = "image")]
 pub mod start;

@@ -1,52 +1,40 @@
-//! The recorder's image: runs a guest on the real kernel, and logs what it cannot repeat.
+//! The entry points of the recorder's image. All else is in the library, which the host can test.
 #![no_std]
 #![no_main]
 
 extern crate alloc;
 
-mod calls;
-mod descriptors;
-mod exec;
-mod exit;
-mod frame;
-mod instructions;
-mod kernel;
-mod limits;
-mod loader;
-mod log;
-mod mailbox;
-mod procfs;
-mod program;
-mod raw_memory;
-mod recorder;
-mod robust;
-mod schedule;
-mod search;
-mod sharing;
-mod signals;
-mod space;
-mod spawn;
-mod startup;
-mod table;
-mod task;
-mod turn;
-mod visit;
-mod window;
-
-use alloc::format;
-use core::sync::atomic::Ordering::Relaxed;
-
-use pinball_engine::sys;
-use pinball_link::Message;
+use pinball_recorder_inside::{report_failure, start_attached, start_program};
+use pinball_runtime::entry::create_heap;
 use pinball_runtime::start::Start;
 
 #[unsafe(no_mangle)]
 fn image_main(start: Start) -> ! {
-    startup::begin(start)
+    // SAFETY: the kernel has just executed the image, so nothing else is in this process.
+    unsafe { start_program(start) }
+}
+
+/// Keeps the symbol, which only the injector uses.
+#[used]
+static ATTACH: unsafe extern "C" fn(u64, usize, usize) -> ! = pinball_attach;
+
+/// Where the injector sends thread number `index` of a running process.
+///
+/// # Safety
+/// As for [`start_attached`], except that this makes the heap.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn pinball_attach(base: u64, length: usize, index: usize) -> ! {
+    // SAFETY: the caller's promise. The other threads allocate nothing before the first lets them run.
+    unsafe {
+        if index == 0 {
+            create_heap(base);
+        }
+        start_attached(base, length, index)
+    }
 }
 
 #[panic_handler]
 fn on_panic(info: &core::panic::PanicInfo) -> ! {
-    let _ = log::send(log::SOCKET.load(Relaxed), &Message::Failed(&format!("{info}")), None);
-    sys::exit(125)
+    report_failure(&alloc::format!("{info}"));
+    pinball_engine::sys::exit(125)
 }

@@ -3,6 +3,7 @@
 use alloc::vec::Vec;
 use core::ops::Range;
 
+use pinball_guest::GuestAddr;
 use serde::{Deserialize, Serialize};
 
 use crate::{Handoff, Identity};
@@ -12,7 +13,7 @@ use crate::{Handoff, Identity};
 pub struct Attachment {
     /// Its descriptors and limits are the image's to fill in.
     pub handoff: Handoff,
-    /// A socket that brings the supervisor's socket, the control page and the lifeline, and then
+    /// A socket that brings the supervisor's socket, the control file and the detach pipe, and then
     /// the file of each [`Contents::Program`].
     pub channel: i32,
     /// Where the engine's low area starts.
@@ -31,26 +32,28 @@ pub struct Attachment {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Stubs {
     /// The part of the vDSO that cannot be recorded. Its code reads memory that the kernel changes.
-    pub vdso: Range<u64>,
-    /// A thread's way out: a last system call of ours, and then what [`Leaving`] in `ebx` says.
-    pub exit: u64,
-    /// The `syscall` instruction of [`Leaving::Waiting`].
-    pub wait: u64,
+    pub vdso: Range<GuestAddr>,
+    /// A thread's way out: a last system call of ours, and then what [`Resume`] in `ebx` says.
+    pub exit: GuestAddr,
+    /// The `syscall` instruction of [`Resume::AfterCall`].
+    pub wait: GuestAddr,
+    /// The start of a [`Continuation`](crate::transfer::Continuation).
+    pub transfer: GuestAddr,
     /// Each function of the vDSO, and the stub that does its work by a system call.
-    pub detours: Vec<(u64, u64)>,
+    pub redirects: Vec<(GuestAddr, GuestAddr)>,
 }
 
 /// How a thread gets back to the guest's code, from the context of a signal frame.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Leaving {
+pub enum Resume {
     /// By `rt_sigreturn`. The context is on top of the stack; in the other cases, seven words are.
-    Returning,
+    Sigreturn,
     /// The same, after the guest's call, whose number and arguments are those words. So its timeout
     /// can be shorter than the guest's registers say.
-    Waiting,
+    AfterCall,
     /// By `iretq`, whose frame starts at the context's `rsp`. So the kernel keeps the deadline that
     /// `restart_syscall` needs.
-    Restarting,
+    Iret,
 }
 
 /// One of the kernel's mappings.
@@ -89,8 +92,8 @@ pub enum Contents {
     Program,
     /// Any other private mapping of a file.
     Data,
-    /// A shared mapping that cannot be written through, of a file that has not changed lately.
-    Settled,
+    /// A shared mapping that cannot be written through, of a file that has no dirty page.
+    CleanShared,
     /// Any other shared mapping.
     Shared,
 }

@@ -4,6 +4,7 @@ use alloc::vec::Vec;
 
 use pinball_format::event::{Standard, Task};
 use pinball_format::wire;
+use pinball_guest::Count;
 use serde::{Deserialize, Serialize};
 
 const PREFIX: &[u8] = b"PINBALL_HANDOFF=";
@@ -20,19 +21,20 @@ pub type Identity = (u64, u64);
 pub struct Descriptors {
     /// To the supervisor.
     pub socket: i32,
-    /// The [`Control`](crate::Control) page.
+    /// The [`Control`](crate::Control) file.
     pub control: i32,
     /// The image, for `execve`.
     pub image: i32,
     /// The guest's program; -1 until it has been opened.
     pub program: i32,
     /// A pipe whose end of file ends the recording of a running process; -1 in any other.
-    pub lifeline: i32,
+    pub detach_pipe: i32,
 }
 
 impl Descriptors {
     /// None is open.
-    pub const NONE: Self = Self { socket: -1, control: -1, image: -1, program: -1, lifeline: -1 };
+    pub const NONE: Self =
+        Self { socket: -1, control: -1, image: -1, program: -1, detach_pipe: -1 };
 }
 
 /// How much of a run is logged.
@@ -106,7 +108,7 @@ pub struct Handoff {
     /// Who runs it.
     pub task: Task,
     /// The process's count.
-    pub count: u64,
+    pub count: Count,
     /// `None` for the first program.
     pub resumed: Option<Resumed>,
     /// The guest's descriptors for the recording's stdout and stderr.

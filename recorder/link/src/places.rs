@@ -2,14 +2,16 @@
 
 use core::ops::Range;
 
-use pinball_engine::layout::{PAGE, high};
+use pinball_engine::layout::high;
+
+use crate::Control;
 
 const GIB: u64 = 1 << 30;
 
-/// The control page.
+/// The start of the control file.
 pub const CONTROL: u64 = high::SPARE.start;
 /// The encoded [`Attachment`](crate::Attachment).
-pub const ATTACHMENT: u64 = CONTROL + PAGE;
+pub const ATTACHMENT: u64 = CONTROL + Control::SIZE as u64;
 /// The ring.
 pub const RING: u64 = CONTROL + GIB;
 /// A block for each host thread.

@@ -26,8 +26,8 @@ pub struct Header {
     _apart: [u32; 31],
     /// The bytes read so far. A writer with no room waits on it as a futex.
     pub read: AtomicU32,
-    /// Rises when the supervisor has read a file that the writer waits for. Also a futex.
-    pub acknowledged: AtomicU32,
+    /// Rises when the supervisor has done something that the writer waits for. Also a futex.
+    pub answers: AtomicU32,
 }
 
 /// One end of a ring.

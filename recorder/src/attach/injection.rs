@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::ops::Range;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 
 use nix::errno::Errno;
@@ -12,7 +12,7 @@ use pinball_images::RECORDER;
 use pinball_link::places::{ATTACHMENT, BLOCK, STACKS};
 
 use super::obstacle::Obstacle;
-use super::tracee::Tracee;
+use super::tracee::{Tracee, copy_descriptor};
 
 /// What the engine reserves, but for the blocks of threads.
 const RESERVED: u64 = 6 << 30;
@@ -73,7 +73,7 @@ impl<'a> Injection<'a> {
 
     /// Loads the image and a block for each thread. Returns where threads start.
     pub fn load(&self, threads: usize) -> Result<u64, Obstacle> {
-        let image = RECORDER.loaded_at(self.layout.high, "pinball_arrive");
+        let image = RECORDER.loaded_at(self.layout.high, "pinball_attach");
         let start = self.map(0, image.bytes.len() as u64)?;
         if self.is_resident(start)? {
             return Err(Obstacle::LocksMemory);
@@ -113,20 +113,10 @@ impl<'a> Injection<'a> {
         self.memory.read_exact_at(pair.as_flattened_mut(), self.scratch())?;
         let [theirs, ours] = pair.map(i32::from_le_bytes);
         self.descriptors = vec![theirs as u64, ours as u64];
-        let copy = self.copy_of(ours)?;
+        let copy = copy_descriptor(self.thread.tid, ours)?;
         self.call("close", libc::SYS_close, &[ours as u64])?;
         self.descriptors.pop();
         Ok((theirs, copy))
-    }
-
-    /// Our own descriptor for one of its.
-    pub fn copy_of(&self, fd: i32) -> nix::Result<OwnedFd> {
-        // SAFETY: neither call writes to memory, and each returns a new descriptor.
-        unsafe {
-            let own = |result| Errno::result(result).map(|fd| OwnedFd::from_raw_fd(fd as i32));
-            let process = own(libc::syscall(libc::SYS_pidfd_open, self.thread.tid.as_raw(), 0))?;
-            own(libc::syscall(libc::SYS_pidfd_getfd, process.as_raw_fd(), fd, 0))
-        }
     }
 
     pub fn store(&self, attachment: &[u8]) -> Result<(), Obstacle> {

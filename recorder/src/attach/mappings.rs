@@ -4,15 +4,16 @@ use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::fs::{self, File, Metadata};
 use std::ops::Range;
+use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::path::PathBuf;
-use std::time::UNIX_EPOCH;
+use std::path::{Path, PathBuf};
 
 use pinball_engine::layout::{Layout, USER_END};
 use pinball_engine::memory::{EXECUTE, READ, WRITE};
-use pinball_link::pagemap::written_pages;
-use pinball_link::{Contents, RECENT_SECONDS, Region};
+use pinball_engine::pagemap::written_pages;
+use pinball_link::files::may_have_dirty_pages;
+use pinball_link::{Contents, Region};
 
 use super::obstacle::Obstacle;
 use super::process::Process;
@@ -128,7 +129,7 @@ impl Mappings {
         listed.iter().try_for_each(Listed::check)?;
         match listed.last().map(|last| last.region.range.end) {
             Some(end) if end > USER_END => Err(Obstacle::Uses("addresses above 47 bits".into())),
-            Some(end) if end <= 1 << 32 => Err(Obstacle::Narrow),
+            Some(end) if end <= 1 << 32 => Err(Obstacle::Is32Bit),
             _ => Ok(Self { process, listed }),
         }
     }
@@ -160,10 +161,12 @@ impl Mappings {
             let found = (region.file.0.1 != 0).then(|| find_file(self.process, region)).flatten();
             if let Some((path, status)) = found {
                 region.contents = match region.contents {
-                    Contents::Data if with_code.contains(&region.file.0) && is_elf(path) => {
+                    Contents::Data if with_code.contains(&region.file.0) && is_elf(&path) => {
                         Contents::Program
                     }
-                    Contents::Shared if !may_write && is_settled(&status) => Contents::Settled,
+                    Contents::Shared if !may_write && is_clean(&path, &status) => {
+                        Contents::CleanShared
+                    }
                     other => other,
                 };
                 region.file.0 = (status.dev(), status.ino());
@@ -196,12 +199,13 @@ pub fn find_file(process: Process, region: &Region) -> Option<(PathBuf, Metadata
     found.filter(|(_, status)| status.is_file())
 }
 
-fn is_elf(path: PathBuf) -> bool {
+fn is_elf(path: &Path) -> bool {
     let mut magic = [0; 4];
     File::open(path).and_then(|file| file.read_exact_at(&mut magic, 0)).is_ok()
         && magic == object::elf::ELFMAG
 }
 
-fn is_settled(status: &Metadata) -> bool {
-    UNIX_EPOCH.elapsed().is_ok_and(|now| now.as_secs() as i64 - status.ctime() > RECENT_SECONDS)
+fn is_clean(path: &Path, status: &Metadata) -> bool {
+    File::open(path)
+        .is_ok_and(|file| !may_have_dirty_pages(file.as_raw_fd(), status.ctime() as u64))
 }

@@ -1,12 +1,12 @@
 //! Gets the recorder's image into a process that is already running. It gets out by itself.
 
 mod injection;
+mod injector;
 mod mappings;
 mod obstacle;
 mod process;
 mod stubs;
 mod tracee;
-mod usher;
 
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -22,8 +22,8 @@ use nix::unistd::{ForkResult, Pid, fork, pipe2, setsid};
 use pinball_format::wire;
 use pinball_link::Message;
 
+use self::injector::Injector;
 use self::process::Process;
-use self::usher::Usher;
 use crate::launch::Launch;
 use crate::shared::ControlPage;
 use crate::signals::Signals;
@@ -33,37 +33,41 @@ use crate::{Error, Notice, Options};
 const PATIENCE: Duration = Duration::from_secs(2);
 
 /// Our hold on a process that we did not start.
-pub struct Visit {
+pub struct Attachment {
     process: Process,
-    usher: Pid,
+    injector: Pid,
     /// The image leaves when this is closed.
-    lifeline: Option<OwnedFd>,
+    detach_pipe: Option<OwnedFd>,
     duration: Option<Duration>,
     deadline: Option<Instant>,
 }
 
-impl Visit {
+impl Attachment {
     pub fn start(
         pid: Pid,
         duration: Option<Duration>,
         options: &Options,
     ) -> Result<(Launch, Self), Error> {
         let (process, (socket, theirs)) = (Process(pid), crate::launch::connect()?);
-        let ((control, control_file), (hangs_up, lifeline)) =
-            (ControlPage::create()?, pipe2(OFlag::O_CLOEXEC)?);
-        let usher = Usher { process, options, gifts: [theirs, control_file.into(), hangs_up] };
+        let (control, (hangs_up, detach_pipe)) = (ControlPage::create()?, pipe2(OFlag::O_CLOEXEC)?);
+        let control_file = control.file().try_clone()?;
+        let injector =
+            Injector { process, options, descriptors: [theirs, control_file.into(), hangs_up] };
         // SAFETY: our caller has no other thread, and the child never returns.
-        let usher = unsafe {
+        let injector = unsafe {
             let ForkResult::Parent { child } = fork()? else {
-                drop((socket, lifeline));
+                drop((socket, detach_pipe));
                 let _ = (setsid(), SigSet::all().thread_block());
-                libc::_exit(catch_unwind(AssertUnwindSafe(|| usher.run())).is_err().into())
+                libc::_exit(catch_unwind(AssertUnwindSafe(|| injector.run())).is_err().into())
             };
             child
         };
         let launch =
             Launch { pid, program: pid.to_string(), symbol: String::new(), socket, control };
-        Ok((launch, Self { process, usher, lifeline: Some(lifeline), duration, deadline: None }))
+        Ok((
+            launch,
+            Self { process, injector, detach_pipe: Some(detach_pipe), duration, deadline: None },
+        ))
     }
 
     pub fn command(&self) -> Vec<String> {
@@ -79,16 +83,16 @@ impl Visit {
         prepare: impl FnOnce() -> Result<T, Error>,
     ) -> Result<T, Error> {
         let socket = launch.socket.as_raw_fd();
-        let begun = self.await_usher(launch, signals, notify).and_then(|()| {
+        let begun = self.await_injector(launch, signals, notify).and_then(|()| {
             let prepared = prepare()?;
             Ok(send(socket, &[1], MsgFlags::MSG_NOSIGNAL).map(|_| prepared)?)
         });
         self.deadline = None;
-        // The usher then undoes its work.
+        // The injector then undoes its work.
         begun.inspect_err(|_| _ = shutdown(socket, Shutdown::Both))
     }
 
-    fn await_usher(
+    fn await_injector(
         &mut self,
         launch: &Launch,
         signals: &mut Signals,
@@ -125,36 +129,36 @@ impl Visit {
 
     /// How many milliseconds may pass before [`Self::end_if_due`] must be called.
     pub fn patience(&self, most: Duration) -> u16 {
-        let deadline = self.deadline.filter(|_| self.lifeline.is_some());
+        let deadline = self.deadline.filter(|_| self.detach_pipe.is_some());
         let left = deadline.map_or(most, |at| at.saturating_duration_since(Instant::now()));
         left.min(most).as_micros().div_ceil(1000) as u16
     }
 
     pub fn end_if_due(&mut self, is_wanted: bool) {
         if is_wanted || self.deadline.is_some_and(|deadline| deadline <= Instant::now()) {
-            self.lifeline = None;
+            self.detach_pipe = None;
         }
     }
 
     /// The image has been asked to leave, and cannot until someone continues the process.
     pub fn is_held_up(&self) -> bool {
-        self.lifeline.is_none() && self.process.is_stopped()
+        self.detach_pipe.is_none() && self.process.is_stopped()
     }
 
-    pub fn await_departure(&self) {
+    pub fn await_detach(&self) {
         let start = Instant::now();
-        while self.process.is_visited() && !self.process.is_stopped() && start.elapsed() < PATIENCE
+        while self.process.is_recorded() && !self.process.is_stopped() && start.elapsed() < PATIENCE
         {
             thread::sleep(Duration::from_millis(1));
         }
     }
 }
 
-impl Drop for Visit {
+impl Drop for Attachment {
     fn drop(&mut self) {
-        self.lifeline = None;
+        self.detach_pipe = None;
         // It may be waiting to hand files to a process that has been stopped meanwhile.
         let flags = self.process.is_stopped().then_some(nix::sys::wait::WaitPidFlag::WNOHANG);
-        let _ = waitpid(self.usher, flags);
+        let _ = waitpid(self.injector, flags);
     }
 }

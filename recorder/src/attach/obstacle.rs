@@ -34,7 +34,7 @@ pub enum Obstacle {
     )]
     Forbidden,
     #[error("it is a 32-bit program; build it for x86-64")]
-    Narrow,
+    Is32Bit,
     #[error(
         "it has a seccomp filter of its own, which may forbid the recorder's calls; run it without that filter"
     )]
@@ -56,7 +56,7 @@ pub enum Obstacle {
     #[error("it has too few descriptors left; raise its limit with `prlimit --pid PID --nofile`")]
     NoDescriptors,
     #[error("it is a vfork child that has not executed its program yet; try again")]
-    Borrowing,
+    VforkChild,
     #[error("thread {0} does not stop: it waits for a disk or a vfork child; try again later")]
     Unstoppable(i32),
     #[error("it is stopped, and was not continued in time; continue it with `kill -CONT`")]

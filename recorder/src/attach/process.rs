@@ -69,7 +69,7 @@ impl Process {
     }
 
     /// Whether a recorder is in it.
-    pub fn is_visited(self) -> bool {
+    pub fn is_recorded(self) -> bool {
         let maps = fs::read(self.path("maps")).unwrap_or_default();
         String::from_utf8_lossy(&maps).contains("/memfd:pinball-control")
     }
@@ -110,7 +110,7 @@ impl Process {
         let (parent, own) = (self.status()?.number("PPid"), Self(Pid::this()).status()?);
         // SAFETY: it only compares.
         if unsafe { libc::syscall(libc::SYS_kcmp, self.0.as_raw(), parent, KCMP_VM, 0, 0) } == 0 {
-            return Err(Obstacle::Borrowing);
+            return Err(Obstacle::VforkChild);
         }
         let mut threads = self.threads()?.into_iter().filter_map(|tid| Self(tid).status().ok());
         threads.try_for_each(|thread| check_thread(&thread, &own))

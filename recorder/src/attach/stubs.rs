@@ -10,19 +10,22 @@ use std::os::unix::fs::FileExt;
 use object::read::elf::{ElfFile64, FileHeader};
 use object::{LittleEndian as LE, Object, ObjectSymbol};
 use pinball_engine::fault::UserContext;
-use pinball_link::{Leaving, Stubs, VISITED_COMPONENTS};
+use pinball_guest::GuestAddr;
+use pinball_link::{ATTACHABLE_COMPONENTS, Resume, Stubs};
 
 use super::obstacle::Obstacle;
 
-const ROOM: usize = 200;
+const ROOM: usize = 224;
 /// Where the stubs for functions start, 8 bytes apart, and their names.
 const FUNCTIONS_AT: usize = 128;
 const FUNCTIONS: [&str; 6] =
     ["clock_gettime", "gettimeofday", "time", "getcpu", "clock_getres", "getrandom"];
 /// Where the guest's own call is.
 const WAIT_AT: usize = 104;
+/// Where the rest of a transfer that was cut short is made.
+const TRANSFER_AT: usize = 192;
 
-// See `Stubs::exit`. The return through the frame is spelt as unwinders expect it. `getrandom`
+// See `Stubs` and `Continuation`. The return through the frame is spelt as unwinders expect it. `getrandom`
 // answers the question for its state's size as a kernel without that function would.
 global_asm!(
     ".pushsection .rodata",
@@ -62,13 +65,21 @@ global_asm!(
     "    cmp r8, -1; je 3f",
     "    mov eax, {getrandom}; syscall; ret",
     "3:  mov rax, -{absent}; ret",
+    ".org pinball_stubs + {transfer_at}, 0xcc",
+    "    syscall",
+    "    pop rcx",
+    "    test rax, rax; jns 5f",
+    "    xor eax, eax",
+    "5:  add rax, rcx",
+    "    pop rdi; pop rsi; pop rdx; pop r10; popfq; pop rcx; pop rsp",
+    "    jmp rcx",
     ".org pinball_stubs + {room}, 0xcc",
     ".popsection",
-    returning = const Leaving::Returning as u32,
-    waiting = const Leaving::Waiting as u32,
+    returning = const Resume::Sigreturn as u32,
+    waiting = const Resume::AfterCall as u32,
     vectors = const offset_of!(UserContext, vectors),
     general = const offset_of!(UserContext, general),
-    components = const VISITED_COMPONENTS,
+    components = const ATTACHABLE_COMPONENTS,
     set_mask = const libc::SYS_rt_sigprocmask,
     how = const libc::SIG_SETMASK,
     mask = const offset_of!(UserContext, mask),
@@ -83,6 +94,7 @@ global_asm!(
     absent = const libc::ENOSYS,
     wait_at = const WAIT_AT,
     functions_at = const FUNCTIONS_AT,
+    transfer_at = const TRANSFER_AT,
     room = const ROOM,
 );
 
@@ -101,7 +113,7 @@ impl Vdso {
     pub fn read(memory: &File, range: Range<u64>) -> Result<Self, Obstacle> {
         let mut bytes = vec![0; (range.end - range.start) as usize];
         memory.read_exact_at(&mut bytes, range.start)?;
-        Self::parse(&bytes, range.start).ok_or(Obstacle::Lacks("a vDSO with 200 bytes to spare"))
+        Self::parse(&bytes, range.start).ok_or(Obstacle::Lacks("a vDSO with 224 bytes to spare"))
     }
 
     fn parse(bytes: &[u8], start: u64) -> Option<Self> {
@@ -111,21 +123,22 @@ impl Vdso {
         if header.e_shoff(LE) + table_size > used as u64 {
             return None;
         }
-        let exit = start + used as u64;
-        let detours = FUNCTIONS.iter().enumerate().filter_map(|(index, name)| {
+        let (start, exit) = (GuestAddr(start), GuestAddr(start + used as u64));
+        let redirects = FUNCTIONS.iter().enumerate().filter_map(|(index, name)| {
             let name = format!("__vdso_{name}");
             let symbol = file.dynamic_symbols().find(|symbol| symbol.name() == Ok(&name))?;
             Some((start + symbol.address(), exit + (FUNCTIONS_AT + 8 * index) as u64))
         });
-        let (wait, detours) = (exit + WAIT_AT as u64, detours.collect());
+        let (wait, redirects) = (exit + WAIT_AT as u64, redirects.collect());
         let text = file.section_by_name(".text").map(|it| object::ObjectSection::address(&it))?;
         let found = bytes.get(text as usize..)?.windows(2).position(|pair| pair == [0x0f, 0x05])?;
-        let stubs = Stubs { vdso: start..wait, exit, wait, detours };
-        Some(Self { stubs, syscall: start + text + found as u64 })
+        let stubs =
+            Stubs { vdso: start..wait, exit, wait, transfer: exit + TRANSFER_AT as u64, redirects };
+        Some(Self { stubs, syscall: start.0 + text + found as u64 })
     }
 
     pub fn add_stubs(&self, memory: &File) -> Result<(), Obstacle> {
-        let written = memory.write_all_at(&CODE, self.stubs.exit);
+        let written = memory.write_all_at(&CODE, self.stubs.exit.0);
         written.map_err(|_| Obstacle::Lacks("writes to code through /proc/PID/mem"))
     }
 }

@@ -2,6 +2,7 @@
 
 use std::arch::x86_64::__cpuid_count;
 use std::fs::File;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -9,12 +10,16 @@ use std::time::{Duration, Instant};
 use libc::user_regs_struct as Registers;
 use nix::errno::Errno;
 use nix::sys::ptrace::{self, Options};
+use nix::sys::socket::{SockType, getsockopt, sockopt};
 use nix::unistd::Pid;
 use pinball_engine::sys;
 use pinball_engine::vector::{LEGACY_SIZE, part};
-use pinball_link::{Restart, Rseq, Thread, VISITED_COMPONENTS};
+use pinball_guest::GuestAddr;
+use pinball_link::transfer::Continuation;
+use pinball_link::{ATTACHABLE_COMPONENTS, Restart, Rseq, Thread};
 
 use super::obstacle::Obstacle;
+use super::stubs::Vdso;
 
 /// The kernel's own results for a call that it will start again: after a handler if that has
 /// `SA_RESTART`, in any case, if no handler runs, and the last with its own deadline.
@@ -110,7 +115,7 @@ impl Tracee {
         self.registers = ptrace::getregs(self.tid)?;
         let Registers { cs, rax, orig_rax, .. } = self.registers;
         if cs != CODE_SEGMENT {
-            return Err(Obstacle::Narrow);
+            return Err(Obstacle::Is32Bit);
         } else if rax as i64 == -i64::from(libc::EINTR)
             && ![NO_CALL, libc::SYS_close as u64].contains(&orig_rax)
             && !self.is_in_stopped_process
@@ -153,7 +158,7 @@ impl Tracee {
         }
         .map_err(|_| Obstacle::Lacks("the xsave instruction"))?;
         let held = u64::from_le_bytes(image[LEGACY_SIZE..].as_chunks().0[0]);
-        let what = match (held & !VISITED_COMPONENTS).trailing_zeros() {
+        let what = match (held & !ATTACHABLE_COMPONENTS).trailing_zeros() {
             64 => {
                 return Ok(std::array::from_fn(|at| {
                     u128::from_le_bytes(image[part::XMM].as_chunks().0[at])
@@ -171,36 +176,44 @@ impl Tracee {
         let (rseq, xmm, mut mask) = (self.rseq()?, self.xmm()?, 0u64);
         // SAFETY: the kernel writes one word.
         unsafe { self.request(libc::PTRACE_GETSIGMASK, 8, sys::output(&mut mask) as usize) }?;
-        let read = |address| {
-            let mut word = [0; 8];
-            memory.read_exact_at(&mut word, address).ok().map(|()| u64::from_le_bytes(word))
-        };
+        let read = |address| read_word(memory, GuestAddr(address));
         let rip = self.registers.rip;
         self.registers.rip = rseq.map_or(rip, |rseq| rseq.after_preemption(rip, read));
-        let (it, interrupted) = before_call(self.registers);
-        let registers = [
-            it.rax,
-            it.rcx,
-            it.rdx,
-            it.rbx,
-            it.rsp,
-            it.rbp,
-            it.rsi,
-            it.rdi,
-            it.r8,
-            it.r9,
-            it.r10,
-            it.r11,
-            it.r12,
-            it.r13,
-            it.r14,
-            it.r15,
-            it.rip,
-            guest_flags(it.eflags),
-            it.fs_base,
-            it.gs_base,
-        ];
+        let (before, interrupted) = before_call(self.registers);
+        let registers = guest_registers(&before).to_words();
         Ok(Thread { tid: self.tid.as_raw() as u32, registers, xmm, mask, rseq, interrupted })
+    }
+
+    /// If the stop has cut a blocking transfer short, has the thread do the rest when it goes on.
+    pub fn continue_transfer(
+        &mut self,
+        process: Pid,
+        vdso: &Vdso,
+        memory: &File,
+    ) -> Result<(), Obstacle> {
+        let is_stream = |fd| {
+            let kind = copy_descriptor(process, fd)
+                .and_then(|socket| getsockopt(&socket, sockopt::SockType));
+            kind == Ok(SockType::Stream)
+        };
+        let (after, number) = (guest_registers(&self.registers), self.registers.orig_rax);
+        let rest = Continuation::of(
+            number,
+            &after,
+            vdso.stubs.transfer,
+            |at| read_word(memory, at),
+            is_stream,
+        );
+        // A stop by a signal has cut it short already, as it does without us.
+        let Some(rest) = rest.filter(|_| !self.is_in_stopped_process) else { return Ok(()) };
+        vdso.add_stubs(memory)?;
+        memory.write_all_at(&rest.stack, rest.registers.sp().0)?;
+        let ([rdi, rsi, rdx, r10, ..], rsp) =
+            (rest.registers.syscall_arguments(), rest.registers.sp().0);
+        let (rip, rax, orig_rax) = (rest.registers.rip, number, NO_CALL);
+        self.registers =
+            Registers { rip, rsp, rax, orig_rax, rdi, rsi, rdx, r10, ..self.registers };
+        Ok(ptrace::setregs(self.tid, self.registers)?)
     }
 
     /// Has it make a call at the `syscall` instruction at `rip`. Its signals must be blocked, and
@@ -247,6 +260,30 @@ impl Drop for Tracee {
         // One that is not stopped is let go when we exit.
         let _ = ptrace::detach(self.tid, None);
     }
+}
+
+/// Our own descriptor for one of another process's.
+pub fn copy_descriptor(process: Pid, fd: i32) -> nix::Result<OwnedFd> {
+    // SAFETY: neither call writes to memory, and each returns a new descriptor.
+    unsafe {
+        let own = |result| Errno::result(result).map(|fd| OwnedFd::from_raw_fd(fd as i32));
+        let process = own(libc::syscall(libc::SYS_pidfd_open, process.as_raw(), 0))?;
+        own(libc::syscall(libc::SYS_pidfd_getfd, process.as_raw_fd(), fd, 0))
+    }
+}
+
+fn read_word(memory: &File, address: GuestAddr) -> Option<u64> {
+    let mut word = [0; 8];
+    memory.read_exact_at(&mut word, address.0).ok().map(|()| u64::from_le_bytes(word))
+}
+
+#[rustfmt::skip]
+fn guest_registers(it: &Registers) -> pinball_guest::Registers {
+    pinball_guest::Registers::from_words([
+        it.rax, it.rcx, it.rdx, it.rbx, it.rsp, it.rbp, it.rsi, it.rdi,
+        it.r8, it.r9, it.r10, it.r11, it.r12, it.r13, it.r14, it.r15,
+        it.rip, guest_flags(it.eflags), it.fs_base, it.gs_base,
+    ])
 }
 
 fn guest_flags(real: u64) -> u64 {

@@ -5,6 +5,7 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
+use pinball_engine::pagemap;
 use pinball_format::event::{Kind, ObjectId, PAGE, Source, Span};
 use pinball_format::limits::MAX_PIECE_BYTES;
 use pinball_format::wire;
@@ -21,10 +22,6 @@ use crate::{Error, Mapping, Session};
 /// Enough of a stack for the innermost frames of a backtrace.
 const STACK_TOP: u64 = PAGE;
 const LONGEST_INSTRUCTION: u64 = 15;
-/// In `/proc/PID/pagemap`: the page is in memory, or in swap.
-const IN_USE: u64 = 3 << 62;
-/// In `/proc/PID/pagemap`: the page is the file's own, and no private copy.
-const OF_FILE: u64 = 1 << 61;
 
 /// Writes the mappings, with the `touched` pages or else with all.
 pub fn write(
@@ -102,23 +99,13 @@ fn written_pages<'a>(
     sandbox: u32,
     mappings: impl IntoIterator<Item = &'a Mapping>,
 ) -> RangeSet<u64> {
-    const STEP: u64 = 1 << 16;
-    let pagemap = File::open(format!("/proc/{sandbox}/pagemap")).ok();
-    let (mut used, mut entries) = (RangeSet::new(), vec![[0; 8]; STEP as usize]);
-    for range in mappings.into_iter().map(|mapping| mapping.range.range()) {
-        for first in (range.start / PAGE..range.end / PAGE).step_by(STEP as usize) {
-            let entries = &mut entries[..STEP.min(range.end / PAGE - first) as usize];
-            let read = |file: &File| file.read_exact_at(entries.as_flattened_mut(), first * 8).ok();
-            let is_known = pagemap.as_ref().and_then(read).is_some();
-            for (page, &entry) in (first..).zip(&*entries) {
-                let entry = u64::from_ne_bytes(entry);
-                if !is_known || entry & IN_USE != 0 && entry & OF_FILE == 0 {
-                    used.insert(page * PAGE..(page + 1) * PAGE);
-                }
-            }
-        }
-    }
-    used
+    let list = File::open(format!("/proc/{sandbox}/pagemap")).ok();
+    let read = |entries: &mut [u8], at| {
+        list.as_ref().and_then(|it| it.read_exact_at(entries, at).ok()).ok_or(())
+    };
+    // Where the list cannot be read, any page may differ.
+    let written = |range| pagemap::written_pages(&range, read).unwrap_or_else(|()| [range].into());
+    mappings.into_iter().map(|mapping| mapping.range.range()).flat_map(written).collect()
 }
 
 /// Packs the pages that the guest has changed into one object, where they compress together.

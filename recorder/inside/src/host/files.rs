@@ -1,0 +1,192 @@
+//! Files and descriptors.
+
+use alloc::ffi::CString;
+use alloc::format;
+use alloc::vec::Vec;
+use core::ffi::CStr;
+
+use linux_raw_sys::general as k;
+use linux_raw_sys::ioctl::FIONREAD;
+use pinball_engine::sys::{self, Errno, Result, Sysno};
+use pinball_link::Identity;
+
+/// The directory argument for a path that is relative to the working directory.
+pub const CWD: i32 = k::AT_FDCWD;
+
+/// A descriptor of ours, closed when it is dropped.
+pub struct Fd(pub i32);
+
+impl Fd {
+    /// Leaves the descriptor open for good.
+    pub fn keep(self) -> i32 {
+        core::mem::ManuallyDrop::new(self).0
+    }
+}
+
+impl Drop for Fd {
+    fn drop(&mut self) {
+        sys::close(self.0);
+    }
+}
+
+/// The `fcntl` commands that we use. Each takes a number, not a pointer.
+#[derive(Clone, Copy)]
+#[repr(u32)]
+pub enum Fcntl {
+    DupFd = k::F_DUPFD,
+    GetFd = k::F_GETFD,
+    SetFd = k::F_SETFD,
+    GetFl = k::F_GETFL,
+    SetFl = k::F_SETFL,
+    SetOwn = k::F_SETOWN,
+    SetSig = k::F_SETSIG,
+    SetLease = k::F_SETLEASE,
+    GetPipeSize = k::F_GETPIPE_SZ,
+}
+
+pub fn fcntl(fd: i32, command: Fcntl, value: u32) -> Result<u32> {
+    // SAFETY: none of these commands uses memory.
+    unsafe { sys::call(Sysno::fcntl, [fd as u64, command as u64, value.into()]) }
+        .map(|result| result as u32)
+}
+
+pub fn is_read_only(fd: i32) -> Result<bool> {
+    fcntl(fd, Fcntl::GetFl, 0).map(|flags| flags & k::O_ACCMODE == k::O_RDONLY)
+}
+
+pub fn set_close_on_exec(fd: i32, closes: bool) {
+    // It fails only for a descriptor that is closed already.
+    let _ = fcntl(fd, Fcntl::SetFd, closes.into());
+}
+
+/// Empty if the bytes hold a zero.
+pub fn c_string(bytes: &[u8]) -> CString {
+    CString::new(bytes).unwrap_or_default()
+}
+
+pub fn open(directory: i32, path: &CStr, flags: u32) -> Result<Fd> {
+    let flags = flags | k::O_CLOEXEC | k::O_NOCTTY;
+    // SAFETY: the kernel only reads the path.
+    unsafe { sys::call(Sysno::openat, [directory as u64, sys::input(path), flags.into()]) }
+        .map(|fd| Fd(fd as i32))
+}
+
+/// An anonymous file of `size` bytes.
+pub fn memory_file(name: &CStr, size: u64) -> Result<Fd> {
+    // SAFETY: the kernel only reads the name, and nothing maps the new file.
+    unsafe {
+        let fd = sys::call(Sysno::memfd_create, [sys::input(name), k::MFD_CLOEXEC.into()])?;
+        let file = Fd(fd as i32);
+        sys::call(Sysno::ftruncate, [fd, size]).map(|_| file)
+    }
+}
+
+pub fn status_at(directory: i32, path: &CStr, flags: u32) -> Result<k::stat> {
+    // SAFETY: the structure is all integers, and the kernel writes just that much.
+    unsafe {
+        let mut status: k::stat = core::mem::zeroed();
+        let arguments =
+            [directory as u64, sys::input(path), sys::output(&mut status), flags.into()];
+        sys::call(Sysno::newfstatat, arguments).map(|_| status)
+    }
+}
+
+pub fn status(fd: i32) -> Result<k::stat> {
+    if fd < 0 { Err(Errno::EBADF) } else { status_at(fd, c"", k::AT_EMPTY_PATH) }
+}
+
+pub fn identity(status: &k::stat) -> Identity {
+    (status.st_dev, status.st_ino)
+}
+
+pub fn is_regular(status: &k::stat) -> bool {
+    status.st_mode & k::S_IFMT == k::S_IFREG
+}
+
+/// The `ST_` flags of the mount that holds a file; none if they cannot be read.
+pub fn mount_flags(fd: i32) -> u64 {
+    // SAFETY: the structure is all integers, and the kernel writes just that much.
+    unsafe {
+        let mut status: k::statfs = core::mem::zeroed();
+        let _ = sys::call(Sysno::fstatfs, [fd as u64, sys::output(&mut status)]);
+        status.f_flags as u64
+    }
+}
+
+/// Checks `X_OK` or `W_OK` for the effective user, as `execve` and `open` do.
+pub fn check_access(directory: i32, path: &CStr, mode: u32) -> Result<()> {
+    let arguments = [directory as u64, sys::input(path), mode.into(), k::AT_EACCESS.into()];
+    // SAFETY: the kernel only reads the path.
+    unsafe {
+        match sys::call(Sysno::faccessat2, arguments) {
+            // Before Linux 5.8, and in some containers, only the real user can be checked.
+            Err(Errno::ENOSYS | Errno::EPERM) => sys::call(Sysno::faccessat, arguments),
+            checked => checked,
+        }
+    }
+    .map(drop)
+}
+
+pub fn has_attribute(fd: i32, name: &CStr) -> bool {
+    // SAFETY: with a size of 0, the kernel only reads the name.
+    unsafe { sys::call(Sysno::fgetxattr, [fd as u64, sys::input(name)]) }.is_ok()
+}
+
+/// A path that opens the file of a descriptor again. It goes by way of the thread, since
+/// `/proc/self/fd` is empty once the main thread has exited.
+pub fn link_to(fd: i32) -> CString {
+    c_string(format!("/proc/thread-self/fd/{fd}").as_bytes())
+}
+
+/// The path that a descriptor was opened by; empty without `/proc`.
+pub fn path_of(fd: i32) -> Vec<u8> {
+    read_link(CWD, &link_to(fd))
+}
+
+/// Empty if the link cannot be read.
+pub fn read_link(directory: i32, link: &CStr) -> Vec<u8> {
+    let mut path = [0u8; k::PATH_MAX as usize];
+    let arguments = [directory as u64, sys::input(link), sys::output(&mut path), path.len() as u64];
+    // SAFETY: the kernel writes inside `path`.
+    let length = unsafe { sys::call(Sysno::readlinkat, arguments) };
+    path[..length.unwrap_or(0) as usize].to_vec()
+}
+
+/// Moves a file's position forwards, and returns it.
+pub fn advance(fd: i32, by: u64) -> Result {
+    // SAFETY: no memory is involved.
+    unsafe { sys::call(Sysno::lseek, [fd as u64, by, k::SEEK_CUR.into()]) }
+}
+
+/// Makes `fd` lead to another file. It keeps its close-on-exec flag.
+pub fn replace(fd: i32, with: &Fd) {
+    let flags = if fcntl(fd, Fcntl::GetFd, 0) == Ok(0) { 0 } else { k::O_CLOEXEC };
+    // SAFETY: no memory is involved. With two open descriptors it cannot fail.
+    let _ = unsafe { sys::call(Sysno::dup3, [with.0 as u64, fd as u64, flags.into()]) };
+}
+
+pub fn close_range(first: u32, last: u32, flags: u32) -> Result<()> {
+    // SAFETY: no memory is involved.
+    unsafe { sys::call(Sysno::close_range, [first, last, flags].map(u64::from)) }.map(drop)
+}
+
+/// Gives the calling thread a table of descriptors that no other task shares.
+pub fn unshare_descriptors() -> Result<()> {
+    // SAFETY: no memory is involved.
+    unsafe { sys::call(Sysno::unshare, [k::CLONE_FILES.into()]) }.map(drop)
+}
+
+/// The bytes that wait in a pipe.
+pub fn unread_bytes(fd: i32) -> Result<u32> {
+    let mut count = 0u32;
+    // SAFETY: the kernel writes one integer.
+    unsafe { sys::call(Sysno::ioctl, [fd as u64, FIONREAD.into(), sys::output(&mut count)]) }?;
+    Ok(count)
+}
+
+/// Whether one of `events`, a hang-up or an error holds for a descriptor now.
+pub fn is_ready(fd: i32, events: u32) -> bool {
+    let mut polled = k::pollfd { fd, events: events as i16, revents: 0 };
+    // SAFETY: the kernel writes inside `polled`.
+    unsafe { sys::call(Sysno::poll, [sys::output(&mut polled), 1, 0]) != Ok(0) }
+}

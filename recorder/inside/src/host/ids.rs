@@ -1,0 +1,56 @@
+//! The ids of this process, thread and user.
+
+use linux_raw_sys::general as k;
+use linux_raw_sys::prctl::PR_GET_NO_NEW_PRIVS;
+use pinball_engine::sys::{self, Result, Sysno};
+
+#[derive(Clone, Copy)]
+#[repr(u32)]
+pub enum Id {
+    Process = k::__NR_getpid,
+    Thread = k::__NR_gettid,
+    ProcessGroup = k::__NR_getpgrp,
+    User = k::__NR_getuid,
+    EffectiveUser = k::__NR_geteuid,
+    Group = k::__NR_getgid,
+    EffectiveGroup = k::__NR_getegid,
+}
+
+impl Id {
+    pub fn get(self) -> u32 {
+        // SAFETY: these calls take no argument, and cannot fail.
+        unsafe { sys::raw(self as u64, [0; 6]) as u32 }
+    }
+}
+
+/// Sets the effective and the saved ids, as the set-uid and set-gid bits of a program do.
+pub fn set_effective(user: u32, group: u32) -> Result<()> {
+    let unchanged = u64::from(u32::MAX);
+    // SAFETY: no memory is involved.
+    unsafe {
+        sys::call(Sysno::setresgid, [unchanged, group.into(), group.into()])?;
+        sys::call(Sysno::setresuid, [unchanged, user.into(), user.into()]).map(drop)
+    }
+}
+
+/// Whether this thread has one of the first 32 capabilities in effect.
+pub fn has_capability(capability: u32) -> bool {
+    let (mut header, mut sets) = ([k::_LINUX_CAPABILITY_VERSION_3, 0], [0u32; 6]);
+    // SAFETY: the kernel writes inside both arrays.
+    let _ = unsafe { sys::call(Sysno::capget, [sys::output(&mut header), sys::output(&mut sets)]) };
+    sets[0] >> capability & 1 != 0
+}
+
+/// Whether `execve` has been told to grant nothing.
+pub fn has_no_new_privileges() -> bool {
+    // SAFETY: no memory is involved.
+    unsafe { sys::call(Sysno::prctl, [PR_GET_NO_NEW_PRIVS.into()]) == Ok(1) }
+}
+
+/// The CPU that this thread runs on.
+pub fn cpu_number() -> u32 {
+    let mut cpu = 0u32;
+    // SAFETY: the kernel writes one number.
+    let _ = unsafe { sys::call(Sysno::getcpu, [sys::output(&mut cpu)]) };
+    cpu
+}

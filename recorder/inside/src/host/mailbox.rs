@@ -1,0 +1,179 @@
+//! The part of a thread that its signal handler and other threads may reach at any time, and the
+//! system call that gives way to a signal.
+//!
+//! A mailbox is all atomics, so it needs no turn. It is never freed.
+
+use core::arch::global_asm;
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64};
+
+use linux_raw_sys::general::SIG_SETMASK;
+use pinball_engine::fault::{SYNCHRONOUS, SignalInfo, UserContext};
+use pinball_engine::sys::{self, Sysno};
+
+use super::detach_signal;
+use super::outcome::Outcome;
+use super::signals::{ALWAYS_OPEN, bit};
+
+/// The bit of [`Mailbox::full`] that asks the thread to detach. It has no slot.
+const DETACH: u32 = 1 << 31;
+
+/// Zeros are an empty mailbox.
+#[derive(Default)]
+#[repr(C)]
+pub struct Mailbox {
+    /// A bit for each slot that is full.
+    full: AtomicU32,
+    /// One slot for each synchronous signal that someone sends, and one for all other signals,
+    /// which stay blocked while it is full.
+    slots: [[AtomicU64; 16]; SYNCHRONOUS.len() + 1],
+    /// A futex that says that it is this thread's turn.
+    pub(super) granted: AtomicU32,
+    /// The next thread in the run queue.
+    pub(super) next: AtomicPtr<Mailbox>,
+    /// A futex that the kernel clears when the thread no longer uses its stack.
+    pub occupied: AtomicU32,
+    /// The thread's id, for as long as it must be told to detach; otherwise 0.
+    pub tid: AtomicU32,
+    /// The head of the robust list that the kernel knows: first node, offset and pending node.
+    pub robust: [AtomicU64; 3],
+}
+
+// No system call returns these: they are the kernel's own codes for a restart.
+const NOT_STARTED: i64 = -513;
+const RESTARTED: i64 = -512;
+
+// Tests for a waiting signal, and then makes the call. A signal that arrives between the two is
+// dealt with by `cancel_call`.
+global_asm!(
+    ".globl pinball_call, pinball_call_instruction, pinball_call_done",
+    ".hidden pinball_call, pinball_call_instruction, pinball_call_done",
+    "pinball_call:",
+    "    mov rax, {not_started}",
+    "    cmp dword ptr [rdx], 0",
+    "    jne pinball_call_done",
+    "    mov rax, rdi",
+    "    mov rdi, [rsi]",
+    "    mov rdx, [rsi + 16]",
+    "    mov r10, [rsi + 24]",
+    "    mov r8, [rsi + 32]",
+    "    mov r9, [rsi + 40]",
+    "    mov rsi, [rsi + 8]",
+    "    xor ecx, ecx",
+    "pinball_call_instruction:",
+    "    syscall",
+    "pinball_call_done:",
+    "    ret",
+    not_started = const NOT_STARTED,
+);
+
+unsafe extern "C" {
+    fn pinball_call(number: u64, arguments: &[u64; 6], full: &AtomicU32) -> i64;
+    fn pinball_call_instruction();
+    fn pinball_call_done();
+}
+
+impl Mailbox {
+    /// Whether a signal or a request to detach is waiting.
+    #[inline]
+    pub fn has_mail(&self) -> bool {
+        self.full.load(Relaxed) != 0
+    }
+
+    pub fn has_signal(&self) -> bool {
+        self.full.load(Relaxed) & !DETACH != 0
+    }
+
+    /// Keeps a signal, unless its slot is full: the kernel merges such signals too.
+    pub(super) fn put_signal(&self, info: &SignalInfo) {
+        let slot = SYNCHRONOUS.iter().position(|&each| each == info.signal);
+        let slot = slot.unwrap_or(SYNCHRONOUS.len());
+        if self.full.load(Acquire) & 1 << slot == 0 {
+            let words: [u64; 16] = zerocopy::transmute!(*info);
+            self.slots[slot].iter().zip(words).for_each(|(place, word)| place.store(word, Relaxed));
+            self.full.fetch_or(1 << slot, Release);
+        }
+    }
+
+    pub fn take_signal(&self) -> Option<SignalInfo> {
+        let slot = (self.full.load(Acquire) & !DETACH).checked_ilog2()?;
+        let words = self.slots[slot as usize].each_ref().map(|word| word.load(Relaxed));
+        self.full.fetch_and(!(1 << slot), Release);
+        Some(zerocopy::transmute!(words))
+    }
+
+    pub fn must_detach(&self) -> bool {
+        self.full.load(Relaxed) & DETACH != 0
+    }
+
+    /// From now on the thread starts no call, and runs no guest code after its next tick.
+    pub fn request_detach(&self) {
+        self.full.fetch_or(DETACH, Release);
+    }
+
+    /// The same for another thread, which may be blocked in a call.
+    pub fn interrupt_to_detach(&self) {
+        if let tid @ 1.. = self.tid.load(Relaxed) {
+            self.request_detach();
+            detach_signal::send(tid);
+        }
+    }
+
+    /// Withdraws a request to detach, and returns whether there was one.
+    pub fn take_detach_request(&self) -> bool {
+        self.full.fetch_and(!DETACH, Release) & DETACH != 0
+    }
+
+    /// Makes a system call unless mail is waiting. A signal that arrives at the last moment still
+    /// keeps the call from blocking.
+    ///
+    /// # Safety
+    /// As for [`sys::raw`].
+    #[inline]
+    pub unsafe fn call(&self, number: Sysno, arguments: &[u64; 6]) -> Outcome {
+        // SAFETY: the caller's promise.
+        match unsafe { pinball_call(number as u64, arguments, &self.full) } {
+            NOT_STARTED => Outcome::NotStarted,
+            RESTARTED => Outcome::Restarted,
+            result => Outcome::Returned(result),
+        }
+    }
+
+    /// Sets the real mask that serves a guest's, and returns true. If mail is waiting, signals are
+    /// blocked and must stay so, and it returns false.
+    pub fn set_mask(&self, mask: u64) -> bool {
+        self.set_exact_mask(mask & !ALWAYS_OPEN)
+    }
+
+    /// The same for a thread that is about to exit, and so must not be the one that gets a signal.
+    pub fn close(&self) -> bool {
+        self.set_exact_mask(!ALWAYS_OPEN | bit(detach_signal::SIGNAL))
+    }
+
+    /// As [`Self::set_mask`], with no signal left open for us.
+    pub fn set_exact_mask(&self, mask: u64) -> bool {
+        let arguments = [SIG_SETMASK.into(), sys::input(&mask), 0, 8, 0, 0];
+        // SAFETY: the kernel only reads.
+        unsafe { self.call(Sysno::rt_sigprocmask, &arguments) != Outcome::NotStarted }
+    }
+}
+
+/// Whether the thread has just come back from the kernel in [`Mailbox::call`].
+pub(super) fn has_finished_call(interrupted: &UserContext) -> bool {
+    interrupted.rip == pinball_call_done as *const () as u64
+}
+
+/// Makes a thread return from [`Mailbox::call`] if it has not started the call, or if the kernel is
+/// about to start it again.
+pub(super) fn cancel_call(interrupted: &mut UserContext) {
+    let (instruction, done) =
+        (pinball_call_instruction as *const () as u64, pinball_call_done as *const () as u64);
+    if (pinball_call as *const () as u64..done).contains(&interrupted.rip) {
+        // `syscall` leaves its return address in `rcx`, which was 0 before.
+        let has_run =
+            interrupted.rip == instruction && interrupted.general[UserContext::RCX] == done;
+        interrupted.general[UserContext::RAX] =
+            if has_run { RESTARTED } else { NOT_STARTED } as u64;
+        interrupted.rip = done;
+    }
+}

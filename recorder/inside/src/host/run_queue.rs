@@ -1,0 +1,176 @@
+//! The thread whose turn it is, and the queue of those that wait for one.
+//!
+//! Both change only under a spin lock. The lock holds the mailbox of the thread that took it, so
+//! that it can be broken if that thread is killed. In every method, `me` is the calling thread.
+
+use core::ptr::{self, null_mut};
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::sync::atomic::{AtomicPtr, AtomicU32};
+
+use pinball_engine::sys;
+
+use super::futex;
+use super::mailbox::Mailbox;
+
+type Thread = &'static Mailbox;
+
+#[derive(Default)]
+pub struct RunQueue {
+    lock: AtomicPtr<Mailbox>,
+    holder: AtomicPtr<Mailbox>,
+    first: AtomicPtr<Mailbox>,
+    last: AtomicPtr<Mailbox>,
+    waiting: AtomicU32,
+    /// The waiting threads that have just come back from a system call.
+    urgent: AtomicU32,
+}
+
+fn pointer(thread: Thread) -> *mut Mailbox {
+    ptr::from_ref(thread).cast_mut()
+}
+
+fn follow(link: &AtomicPtr<Mailbox>) -> Option<Thread> {
+    // SAFETY: every link is null, or came from a static reference.
+    unsafe { link.load(Relaxed).as_ref() }
+}
+
+impl RunQueue {
+    fn locked<T>(&self, me: Thread, work: impl FnOnce() -> T) -> T {
+        while self.lock.compare_exchange(null_mut(), pointer(me), Acquire, Relaxed).is_err() {
+            futex::yield_cpu();
+        }
+        let result = work();
+        self.lock.store(null_mut(), Release);
+        result
+    }
+
+    /// Gives the turn to the only thread of a new address space.
+    pub fn reset(&self, me: Thread) {
+        self.lock.store(null_mut(), Relaxed);
+        self.holder.store(pointer(me), Relaxed);
+        self.first.store(null_mut(), Relaxed);
+        self.waiting.store(0, Relaxed);
+        self.urgent.store(0, Relaxed);
+    }
+
+    #[inline]
+    pub fn waiting(&self) -> u32 {
+        self.waiting.load(Relaxed)
+    }
+
+    pub fn is_wanted_urgently(&self) -> bool {
+        self.urgent.load(Relaxed) != 0
+    }
+
+    /// Gives a thread the turn if it is free, or else puts it in the queue. Returns which.
+    pub fn request(&self, me: Thread, thread: Thread) -> bool {
+        self.locked(me, || {
+            let is_free = follow(&self.holder).is_none();
+            thread.granted.store(is_free.into(), Relaxed);
+            if is_free {
+                self.holder.store(pointer(thread), Relaxed);
+                return true;
+            }
+            thread.next.store(null_mut(), Relaxed);
+            let end =
+                follow(&self.first).and(follow(&self.last)).map_or(&self.first, |last| &last.next);
+            end.store(pointer(thread), Relaxed);
+            self.last.store(pointer(thread), Relaxed);
+            self.waiting.fetch_add(1, Relaxed);
+            false
+        })
+    }
+
+    /// Sleeps until a request has been granted.
+    pub fn wait(me: Thread) {
+        while me.granted.load(Acquire) == 0 {
+            let _ = futex::wait(&me.granted, 0, None);
+        }
+    }
+
+    /// Requests the turn and waits for it, and asks the holder to cut its time slice short.
+    pub fn take_urgently(&self, me: Thread) {
+        if !self.request(me, me) {
+            self.urgent.fetch_add(1, Relaxed);
+            Self::wait(me);
+            self.urgent.fetch_sub(1, Relaxed);
+        }
+    }
+
+    /// Takes the first thread for which `is_it` holds out of the queue.
+    fn remove(&self, mut is_it: impl FnMut(Thread) -> bool) -> Option<Thread> {
+        let (mut before, mut found) = (None::<Thread>, follow(&self.first)?);
+        while !is_it(found) {
+            (before, found) = (Some(found), follow(&found.next)?);
+        }
+        before.map_or(&self.first, |before| &before.next).store(found.next.load(Relaxed), Relaxed);
+        if follow(&found.next).is_none() {
+            self.last.store(before.map_or(null_mut(), pointer), Relaxed);
+        }
+        self.waiting.fetch_sub(1, Relaxed);
+        Some(found)
+    }
+
+    /// Forgets a thread that has gone, perhaps by `SIGKILL`. If it had the turn, the caller now has
+    /// it, and this returns true.
+    pub fn inherit(&self, me: Thread, gone: Thread) -> bool {
+        let _ = self.lock.compare_exchange(pointer(gone), null_mut(), Relaxed, Relaxed);
+        self.locked(me, || {
+            self.remove(|each| ptr::eq(each, gone));
+            // It may have chosen the next holder, and not yet woken it.
+            follow(&self.holder).inspect(|holder| futex::wake_one(sys::input(&holder.granted)));
+            self.holder.compare_exchange(pointer(gone), pointer(me), Relaxed, Relaxed).is_ok()
+        })
+    }
+
+    /// Hands the turn to the thread at `place` in the queue, modulo its length, or frees the turn.
+    pub fn pass(&self, me: Thread, place: u32) {
+        let next = self.locked(me, || {
+            let mut places = (0..=place % self.waiting().max(1)).rev();
+            let next = self.remove(|_| places.next() == Some(0));
+            self.holder.store(next.map_or(null_mut(), pointer), Relaxed);
+            next.inspect(|next| next.granted.store(1, Release))
+        });
+        next.inspect(|next| futex::wake_one(sys::input(&next.granted)));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn threads(count: usize) -> Vec<Thread> {
+        (0..count).map(|_| &*Box::leak(Box::default())).collect()
+    }
+
+    proptest! {
+        #[test]
+        fn the_turn_goes_to_the_thread_at_the_chosen_place(places in prop::collection::vec(0..20u32, 1..50)) {
+            let (queue, mut waiting) = (RunQueue::default(), threads(6));
+            let mut holder = waiting.remove(0);
+            queue.reset(holder);
+            waiting.iter().for_each(|thread| assert!(!queue.request(holder, thread)));
+            for place in places {
+                queue.request(holder, holder);
+                waiting.push(holder);
+                queue.pass(holder, place);
+                holder = waiting.remove(place as usize % waiting.len());
+                assert_eq!((holder.granted.load(Relaxed), queue.waiting()), (1, 5));
+                assert!(waiting.iter().all(|thread| thread.granted.load(Relaxed) == 0));
+            }
+        }
+    }
+
+    #[test]
+    fn a_thread_that_is_killed_with_the_lock_and_the_turn_blocks_nobody() {
+        let (queue, all) = (RunQueue::default(), threads(3));
+        queue.reset(all[0]);
+        queue.request(all[1], all[1]);
+        queue.lock.store(pointer(all[0]), Relaxed);
+        assert!(queue.inherit(all[2], all[0]));
+        queue.pass(all[2], 0);
+        assert_eq!((all[1].granted.load(Relaxed), queue.waiting()), (1, 0));
+    }
+}

@@ -1,0 +1,34 @@
+//! The recorder's image: it runs a guest on the real kernel, and logs what a replay cannot repeat.
+//! Internal to `pinball`.
+//!
+//! The modules are layers. Each imports only from those above it in this table.
+//!
+//! | layer | owns |
+//! |---|---|
+//! | `host` | Our own system calls, real signal handling, thread stacks, and the turn that guards all state |
+//! | `log` | The ring that carries events to the supervisor, and the order of output |
+//! | `memory` | The guest's mappings, mapped files and shared memory, and all access to guest bytes |
+//! | `range` | When the log is on, if only a range of the run is recorded |
+//! | `state` | What a thread, a process and an address space have, and who runs next |
+//! | `process` | Loading, `execve`, `clone`, exit, and what `/proc` shows |
+//! | `signals` | Signal frames, and delivery to the guest |
+//! | `syscalls` | The table of system calls, their buffers, and those that need more than a row |
+//! | `attach` | Taking over a running process, and detaching from it |
+//! | `run` | Start-up, and the loop that joins the layers |
+#![cfg_attr(not(test), no_std)]
+
+extern crate alloc;
+
+mod attach;
+mod host;
+mod log;
+mod memory;
+mod process;
+mod range;
+mod run;
+mod signals;
+mod state;
+mod syscalls;
+
+pub use self::log::report_failure;
+pub use self::run::{start_attached, start_program};

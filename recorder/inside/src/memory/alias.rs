@@ -1,0 +1,159 @@
+//! The part of the address space that holds our own mappings: aliases and large scratch buffers.
+//!
+//! Its addresses are plain `u64`s, never [`GuestAddr`]s, and the guest is never given one.
+
+use alloc::rc::Rc;
+use alloc::vec::Vec;
+use core::cell::RefCell;
+use core::ops::Range;
+
+use pinball_engine::memory::{READ, WRITE, copy_or_fault};
+use pinball_engine::sys::{self, Errno};
+use pinball_guest::{GuestAddr, GuestRange, PAGE, overlap};
+use rangemap::RangeSet;
+
+const HUGE_PAGE: u64 = 2 << 20;
+
+/// The distance from a guest's mapping to our real mapping of the same thing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Alias(u64);
+
+impl Alias {
+    pub fn between(guest: GuestAddr, real: u64) -> Self {
+        Self(real.wrapping_sub(guest.0))
+    }
+
+    #[inline]
+    pub fn of(self, address: GuestAddr) -> u64 {
+        address.0.wrapping_add(self.0)
+    }
+
+    pub fn of_range(self, range: &Range<GuestAddr>) -> Range<u64> {
+        self.of(range.start)..self.of(range.end)
+    }
+
+    /// The same alias, for a guest's mapping that has moved `by` bytes.
+    pub fn moved(self, by: u64) -> Self {
+        Self(self.0.wrapping_sub(by))
+    }
+
+    /// As much of `range` as can be read: a file may end before its mapping does.
+    pub fn read(self, range: &Range<GuestAddr>) -> Vec<u8> {
+        let mut bytes = alloc::vec![0; range.length() as usize];
+        let copied = read_into(self.of(range.start), &mut bytes);
+        bytes.truncate(copied);
+        bytes
+    }
+
+    /// Returns whether all of the bytes were written.
+    ///
+    /// # Safety
+    /// This must be the alias of the mapping that holds those addresses.
+    pub unsafe fn write(self, address: GuestAddr, bytes: &[u8]) -> bool {
+        // SAFETY: by the caller's promise, the destination stands for the guest's memory.
+        unsafe { copy_or_fault(self.of(address), sys::input(bytes), bytes.len()) }.is_ok()
+    }
+
+    /// Gives a part of the alias the rights that serve the guest's: we always read, and never run it.
+    ///
+    /// # Safety
+    /// As for [`Self::write`].
+    pub unsafe fn protect(self, range: &Range<GuestAddr>, guests: u8) -> sys::Result<()> {
+        // SAFETY: the caller's promise, and our own accesses to an alias expect faults.
+        unsafe { sys::protect(&self.of_range(range), protection_for(guests)) }.map(drop)
+    }
+}
+
+pub fn protection_for(guests: u8) -> u32 {
+    (guests & WRITE | READ).into()
+}
+
+/// Copies from any address, and returns how many bytes came before a fault.
+pub fn read_into(address: u64, buffer: &mut [u8]) -> usize {
+    // SAFETY: the buffer is ours to write.
+    unsafe { copy_or_fault(sys::output(buffer), address, buffer.len()) }
+        .err()
+        .unwrap_or(buffer.len())
+}
+
+/// Large pages need this alignment, and the kernel gives it too.
+pub fn alignment_for(length: u64) -> u64 {
+    if length.is_multiple_of(HUGE_PAGE) { HUGE_PAGE } else { PAGE }
+}
+
+/// The highest place for `length` bytes among the `free` addresses of a zone.
+pub fn find_room(free: &RangeSet<u64>, zone: &Range<u64>, length: u64, align: u64) -> Option<u64> {
+    free.overlapping(zone).rev().find_map(|hole| {
+        let hole = overlap(hole, zone);
+        Some(hole.end.checked_sub(length)? & !(align - 1)).filter(|&start| start >= hole.start)
+    })
+}
+
+/// The addresses of that part which are free.
+#[derive(Clone)]
+pub struct Pool(Rc<RefCell<RangeSet<u64>>>);
+
+impl Pool {
+    /// # Safety
+    /// `room` must be unmapped, and this pool's alone.
+    pub unsafe fn new(room: Range<u64>) -> Self {
+        Self(Rc::new(RefCell::new([room].into_iter().collect())))
+    }
+
+    pub fn reserve(&self, length: u64) -> sys::Result<Reservation> {
+        let mut free = self.0.borrow_mut();
+        let found = find_room(&free, &(0..u64::MAX), length, alignment_for(length));
+        let range = found.map(|start| start..start + length).ok_or(Errno::ENOMEM)?;
+        free.remove(range.clone());
+        Ok(Reservation { range, pool: self.clone() })
+    }
+
+    /// Unmaps a range, and makes it free again.
+    ///
+    /// # Safety
+    /// The range must have been reserved here, and nothing may use it again.
+    pub unsafe fn release(&self, range: Range<u64>) {
+        // SAFETY: the caller's promise. If the kernel cannot split a mapping, the next one replaces it.
+        let _ = unsafe { sys::unmap(&range) };
+        self.0.borrow_mut().insert(range);
+    }
+}
+
+/// Addresses from a [`Pool`]. Whatever is mapped there is unmapped when this is dropped.
+pub struct Reservation {
+    range: Range<u64>,
+    pool: Pool,
+}
+
+impl Reservation {
+    pub fn range(&self) -> &Range<u64> {
+        &self.range
+    }
+
+    /// Maps its first `length` bytes, with the arguments of `mmap`.
+    pub fn map(
+        &mut self,
+        length: u64,
+        protection: u32,
+        flags: u32,
+        file: Option<(i32, u64)>,
+    ) -> sys::Result<()> {
+        let start = self.range.start..self.range.end.min(self.range.start + length);
+        // SAFETY: the range is ours, and nothing borrows from it.
+        unsafe { sys::map_over(&start, protection, flags, file) }.map(drop)
+    }
+
+    /// Keeps it as the alias of the guest's mapping at `start`, until [`Pool::release`].
+    pub fn into_alias(mut self, start: GuestAddr) -> Alias {
+        Alias::between(start, core::mem::take(&mut self.range).start)
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        if !self.range.is_empty() {
+            // SAFETY: the range was reserved there, and its owner is going.
+            unsafe { self.pool.release(self.range.clone()) };
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! Robust mutexes.
+//!
+//! The kernel would mark a dead thread's mutexes at a moment of its own, so it never gets the guest's
+//! list, and we walk that ourselves. For a process that is killed, the kernel has a list of ours with
+//! the mutexes that other processes can see. Its nodes lie at a fixed distance from their aliases.
+
+use alloc::vec::Vec;
+use core::sync::atomic::Ordering::Release;
+
+use linux_raw_sys::general::{FUTEX_OWNER_DIED, FUTEX_TID_MASK, FUTEX_WAITERS, ROBUST_LIST_LIMIT};
+use pinball_engine::layout::pages_of;
+use pinball_engine::sys::{self, Sysno};
+use pinball_guest::{GuestAddr, PAGE};
+use pinball_link::places::ALIASES;
+
+use super::guest::Guest;
+use crate::host::futex;
+use crate::host::mailbox::Mailbox;
+
+pub const HEAD_SIZE: u64 = 24;
+const NODE_DISTANCE: u64 = ALIASES.end - ALIASES.start;
+/// The lowest bit of a link marks a mutex with priority inheritance.
+const INHERITS: u64 = 1;
+
+/// One thread's list.
+#[derive(Clone, Copy)]
+pub struct RobustList {
+    /// What the guest gave to `set_robust_list`.
+    pub head: GuestAddr,
+    /// It holds the head of our list.
+    pub mailbox: &'static Mailbox,
+}
+
+impl RobustList {
+    /// The futex word of each mutex on the guest's list, and of one that is about to be. Each keeps
+    /// the bit [`INHERITS`].
+    fn words(self, guest: &Guest) -> (Vec<u64>, Option<u64>) {
+        let [Some(first), Some(offset), Some(pending)] =
+            [0, 8, 16].map(|at| guest.peek_word(self.head.wrapping_add(at)))
+        else {
+            return (Vec::new(), None);
+        };
+        let word_of = |link: u64| Some(link.wrapping_add(offset)).filter(|word| word & 2 == 0);
+        let listed: Vec<u64> = core::iter::successors(Some(first), |link| {
+            guest.peek_word(GuestAddr(link & !INHERITS))
+        })
+        .take_while(|link| link & !INHERITS != self.head.0)
+        .take(ROBUST_LIST_LIMIT as usize)
+        .filter_map(word_of)
+        .collect();
+        let pending = word_of(pending).filter(|word| pending != 0 && !listed.contains(word));
+        (listed, pending)
+    }
+
+    /// Tells the kernel of this thread's shared mutexes. One too many does no harm, since the kernel
+    /// checks the owner. The node of a pending one is left alone: it may be on another thread's list.
+    pub fn publish(self, guest: &mut Guest) {
+        if self.head == GuestAddr::NULL {
+            return;
+        }
+        let (head, (listed, pending)) = (&self.mailbox.robust, self.words(guest));
+        let mut next = sys::input(head);
+        for word in listed {
+            if let Some(link) = link_to(guest, word)
+                && map_node(guest, link & !INHERITS).is_ok()
+            {
+                // SAFETY: the node is in a page that `map_node` has mapped for the purpose.
+                unsafe { ((link & !INHERITS) as *mut u64).write_unaligned(next) };
+                next = link;
+            }
+        }
+        let is_new = head[0].swap(next, Release) == 0;
+        head[2].store(pending.and_then(|word| link_to(guest, word)).unwrap_or(0), Release);
+        if is_new {
+            head[1].store(NODE_DISTANCE.wrapping_neg(), Release);
+            // SAFETY: the list leads the kernel only to aliases, which stand for the guest's memory.
+            let _ = unsafe { sys::call(Sysno::set_robust_list, [sys::input(head), HEAD_SIZE]) };
+        }
+    }
+
+    /// Must come before this or another thread can fork: we do not see a thread take a mutex in
+    /// memory that is not yet shared.
+    #[inline]
+    pub fn publish_unshared(self, guest: &mut Guest) {
+        if guest.map.may_have_unshared() {
+            self.publish(guest);
+        }
+    }
+
+    /// Marks the private mutexes that thread `tid` holds as it exits. The kernel does the shared ones.
+    pub fn abandon(self, guest: &mut Guest, tid: u32) {
+        self.publish(guest);
+        let (listed, pending) = self.words(guest);
+        for word in listed.into_iter().chain(pending).map(|link| GuestAddr(link & !INHERITS)) {
+            let is_private = guest.map.get(word).is_some_and(|it| !it.is_shadowed());
+            if is_private && let Ok(value) = guest.get::<u32>(word) {
+                if value & FUTEX_TID_MASK == tid {
+                    let _ = guest.put(word, &(value & FUTEX_WAITERS | FUTEX_OWNER_DIED));
+                }
+                futex::wake_one(word.0);
+            }
+        }
+    }
+}
+
+/// The link to our node for a mutex, if the mutex is shared.
+fn link_to(guest: &Guest, word: u64) -> Option<u64> {
+    let mapping = guest.map.get(GuestAddr(word & !INHERITS)).filter(|it| it.view().is_none())?;
+    Some(mapping.alias()?.of(GuestAddr(word)) + NODE_DISTANCE)
+}
+
+fn map_node(guest: &mut Guest, node: u64) -> sys::Result<()> {
+    for page in pages_of(&(node..node + 8)).step_by(PAGE as usize) {
+        if !guest.robust_nodes.contains(&page) {
+            // SAFETY: the room after the aliases is kept for nodes.
+            unsafe { sys::map_over(&(page..page + PAGE), sys::READ_WRITE, sys::FRESH, None) }?;
+            guest.robust_nodes.insert(page..page + PAGE);
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,17 @@
+//! The life of threads and processes: loading, `execve`, `clone` and exit, and what `/proc` shows.
+//!
+//! The kernel runs our image, so we do for the guest what it would have done for the program, and
+//! must refuse what it would refuse.
+
+pub mod busy;
+pub mod clone;
+pub mod elf;
+pub mod exec;
+pub mod exit;
+mod first_stack;
+pub mod fork;
+pub mod loader;
+pub mod privileges;
+pub mod procfs;
+pub mod resolve;
+pub mod spawn;

@@ -1,0 +1,183 @@
+//! Records only a range of the first process.
+//!
+//! Until shortly before a count, or until a [search](search) ends, the guest runs with the log muted.
+//! Then its whole state is logged. The supervisor cuts the exact range from that log.
+//!
+//! The rest of the recorder meets this at these methods of [`RangeRecorder`], and nowhere else:
+//! `begin_process` at a start or a `fork`, `park` and `forget` when a thread waits or exits, `cap`
+//! and `before_run` in the loop, `at_breakpoint` and `undo_hit`, and `before_end`.
+
+mod search;
+
+use alloc::boxed::Box;
+use alloc::collections::BTreeMap;
+use core::sync::atomic::Ordering::Relaxed;
+
+use pinball_engine::Limit;
+use pinball_engine::vector::VectorState;
+use pinball_format::event::{self, Ending, Kind, Task};
+use pinball_guest::{Count, Registers};
+use pinball_link::Logged;
+
+use self::search::Search;
+use crate::memory::{Guest, dump};
+
+/// More instructions than a guest can run past a limit.
+const MARGIN: u64 = 1 << 16;
+
+/// A task that waits for its turn. Most of its vector state is in the CPU of another host thread,
+/// so it must be saved while it still can be.
+struct Parked {
+    tid: u32,
+    count: Count,
+    registers: Registers,
+    vectors: VectorState,
+}
+
+pub struct RangeRecorder {
+    /// What is still to be logged.
+    logged: Logged,
+    /// The count at which the log is next turned on or off.
+    edge: Count,
+    /// `Some` for as long as the log has yet to begin.
+    parked: Option<BTreeMap<Task, Box<Parked>>>,
+    search: Option<Search>,
+}
+
+/// What a breakpoint of the search meant.
+#[derive(PartialEq, Eq)]
+pub enum Breakpoint {
+    LogBegan,
+    /// The instruction must be stepped. If `was_counted` and it does not run, undo the hit.
+    Step {
+        was_counted: bool,
+    },
+}
+
+impl RangeRecorder {
+    pub fn new(logged: Logged) -> Self {
+        Self { logged, edge: Count::MAX, parked: None, search: None }
+    }
+
+    /// What the program that an `execve` starts is still to log.
+    pub fn logged(&self) -> Logged {
+        self.logged
+    }
+
+    /// Must come before a process logs anything.
+    pub fn begin_process(&mut self, guest: &mut Guest, process: u32) {
+        let is_left_out = process != 0 && self.logged != Logged::All;
+        self.set(guest, if is_left_out { Logged::Nothing } else { self.logged });
+    }
+
+    fn set(&mut self, guest: &mut Guest, logged: Logged) {
+        let (is_to_come, edge) = match logged {
+            Logged::All | Logged::Nothing => (false, Count::MAX),
+            Logged::Range { start: ..=MARGIN, end } => (false, Count(end)),
+            Logged::Range { start, .. } => (true, Count(start - MARGIN)),
+            Logged::From { .. } => (true, Count::MAX),
+        };
+        guest.log.is_muted = is_to_come || logged == Logged::Nothing;
+        guest.objects.is_unlogged = logged == Logged::Nothing;
+        if let Some(search) = self.search.take() {
+            search.end(guest);
+        }
+        if let Logged::From { address, .. } = logged {
+            self.search = Some(Search::begin(guest, address));
+        }
+        (self.logged, self.edge, self.parked) = (logged, edge, is_to_come.then(BTreeMap::new));
+    }
+
+    /// Keeps the state of a task that has the CPU's vector registers, and is about to wait.
+    #[inline]
+    pub fn park(&mut self, guest: &mut Guest, (task, tid): (Task, u32), at: (Count, &Registers)) {
+        if let Some(parked) = &mut self.parked {
+            let (count, registers, vectors) = (at.0, *at.1, guest.machine.cpu.vectors());
+            parked.insert(task, Box::new(Parked { tid, count, registers, vectors }));
+        }
+    }
+
+    pub fn forget(&mut self, task: Task) {
+        self.parked.iter_mut().for_each(|parked| _ = parked.remove(&task));
+    }
+
+    /// Ends a run of a process at the edge of the range.
+    #[inline]
+    pub fn cap(&self, limit: Limit, process: u32) -> Limit {
+        let (Limit::About(until) | Limit::Exactly(until)) = limit;
+        if until > self.edge && process == 0 { Limit::About(self.edge) } else { limit }
+    }
+
+    /// Turns the log on or off if the time has come, and moves the search's breakpoints.
+    #[inline]
+    pub fn before_run(&mut self, guest: &mut Guest, current: (Task, u32)) {
+        if guest.count() >= self.edge {
+            self.cross_edge(guest, current);
+        } else if let Some(search) = &mut self.search {
+            search.follow_mappings(guest);
+        }
+    }
+
+    #[cold]
+    fn cross_edge(&mut self, guest: &mut Guest, current: (Task, u32)) {
+        let (Logged::Range { end, .. }, 0) = (self.logged, current.0.process) else { return };
+        if self.parked.is_some() {
+            return self.begin_log(guest, current, Count(end));
+        }
+        guest.log_event(Kind::End(Ending::Unrecorded));
+        self.set(guest, Logged::Nothing);
+    }
+
+    /// Counts a run of the instruction at which the log begins, and begins it at the right one.
+    #[cold]
+    pub fn at_breakpoint(&mut self, guest: &mut Guest, current: (Task, u32)) -> Option<Breakpoint> {
+        let (Some(search), Logged::From { nth, length, .. }) = (&mut self.search, self.logged)
+        else {
+            return None;
+        };
+        let was_counted = current.0.process == 0 && search.is_at_entry(guest);
+        if was_counted && guest.log.control.hits.fetch_add(1, Relaxed) + 1 == nth {
+            self.begin_log(guest, current, guest.count().saturating_add(length));
+            return Some(Breakpoint::LogBegan);
+        }
+        search.follow_resolver(guest);
+        Some(Breakpoint::Step { was_counted })
+    }
+
+    /// A fault or a signal came before the instruction. It counts when the guest comes back to it.
+    pub fn undo_hit(&self, guest: &Guest) {
+        if self.search.is_some() {
+            guest.log.control.hits.fetch_sub(1, Relaxed);
+        }
+    }
+
+    /// Logs the whole state, and all that follows up to the count `end`.
+    fn begin_log(&mut self, guest: &mut Guest, (current, tid): (Task, u32), end: Count) {
+        let mut others = self.parked.take().unwrap_or_default();
+        others.remove(&current);
+        self.set(guest, Logged::Range { start: 0, end: end.0 });
+        // The translator's remarks on the code so far were muted, so it must make them again.
+        guest.machine.flush();
+        guest.log.start(&guest.machine.cpu, current, tid, false);
+        for (task, parked) in others {
+            let (tid, count) = (parked.tid, parked.count.0);
+            let registers = event::Registers(parked.registers.to_words());
+            guest.log_vectors(&parked.vectors);
+            guest.log_event(Kind::Birth { task, tid, count, registers });
+        }
+        let vectors = guest.machine.cpu.vectors();
+        guest.log_vectors(&vectors);
+        guest.log_registers();
+        dump::log_all(guest);
+        guest.log_event(Kind::Ready);
+    }
+
+    /// A process that ends before its range leaves a stream that says at which count it ended.
+    pub fn before_end(&mut self, guest: &mut Guest, (current, tid): (Task, u32)) {
+        if current.process == 0 && self.parked.take().is_some() {
+            guest.log.is_muted = false;
+            guest.log.start(&guest.machine.cpu, current, tid, false);
+            guest.log_event(Kind::Ready);
+        }
+    }
+}

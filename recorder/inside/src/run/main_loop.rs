@@ -1,0 +1,151 @@
+//! Runs the guest until it stops, deals with the cause, and runs it again.
+
+use alloc::format;
+use core::sync::atomic::Ordering::Relaxed;
+
+use pinball_engine::{Remark, Stop};
+use pinball_format::event::{Kind, Topic};
+
+use super::instructions;
+use crate::attach::AttachedThread;
+use crate::host::clock::cycles;
+use crate::host::outcome::Outcome;
+use crate::memory::{Guest, step, updates};
+use crate::range::Breakpoint;
+use crate::state::{AddressSpace, Task};
+use crate::{signals, syscalls};
+
+/// Cycles between two marks of progress: a third of a second or so.
+const PROGRESS_INTERVAL: u64 = 1 << 30;
+/// Cycles after which a guest that makes no call is shown others' changes: five milliseconds or so.
+const UPDATE_INTERVAL: u64 = 1 << 24;
+
+/// What the loop of one thread remembers.
+struct Loop {
+    attached: Option<AttachedThread>,
+    last_progress: u64,
+    last_update: u64,
+}
+
+/// Runs a thread for good.
+pub fn run(task: &mut Task) -> ! {
+    let mut state = Loop { attached: AttachedThread::of(task), last_progress: 0, last_update: 0 };
+    loop {
+        if task.thread.mailbox.has_mail() || !task.thread.held.is_empty() {
+            let is_in_handler = signals::deliver_pending(task);
+            state.attached.iter_mut().for_each(|it| it.after_signals(task, is_in_handler));
+        }
+        let (thread, AddressSpace { guest, range, schedule, .. }) =
+            (&*task.thread, &mut *task.space);
+        range.before_run(guest, thread.ids());
+        updates::catch_up(guest);
+        let limit = range.cap(schedule.limit(guest.tasks == 1), thread.id.process);
+        let mut stop = guest.machine.run(limit);
+        if let Stop::Hidden(address) = stop {
+            stop = step::pass_hidden(guest, address, thread.robust_list());
+        }
+        if let Some(attached) = &mut state.attached {
+            stop = attached.filter(task, stop);
+        }
+        if !task.space.guest.machine.cpu.remarks.is_empty() {
+            note_remarks(task.guest());
+        }
+        state.handle(task, stop);
+    }
+}
+
+impl Loop {
+    #[inline(always)]
+    fn handle(&mut self, task: &mut Task, stop: Stop) {
+        match stop {
+            Stop::Syscall => _ = self.system_call(task),
+            Stop::Unrepeatable(instruction) => {
+                let level = task.space.settings.level;
+                if let Err(fault) =
+                    instructions::run_unrepeatable(task.guest(), &instruction, level)
+                {
+                    signals::deliver_fault(task, fault);
+                }
+            }
+            Stop::Fault(fault) => {
+                instructions::log_unfinished(task.guest());
+                signals::deliver_fault(task, fault);
+            }
+            Stop::Trap(trap) => signals::deliver_fault(task, trap),
+            Stop::Spinning => task.yield_turn(),
+            Stop::Breakpoint => self.pass_breakpoint(task),
+            _ => self.tick(task),
+        }
+    }
+
+    #[inline(never)]
+    fn system_call(&mut self, task: &mut Task) -> Outcome {
+        match &mut self.attached {
+            Some(attached) => attached.system_call(task),
+            None => syscalls::run(task),
+        }
+    }
+
+    fn tick(&mut self, task: &mut Task) {
+        let (now, is_wanted) = (cycles(), task.space.is_wanted_urgently());
+        let AddressSpace { guest, schedule, .. } = &mut *task.space;
+        if now.wrapping_sub(self.last_progress) > PROGRESS_INTERVAL {
+            self.last_progress = now;
+            guest.log_event(Kind::Progress);
+        }
+        if now.wrapping_sub(self.last_update) > UPDATE_INTERVAL {
+            (self.last_update, guest.may_have_news) = (now, true);
+        }
+        schedule.tick(guest.count(), now);
+        if schedule.is_over(guest.count(), is_wanted) {
+            task.yield_turn();
+        }
+    }
+
+    /// Begins the log at a breakpoint of the search, or runs the instruction there.
+    #[cold]
+    fn pass_breakpoint(&mut self, task: &mut Task) {
+        let (thread, AddressSpace { guest, range, .. }) = (&*task.thread, &mut *task.space);
+        let Some(Breakpoint::Step { was_counted }) = range.at_breakpoint(guest, thread.ids())
+        else {
+            return;
+        };
+        let count = guest.count();
+        let stop = match guest.machine.step() {
+            Some(Stop::Hidden(_)) => step::step_once(guest, thread.robust_list()),
+            other => other,
+        };
+        let has_run = match stop {
+            None => true,
+            Some(Stop::Syscall) => self.system_call(task) != Outcome::NotStarted,
+            Some(stop) => {
+                self.handle(task, stop);
+                task.space.guest.count() != count
+            }
+        };
+        if was_counted && !has_run {
+            task.space.range.undo_hit(&task.space.guest);
+        }
+    }
+}
+
+/// Passes on what the translator has noticed about the code.
+fn note_remarks(guest: &mut Guest) {
+    for remark in core::mem::take(&mut guest.machine.cpu.remarks) {
+        match remark {
+            Remark::VendorSpecific(name) => {
+                guest.note(Topic::VendorSpecific, format!("{name:?}").to_lowercase())
+            }
+            Remark::UsedFeatures(used) => {
+                _ = guest.log.control.used_features.fetch_or(used.0, Relaxed)
+            }
+            Remark::Refused(name) => {
+                let name = format!("{name:?}").to_lowercase();
+                let text = format!(
+                    "the instruction {name} (SIGILL): it cannot be translated in this form"
+                );
+                guest.note(Topic::Denied, text);
+            }
+        }
+    }
+}

@@ -1,0 +1,8 @@
+//! Start-up, and the loop that each thread runs. Only this layer uses all the others.
+
+mod instructions;
+mod main_loop;
+mod setup;
+mod start;
+
+pub use self::start::{start_attached, start_program};

@@ -1,0 +1,102 @@
+//! Makes the state of an address space, for a program that we start or one that we attach to.
+
+use alloc::boxed::Box;
+use alloc::vec::Vec;
+use core::ops::Range;
+
+use linux_raw_sys::general::MAP_SHARED;
+use pinball_engine::Machine;
+use pinball_engine::cpuid::Level;
+use pinball_engine::layout::Layout;
+use pinball_engine::sys;
+use pinball_link::places::{ALIASES, CONTROL, RING};
+use pinball_link::{Control, Handoff};
+use pinball_runtime::start::no_address_space;
+
+use super::main_loop;
+use crate::host::clock::VdsoClock;
+use crate::host::ids::Id;
+use crate::host::mailbox::Mailbox;
+use crate::host::stacks::Stacks;
+use crate::host::turn::Turn;
+use crate::host::{hidden, signals};
+use crate::log::Log;
+use crate::memory::Guest;
+use crate::memory::alias::Pool;
+use crate::memory::map::Map;
+use crate::range::RangeRecorder;
+use crate::state::descriptors::DescriptorTable;
+use crate::state::limits::Limits;
+use crate::state::schedule::Schedule;
+use crate::state::translations::SharedTranslations;
+use crate::state::{AddressSpace, Process, Task, Thread};
+
+/// The process that we are in.
+#[derive(Clone, Copy)]
+pub struct Host<'a> {
+    pub layout: Layout,
+    /// `AT_HWCAP2`.
+    pub capabilities: u64,
+    /// Its address, or 0.
+    pub vdso: u64,
+    /// The kernel's mappings that are not the guest's.
+    pub kernels: &'a [Range<u64>],
+}
+
+/// Returns the calling thread's task, whose turn it then is.
+///
+/// # Safety
+/// The layout's areas must be free but for the image, its heap and `stacks`, one of which `mailbox`
+/// tops. The rest of `host` must be true. Call it once.
+pub unsafe fn create_task(
+    host: &Host,
+    handoff: &Handoff,
+    stacks: Stacks,
+    mailbox: &'static Mailbox,
+) -> Task<'static> {
+    let (Host { layout, capabilities, vdso, kernels }, settings) = (*host, handoff.settings);
+    hidden::make_current(&handoff.descriptors);
+    // SAFETY: the caller's promise. The map keeps the guest away from the kernel's mappings, and any
+    // bytes are a valid `Control`.
+    let (mut machine, log, pool, clock) = unsafe {
+        let page = layout.in_high(CONTROL..CONTROL + Control::SIZE as u64);
+        let file = Some((handoff.descriptors.control, 0));
+        sys::map_over(&page, sys::READ_WRITE, MAP_SHARED, file)
+            .unwrap_or_else(|_| no_address_space());
+        (
+            Machine::new(layout, capabilities).unwrap_or_else(|_| no_address_space()),
+            Log::new(&*(page.start as *const Control), layout.high + RING),
+            Pool::new(layout.in_high(ALIASES)),
+            VdsoClock::find(vdso),
+        )
+    };
+    let number = handoff.task.process;
+    signals::note_arrivals_in((number == 0).then_some(log.control));
+    machine.cpu.count = handoff.count;
+    machine.cpu.components = Level::from_number(settings.level).components();
+    let mut guest =
+        Guest::new(machine, log, Map::new(kernels.iter().cloned().chain(layout.areas())), pool);
+    guest.objects.stores_all = settings.whole_files;
+    let next_thread = handoff.resumed.map_or(1, |it| it.next_thread);
+    let space = AddressSpace {
+        guest,
+        range: RangeRecorder::new(settings.logged),
+        schedule: Schedule::new(settings.chaos, number),
+        stacks,
+        translations: SharedTranslations::default(),
+        current: handoff.task,
+        process: Box::new(Process::new(number, next_thread, Limits(handoff.limits))),
+        others: Vec::new(),
+        spawned: Vec::new(),
+        settings,
+        layout,
+        clock,
+        appearance: None,
+        host_xsave: None,
+        thread_main: main_loop::run,
+    };
+    let table = DescriptorTable::new(handoff.descriptors, &handoff.standard, settings.destinations);
+    let thread = Box::leak(Box::new(Thread::new(handoff.task, mailbox, table)));
+    thread.tid = Id::Thread.get();
+    Task { thread, space: Turn::start(space, mailbox) }
+}

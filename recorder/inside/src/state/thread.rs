@@ -1,0 +1,147 @@
+//! What one guest thread has of its own. The kernel would keep most of it; we must, since the
+//! kernel's thread runs our code.
+
+use alloc::rc::Rc;
+use alloc::vec::Vec;
+use core::cell::{RefCell, RefMut};
+
+use linux_raw_sys::general as k;
+use pinball_engine::fault::SignalInfo;
+use pinball_engine::sys::{self, Errno};
+use pinball_format::event;
+use pinball_guest::{GuestAddr, Registers};
+use pinball_link::Rseq;
+
+use super::descriptors::DescriptorTable;
+use crate::host::mailbox::Mailbox;
+use crate::memory::robust::RobustList;
+
+pub struct Thread {
+    pub id: event::Task,
+    pub tid: u32,
+    pub mailbox: &'static Mailbox,
+    /// Its general and `xmm` registers while another thread is current.
+    pub saved: (Registers, [u8; 256]),
+    /// The guest's signal mask.
+    pub mask: u64,
+    /// The mask that a call which a signal has just interrupted had put in its place.
+    pub temporary_mask: Option<u64>,
+    /// Signals that are pending for the guest, and that the kernel cannot keep, since they are never
+    /// blocked for real.
+    pub held: Vec<SignalInfo>,
+    pub alternate_stack: AlternateStack,
+    /// The address given to `set_tid_address`.
+    pub clear_tid: GuestAddr,
+    /// The address given to `set_robust_list`.
+    pub robust_head: GuestAddr,
+    /// Its restartable sequences. The kernel knows of none, and we abort them ourselves.
+    pub rseq: Option<Rseq>,
+    /// Our memory that the call in progress reads. It is kept here since a `vfork` child never
+    /// returns from its `execve`, and its parent frees this.
+    pub lent: Vec<Vec<u8>>,
+    table: Rc<RefCell<DescriptorTable>>,
+}
+
+impl Thread {
+    pub fn new(id: event::Task, mailbox: &'static Mailbox, table: DescriptorTable) -> Self {
+        Self::with_table(id, mailbox, Rc::new(table.into()))
+    }
+
+    fn with_table(
+        id: event::Task,
+        mailbox: &'static Mailbox,
+        table: Rc<RefCell<DescriptorTable>>,
+    ) -> Self {
+        Self {
+            id,
+            tid: 0,
+            mailbox,
+            saved: (Registers::default(), [0; 256]),
+            mask: 0,
+            temporary_mask: None,
+            held: Vec::new(),
+            alternate_stack: AlternateStack::default(),
+            clear_tid: GuestAddr::NULL,
+            robust_head: GuestAddr::NULL,
+            rseq: None,
+            lent: Vec::new(),
+            table,
+        }
+    }
+
+    /// A new thread with this one's mask, that shares its descriptors.
+    pub fn sibling(&self, id: event::Task, mailbox: &'static Mailbox) -> Self {
+        Self { mask: self.mask, ..Self::with_table(id, mailbox, Rc::clone(&self.table)) }
+    }
+
+    /// Its number in the pinball, and the kernel's id.
+    #[inline]
+    pub fn ids(&self) -> (event::Task, u32) {
+        (self.id, self.tid)
+    }
+
+    #[inline]
+    pub fn descriptors(&self) -> RefMut<'_, DescriptorTable> {
+        self.table.borrow_mut()
+    }
+
+    /// Whether another task in this address space has the same table, or had it.
+    pub fn shares_descriptors(&self) -> bool {
+        Rc::strong_count(&self.table) > 1
+    }
+
+    /// Takes note that the kernel has given this thread a copy of its table of descriptors.
+    pub fn note_unshared_descriptors(&mut self) {
+        let copy = self.descriptors().unshared();
+        self.table = Rc::new(copy.into());
+    }
+
+    #[inline]
+    pub fn robust_list(&self) -> RobustList {
+        RobustList { head: self.robust_head, mailbox: self.mailbox }
+    }
+}
+
+/// The stack given to `sigaltstack`. With a size of 0 there is none.
+#[derive(Clone, Copy, Default)]
+pub struct AlternateStack {
+    pub start: GuestAddr,
+    pub size: u64,
+    /// `SS_AUTODISARM`: it is removed while a handler runs.
+    pub disarms: bool,
+}
+
+impl AlternateStack {
+    const LEAST_SIZE: u64 = 2048;
+
+    /// From a `stack_t`.
+    pub fn from_words([start, flags, size]: [u64; 3]) -> sys::Result<Self> {
+        let (start, disarms) = (GuestAddr(start), flags as u32 & k::SS_AUTODISARM != 0);
+        match flags as u32 & !k::SS_AUTODISARM {
+            k::SS_DISABLE => Ok(Self::default()),
+            0 | k::SS_ONSTACK if size < Self::LEAST_SIZE => Err(Errno::ENOMEM),
+            0 | k::SS_ONSTACK => Ok(Self { start, size, disarms }),
+            _ => Err(Errno::EINVAL),
+        }
+    }
+
+    /// The `stack_t` that a thread with this stack pointer is told.
+    pub fn to_words(self, sp: GuestAddr) -> [u64; 3] {
+        let state = if self.size == 0 { k::SS_DISABLE } else { u32::from(self.is_in_use(sp)) };
+        [self.start.0, (state | if self.disarms { k::SS_AUTODISARM } else { 0 }).into(), self.size]
+    }
+
+    pub fn is_in_use(self, sp: GuestAddr) -> bool {
+        !self.disarms && sp > self.start && sp - self.start <= self.size
+    }
+
+    pub fn top(self) -> GuestAddr {
+        self.start.wrapping_add(self.size)
+    }
+
+    /// Does what `sigaltstack` does.
+    pub fn set(&mut self, words: [u64; 3], sp: GuestAddr) -> sys::Result<()> {
+        *self = if self.is_in_use(sp) { Err(Errno::EPERM) } else { Self::from_words(words) }?;
+        Ok(())
+    }
+}

@@ -1,0 +1,189 @@
+//! `sendmsg`, `recvmsg` and their forms for many messages, whose buffers are named inside headers.
+//! The kernel gets our copy of the headers.
+
+use alloc::vec::Vec;
+use core::mem::offset_of;
+
+use linux_raw_sys::general::UIO_MAXIOV;
+use pinball_engine::sys::{self, Errno, Sysno};
+use pinball_guest::GuestAddr;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::output::{Writer, output_vectors};
+use crate::host::outcome::Outcome;
+use crate::memory::Guest;
+use crate::state::Task;
+use crate::state::descriptors::Target;
+use crate::syscalls::buffers::{Buffer, Scatter, Use, read_vectors};
+use crate::syscalls::perform::{inputs, make, may_discard, overlaps};
+use crate::syscalls::reply::Reply;
+use crate::syscalls::row::Call;
+
+/// The kernel takes no longer address.
+const LONGEST_NAME: u32 = 128;
+
+/// An `mmsghdr`: a `msghdr`, and the length of its message.
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Header {
+    name: u64,
+    name_length: u32,
+    after_name: u32,
+    vectors: u64,
+    vector_count: u64,
+    control: u64,
+    control_length: u64,
+    flags: u32,
+    after_flags: u32,
+    length: u32,
+    after_length: u32,
+}
+
+fn is_batch(call: &Call) -> bool {
+    matches!(call.row.number, Sysno::sendmmsg | Sysno::recvmmsg)
+}
+
+/// Where the guest has a field of one of its headers.
+fn field(call: &Call, message: usize, offset: usize) -> GuestAddr {
+    call.address(1).wrapping_add((size_of::<Header>() * message + offset) as u64)
+}
+
+fn read_headers(guest: &mut Guest, call: &Call) -> sys::Result<Vec<Header>> {
+    let count = if is_batch(call) { (call.arguments[2] as u32).min(UIO_MAXIOV) } else { 1 };
+    let mut headers = alloc::vec![Header::default(); count as usize];
+    for (index, header) in headers.iter_mut().enumerate() {
+        guest.read(
+            field(call, index, 0),
+            &mut header.as_mut_bytes()[..offset_of!(Header, length)],
+        )?;
+        if header.vector_count > UIO_MAXIOV.into() {
+            return Err(Errno::EMSGSIZE);
+        }
+    }
+    Ok(headers)
+}
+
+/// How many messages a result stands for.
+fn completed(call: &Call, outcome: Outcome) -> usize {
+    outcome.value().map_or(0, |result| if is_batch(call) { result as usize } else { 1 })
+}
+
+pub fn send(task: &mut Task, call: &Call) -> Reply {
+    let (mut headers, mut arguments) = (read_headers(task.guest(), call)?, call.arguments);
+    for header in &mut headers {
+        header.name = inputs(task)
+            .pointer_to(GuestAddr(header.name).span(header.name_length.min(LONGEST_NAME).into()));
+        header.control =
+            inputs(task).pointer_to(GuestAddr(header.control).span(header.control_length));
+    }
+    let target = task.thread.descriptors().target(call.fd(0));
+    // Output goes one message at a time, which is all that a batch promises.
+    if let (Target::Standard(stream), Some(&first)) = (target, headers.first()) {
+        let vectors = read_vectors(task.guest(), GuestAddr(first.vectors), first.vector_count)?;
+        let [header @ .., _]: [u64; 8] = zerocopy::transmute!(first);
+        let (fd, flags) = (arguments[0], arguments[if is_batch(call) { 3 } else { 2 }]);
+        let outcome =
+            output_vectors(task, stream, &vectors, Writer::Message { fd, header, flags })?;
+        let Some(length) = outcome.value().filter(|_| is_batch(call)) else { return Ok(outcome) };
+        task.guest().put(field(call, 0, offset_of!(Header, length)), &(length as u32))?;
+        return Ok(Outcome::Returned(1));
+    }
+    let mut lists = Vec::new();
+    for header in &mut headers {
+        let list = inputs(task).gather(GuestAddr(header.vectors), header.vector_count)?;
+        header.vectors = sys::input(&**lists.push_mut(list));
+    }
+    arguments[1] = sys::output(&mut *headers);
+    // SAFETY: the call writes only to our copy of the headers.
+    let outcome =
+        unsafe { make(task, call.row.number, &arguments, overlaps(task, call.row, call.fd(0))) };
+    for (index, header) in
+        headers.iter().enumerate().take(completed(call, outcome)).filter(|_| is_batch(call))
+    {
+        task.guest().put(field(call, index, offset_of!(Header, length)), &header.length)?;
+    }
+    Ok(outcome)
+}
+
+/// The buffers of one message that is to be received.
+struct Lent {
+    name: Buffer,
+    data: Scatter,
+    control: Buffer,
+}
+
+impl Lent {
+    /// Points our copy of a header at them.
+    fn new(guest: &mut Guest, header: &mut Header, how: Use) -> sys::Result<Self> {
+        let sparse = Use { is_sparse: true, ..how };
+        let name = Buffer::lend(
+            guest,
+            GuestAddr(header.name),
+            header.name_length.min(LONGEST_NAME).into(),
+            sparse,
+        )?;
+        let mut data = Scatter::lend(guest, GuestAddr(header.vectors), header.vector_count, how)?;
+        let control =
+            Buffer::lend(guest, GuestAddr(header.control), header.control_length, sparse)?;
+        if name.is_cut() || control.is_cut() {
+            data.expect_fault(guest)?;
+        }
+        (header.name, header.control, header.vectors) =
+            (name.pointer(), control.pointer(), sys::input(&*data.vectors));
+        Ok(Self { name, data, control })
+    }
+
+    fn collect_changes(&self, guest: &mut Guest) -> sys::Result<()> {
+        self.data.collect_changes(guest)?;
+        self.name.collect_changes(guest).and(self.control.collect_changes(guest))
+    }
+}
+
+pub fn receive(task: &mut Task, call: &Call) -> Reply {
+    let (mut headers, mut arguments) = (read_headers(task.guest(), call)?, call.arguments);
+    let how = Use {
+        overlaps: overlaps(task, call.row, call.fd(0)),
+        is_sparse: may_discard(call.row, &arguments),
+    };
+    let guest = task.guest();
+    let lent =
+        headers.iter_mut().map(|it| Lent::new(guest, it, how)).collect::<sys::Result<Vec<_>>>()?;
+    let timeout = if is_batch(call) { call.address(4) } else { GuestAddr::NULL };
+    let timeout = Buffer::lend(guest, timeout, 16, Use { is_sparse: true, ..how })?;
+    (arguments[1], arguments[4]) = (sys::output(&mut *headers), timeout.pointer());
+    // SAFETY: the call writes to our copy of the headers, and to what has been lent.
+    let (outcome, guest) =
+        (unsafe { make(task, call.row.number, &arguments, how.overlaps) }, task.guest());
+    let done = completed(call, outcome);
+    for (index, (header, lent)) in headers.iter().zip(&lent).enumerate().take(done) {
+        let length =
+            if is_batch(call) { header.length.into() } else { outcome.value().unwrap_or(0) };
+        // SAFETY: the name and the control are sparse, and so is the data if it may be discarded.
+        unsafe {
+            if how.is_sparse {
+                lent.data.collect_changes(guest)
+            } else {
+                lent.data.collect_start(guest, length)
+            }?;
+            lent.name.collect_start(guest, header.name_length.into())?;
+            lent.control.collect_start(guest, header.control_length)?;
+        }
+        let at = |offset| field(call, index, offset);
+        if header.name != 0 {
+            guest.put(at(offset_of!(Header, name_length)), &header.name_length)?;
+        }
+        guest.put(at(offset_of!(Header, control_length)), &header.control_length)?;
+        guest.put(at(offset_of!(Header, flags)), &header.flags)?;
+        if is_batch(call) {
+            guest.put(at(offset_of!(Header, length)), &header.length)?;
+        }
+    }
+    // A batch that ends early may have met a fault in its next message.
+    if let Some(next) =
+        lent.get(done).filter(|it| outcome.is(Errno::EFAULT) || done != 0 && it.data.is_cut())
+    {
+        next.collect_changes(guest)?;
+    }
+    timeout.collect_changes(guest)?;
+    Ok(outcome)
+}

@@ -1,0 +1,18 @@
+//! The calls that need more than a row, by family.
+
+pub mod clock;
+pub mod control;
+pub mod descriptors;
+pub mod device;
+pub mod futexes;
+pub mod lifecycle;
+pub mod limits;
+pub mod memory;
+pub mod message;
+pub mod output;
+pub mod paths;
+pub mod remap;
+pub mod remote;
+mod requests;
+pub mod signals;
+pub mod transfer;

@@ -1,0 +1,166 @@
+//! Writes to the recording's stdout and stderr.
+//!
+//! A replay makes their bytes again, so only their place in memory and their order among all
+//! processes are logged. The intent is logged before the write and the result after, so a process
+//! that is killed in between loses no output.
+
+use alloc::vec::Vec;
+use core::sync::atomic::Ordering::Relaxed;
+
+use pinball_engine::sys::{self, Errno, Sysno};
+use pinball_format::event::{Kind, OutputData, Span, Standard};
+use zerocopy::IntoBytes;
+
+use super::remote;
+use crate::host::outcome::Outcome;
+use crate::log::output_lock::OutputLock;
+use crate::memory::Guest;
+use crate::state::Task;
+use crate::state::descriptors::Target;
+use crate::syscalls::buffers::{Vector, read_vectors};
+use crate::syscalls::inputs::{read_gathered, slice};
+use crate::syscalls::perform::{inputs, make, perform};
+use crate::syscalls::reply::Reply;
+use crate::syscalls::row::Call;
+
+/// A longer write goes out in parts of this size.
+const MOST_AT_ONCE: u64 = 16 << 20;
+
+/// Some output: its bytes, and where the guest has them. With no place, the bytes are stored.
+pub struct Data {
+    pub places: Vec<Vector>,
+    pub bytes: Vec<u8>,
+}
+
+/// A call that reads our copy of the bytes and writes no memory.
+#[derive(Clone, Copy)]
+pub enum Writer {
+    /// It takes the bytes as its second and third arguments, which are filled in.
+    Plain(Sysno, [u64; 6]),
+    /// `sendmsg`, with a `msghdr` whose vector is filled in.
+    Message { fd: u64, header: [u64; 7], flags: u64 },
+}
+
+impl Writer {
+    pub fn to(fd: i32) -> Self {
+        Self::Plain(Sysno::write, [fd as u64, 0, 0, 0, 0, 0])
+    }
+
+    pub fn write(self, task: &mut Task, bytes: &[u8], overlaps: bool) -> Outcome {
+        let (vector, message);
+        let (number, arguments) = match self {
+            Self::Plain(number, [fd, _, _, d, e, f]) => {
+                (number, [fd, sys::input(bytes), bytes.len() as u64, d, e, f])
+            }
+            Self::Message {
+                fd,
+                header: [name, name_length, _, _, control, control_length, _],
+                flags,
+            } => {
+                vector = [sys::input(bytes), bytes.len() as u64];
+                message = [name, name_length, sys::input(&vector), 1, control, control_length, 0];
+                (Sysno::sendmsg, [fd, sys::input(&message), flags, 0, 0, 0])
+            }
+        };
+        // SAFETY: the kernel only reads.
+        unsafe { make(task, number, &arguments, overlaps) }
+    }
+}
+
+/// Makes one output. `describe` is called with the destination locked and no other thread running.
+pub fn output(
+    task: &mut Task,
+    stream: Standard,
+    writer: Writer,
+    describe: impl FnOnce(&mut Guest) -> sys::Result<Data>,
+) -> Reply {
+    let (control, [out, error]) = (task.space.guest.log.control, task.space.settings.destinations);
+    let word = &control.output_locks[usize::from(stream == Standard::Error && out != error)];
+    let (tid, mailbox) = (task.thread.tid, task.thread.mailbox);
+    // SAFETY: the sleep does not use the heap.
+    let locked = OutputLock::take(word, tid, mailbox, |sleep| unsafe { task.without_turn(sleep) });
+    let Some(lock) = locked else { return Ok(Outcome::NotStarted) };
+    let guest = task.guest();
+    let Data { places, bytes } = describe(guest)?;
+    let data = match places[..] {
+        [] => OutputData::Inline(&bytes),
+        [Vector { start, length }] => OutputData::Memory(Span { start: start.0, length }),
+        _ => OutputData::Scattered(places.as_bytes()),
+    };
+    let intent = Kind::Output { sequence: control.next_output.fetch_add(1, Relaxed), stream, data };
+    guest.log.inlined_event(&guest.machine.cpu, intent, (!places.is_empty()).then_some(&bytes));
+    let overlaps = guest.tasks > 1;
+    let outcome = writer.write(task, &bytes, overlaps);
+    // The lock is held until we have the turn back: a replay sends outputs on in the order of their results.
+    drop(lock);
+    task.guest().log_event(Kind::Written(outcome.value().unwrap_or(0)));
+    Ok(outcome)
+}
+
+/// Writes the guest's memory.
+pub fn output_vectors(
+    task: &mut Task,
+    stream: Standard,
+    vectors: &[Vector],
+    mut writer: Writer,
+) -> Reply {
+    let (total, mut done) = (vectors.iter().fold(0u64, |sum, it| sum.saturating_add(it.length)), 0);
+    loop {
+        let describe = |guest: &mut Guest| {
+            let bytes = read_gathered(guest, &slice(vectors, done, MOST_AT_ONCE), MOST_AT_ONCE);
+            let places = slice(vectors, done, bytes.len() as u64);
+            if bytes.is_empty() && total != 0 {
+                Err(Errno::EFAULT)
+            } else {
+                Ok(Data { places, bytes })
+            }
+        };
+        let reply = output(task, stream, writer, describe);
+        let written = reply.as_ref().ok().and_then(|outcome| outcome.value()).unwrap_or(0);
+        if written < MOST_AT_ONCE || done + written == total {
+            return if done == 0 { reply } else { Ok(Outcome::of(done + written)) };
+        }
+        done += written;
+        match &mut writer {
+            Writer::Plain(Sysno::pwrite64, [.., offset, _, _]) => *offset += written,
+            // Descriptors are sent once.
+            Writer::Message { header: [.., control_length, _], .. } => *control_length = 0,
+            Writer::Plain(..) => {}
+        }
+    }
+}
+
+/// The `write` family, and `sendto`.
+pub fn write(task: &mut Task, call: &Call) -> Reply {
+    let (target, mut arguments) = (task.thread.descriptors().target(call.fd(0)), call.arguments);
+    if !matches!(target, Target::Standard(_) | Target::Memory { .. }) {
+        return perform(task, call);
+    }
+    let [_, _, count, offset, _, address_length] = arguments;
+    let vectors = match call.row.gathers {
+        Some(_) => read_vectors(task.guest(), call.address(1), count)?,
+        None => alloc::vec![Vector { start: call.address(1), length: count }],
+    };
+    let is_positioned = matches!(call.row.number, Sysno::pwrite64 | Sysno::pwritev)
+        || call.row.number == Sysno::pwritev2 && offset != u64::MAX;
+    let number = match call.row.number {
+        Sysno::sendto => {
+            arguments[4] = inputs(task).pointer_to(call.address(4).span(address_length & 0xff));
+            Sysno::sendto
+        }
+        _ if is_positioned => Sysno::pwrite64,
+        _ => Sysno::write,
+    };
+    match target {
+        Target::Standard(stream) => {
+            output_vectors(task, stream, &vectors, Writer::Plain(number, arguments))
+        }
+        Target::Memory { is_own: true } => remote::write_own_memory(
+            task.guest(),
+            call.fd(0),
+            &vectors,
+            is_positioned.then_some(offset),
+        ),
+        _ => remote::deny_write("a write to another process's /proc/PID/mem"),
+    }
+}

@@ -1,0 +1,119 @@
+//! The calls that name a file, where that may be an entry of `/proc` or a program that runs.
+
+use linux_raw_sys::general as k;
+use pinball_engine::sys::{self, Errno, Sysno};
+use pinball_link::FileSlot;
+
+use crate::host::files::{self, CWD};
+use crate::host::outcome::Outcome;
+use crate::host::procfs::entry_of;
+use crate::process::{busy, procfs};
+use crate::state::{AddressSpace, Task};
+use crate::syscalls::perform::{perform, perform_with};
+use crate::syscalls::reply::Reply;
+use crate::syscalls::row::Call;
+
+fn last_part(path: &[u8]) -> &[u8] {
+    path.rsplit(|&byte| byte == b'/').next().unwrap_or(path)
+}
+
+/// Makes a call that opens its path for writing, or truncates it. `flags` are those of `fstatat`.
+fn change_file(task: &mut Task, call: &Call, directory: i32, flags: u32) -> Reply {
+    let path = files::c_string(&call.path);
+    let Ok(status) = files::status_at(directory, &path, flags) else { return perform(task, call) };
+    if busy::is_running(&status) && files::check_access(directory, &path, k::W_OK).is_ok() {
+        return Err(Errno::ETXTBSY.into());
+    }
+    let reply = perform(task, call);
+    task.space.guest.log.control.note_write(FileSlot::of(files::identity(&status)));
+    reply
+}
+
+/// `open`, `creat`, `openat` and `openat2`.
+pub fn open(task: &mut Task, call: &Call) -> Reply {
+    let (directory, flags) = match call.row.number {
+        Sysno::open => (CWD, call.arguments[1] as u32),
+        Sysno::creat => (CWD, k::O_WRONLY),
+        Sysno::openat => (call.fd(0), call.arguments[2] as u32),
+        _ => (call.fd(0), task.guest().get(call.address(2)).unwrap_or(0)),
+    };
+    let is_new = flags & (k::O_CREAT | k::O_EXCL) == k::O_CREAT | k::O_EXCL;
+    if flags & (k::O_ACCMODE | k::O_TRUNC) != 0
+        && flags & (k::O_PATH | k::O_DIRECTORY) == 0
+        && !is_new
+    {
+        let lookup = if flags & k::O_NOFOLLOW == 0 { 0 } else { k::AT_SYMLINK_NOFOLLOW };
+        return change_file(task, call, directory, lookup);
+    }
+    let (outcome, name) = (perform(task, call)?, last_part(&call.path));
+    if let Some(fd) = outcome.value().filter(|_| procfs::SUBSTITUTED.contains(&name)) {
+        let (AddressSpace { guest, appearance, .. }, hidden) =
+            (&mut *task.space, task.thread.descriptors().hidden);
+        if let Some(other) =
+            procfs::substitute(guest, appearance.as_ref(), &hidden, (fd as i32, name))
+        {
+            files::replace(fd as i32, &other);
+        }
+    }
+    Ok(outcome)
+}
+
+pub fn truncate(task: &mut Task, call: &Call) -> Reply {
+    change_file(task, call, CWD, 0)
+}
+
+pub fn readlink(task: &mut Task, call: &Call) -> Reply {
+    let (directory, at) =
+        if call.row.number == Sysno::readlink { (CWD, 1) } else { (call.fd(0), 2) };
+    let size = call.arguments[at + 1] as i32;
+    if last_part(&call.path) != b"exe"
+        || size <= 0
+        || files::read_link(directory, &files::c_string(&call.path)) != procfs::IMAGE_PATH
+    {
+        return perform(task, call);
+    }
+    let mut path = files::path_of(task.thread.descriptors().hidden.program);
+    path.truncate(size as usize);
+    task.guest().write(call.address(at), &path)?;
+    Ok(Outcome::of(path.len() as u64))
+}
+
+/// `stat`, `newfstatat` and `statx`, which may follow the link to the program.
+pub fn stat(task: &mut Task, call: &Call) -> Reply {
+    let (at, directory, flags) = match call.row.number {
+        Sysno::stat => (0, CWD, 0),
+        Sysno::statx => (1, call.fd(0), call.arguments[2] as u32),
+        _ => (1, call.fd(0), call.arguments[3] as u32),
+    };
+    let hidden = task.thread.descriptors().hidden;
+    let found = || {
+        files::status_at(directory, &files::c_string(&call.path), flags & k::AT_SYMLINK_NOFOLLOW)
+    };
+    if last_part(&call.path) == b"exe" && found().is_ok_and(|it| procfs::is_image(&hidden, &it)) {
+        let (link, mut arguments) = (files::link_to(hidden.program), call.arguments);
+        arguments[at] = sys::input(&*link);
+        return perform_with(task, call.row, arguments);
+    }
+    perform(task, call)
+}
+
+/// Leaves our descriptors out of `/proc/self/fd`.
+pub fn getdents(task: &mut Task, call: &Call) -> Reply {
+    let name_at = if call.row.number == Sysno::getdents64 { 19 } else { 18 };
+    let hidden = task.thread.descriptors().all_hidden();
+    loop {
+        let outcome = perform(task, call)?;
+        let Some(length @ 1..) = outcome.value() else { return Ok(outcome) };
+        let mut listed = alloc::vec![0; length as usize];
+        task.guest().read(call.address(1), &mut listed)?;
+        let kept = procfs::without_descriptors(&listed, name_at, &hidden).ok_or(Errno::EIO)?;
+        let lists_descriptors =
+            || entry_of(call.fd(0)).is_some_and(|it| it.name == b"fd" || it.name == b"fdinfo");
+        if kept.len() == listed.len() || !lists_descriptors() {
+            return Ok(outcome);
+        } else if !kept.is_empty() {
+            task.guest().write(call.address(1), &kept)?;
+            return Ok(Outcome::of(kept.len() as u64));
+        }
+    }
+}

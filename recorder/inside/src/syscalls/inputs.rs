@@ -1,0 +1,114 @@
+//! Shows the kernel the guest's memory that it is to read, although some of that is hidden.
+
+use alloc::vec::Vec;
+use core::ops::Range;
+
+use pinball_engine::memory::READ;
+use pinball_engine::sys;
+use pinball_guest::{GuestAddr, GuestRange, PAGE};
+
+use super::buffers::{Vector, read_vectors};
+use super::row::Row;
+use crate::memory::{Guest, snapshot};
+
+/// No mapping lies below this, so a smaller argument is no pointer.
+const LEAST_POINTER: u64 = 1 << 16;
+/// The bytes that are copied for one call. Beyond them, the kernel finds a fault.
+const MOST_COPIED: usize = 256 << 20;
+
+pub struct Inputs<'a> {
+    pub guest: &'a mut Guest,
+    /// Copies that must live until the call ends.
+    pub copies: &'a mut Vec<Vec<u8>>,
+}
+
+impl Inputs<'_> {
+    /// Where the kernel finds all of `range`.
+    #[inline]
+    pub fn pointer_to(&mut self, range: Range<GuestAddr>) -> u64 {
+        let pointer = self.guest.for_kernel(range.clone());
+        self.copy_if_scattered(range).unwrap_or(pointer)
+    }
+
+    /// An alias has other neighbours than the guest's mapping, so what runs over its edge is copied.
+    #[inline]
+    fn copy_if_scattered(&mut self, range: Range<GuestAddr>) -> Option<u64> {
+        if !self.guest.map.is_scattered(&range) || self.guest.extent(&range, READ).end < range.end {
+            return None;
+        }
+        let length = range.length() as usize;
+        if self.copies.iter().map(Vec::len).sum::<usize>() + length > MOST_COPIED {
+            return Some(0);
+        }
+        let mut copy = alloc::vec![0u8; length];
+        self.guest.read(range.start, &mut copy).ok()?;
+        Some(sys::input(&**self.copies.push_mut(copy)))
+    }
+
+    /// An array of `iovec`, as the kernel must get it.
+    pub fn gather(&mut self, address: GuestAddr, count: u64) -> sys::Result<Vec<[u64; 2]>> {
+        let vectors = read_vectors(self.guest, address, count)?;
+        Ok(vectors
+            .iter()
+            .map(|it| [self.pointer_to(it.start.span(it.length)), it.length])
+            .collect())
+    }
+
+    /// Prepares whatever the arguments may point to: any of them may be a string or a structure.
+    /// One of 32 bits may as well be a number, so only a fault makes us point it at an alias.
+    #[inline]
+    pub fn prepare(&mut self, row: &Row, arguments: &mut [u64; 6], has_faulted: bool) {
+        for at in 0..usize::from(row.arity) {
+            let start = arguments[at];
+            if start < LEAST_POINTER || row.outputs().any(|it| usize::from(it.argument) == at) {
+                continue;
+            }
+            let long = row.input.filter(|(pointer, ..)| usize::from(*pointer) == at);
+            let length = long.map_or(PAGE, |(_, length, header)| {
+                arguments[usize::from(length)].saturating_add(header.into())
+            });
+            let range = GuestAddr(start).span(length);
+            let pointer = self.guest.for_kernel(range.clone());
+            if row.futexes >> at & 1 != 0 {
+                arguments[at] = pointer;
+            } else if long.is_some() || has_faulted || pointer != start && start >> 32 != 0 {
+                arguments[at] = self.copy_if_scattered(range).unwrap_or(pointer);
+            }
+        }
+    }
+
+    /// After `EFAULT`: returns whether hidden memory may have been the cause.
+    #[cold]
+    pub fn prepare_retry(&mut self, row: &Row, arguments: &mut [u64; 6]) -> bool {
+        let tried = *arguments;
+        self.prepare(row, arguments, true);
+        snapshot::reveal_all_objects(self.guest) || tried != *arguments
+    }
+}
+
+/// As much as can be read from the start of some vectors, up to `most` bytes.
+pub fn read_gathered(guest: &mut Guest, vectors: &[Vector], most: u64) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    for &Vector { start, length } in vectors {
+        let (done, wanted) = (bytes.len(), start.span(length.min(most - bytes.len() as u64)));
+        bytes.resize(done + (guest.extent(&wanted, READ).end - start) as usize, 0);
+        if guest.read(start, &mut bytes[done..]).is_err() {
+            bytes.truncate(done);
+        }
+        if ((bytes.len() - done) as u64) < length {
+            break;
+        }
+    }
+    bytes
+}
+
+/// The non-empty parts of `vectors` that hold `length` bytes from `skipped` on.
+pub fn slice(vectors: &[Vector], mut skipped: u64, mut length: u64) -> Vec<Vector> {
+    let cut = |vector: &Vector| {
+        let passed = vector.length.min(skipped);
+        let taken = (vector.length - passed).min(length);
+        (skipped, length) = (skipped - passed, length - taken);
+        Vector { start: vector.start.wrapping_add(passed), length: taken }
+    };
+    vectors.iter().map(cut).filter(|it| it.length != 0).collect()
+}

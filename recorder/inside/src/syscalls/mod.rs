@@ -1,0 +1,112 @@
+//! Makes the guest's system calls, and logs their effects.
+//!
+//! A replay knows no system call, so the log must hold every byte that the kernel writes, at a count.
+//! Most calls are just a [`Row`](row::Row) of the table, which says what those bytes are.
+
+mod buffers;
+pub mod finish;
+pub mod handlers;
+mod inputs;
+pub mod perform;
+pub mod reply;
+pub mod row;
+mod scratch;
+mod table;
+
+use alloc::format;
+
+use linux_raw_sys::general::{FUTEX_PRIVATE_FLAG, PATH_MAX};
+use pinball_engine::sys::{Errno, Sysno};
+use pinball_format::event::Topic;
+use pinball_guest::GuestAddr;
+use pinball_guest::registers::RAX;
+
+use self::reply::{Failure, Reply, deny};
+use self::row::{Call, Row};
+use crate::host::outcome::Outcome;
+use crate::state::Task;
+use crate::state::descriptors::Target;
+
+/// Stands in for a number that has no row.
+static UNKNOWN: Row = row::row(Sysno::restart_syscall, 0).by(|_, call| {
+    deny(&format!("system call {}", call.number as i64), Errno::ENOSYS, "it is not known")
+});
+
+/// Makes the call that the guest stands at.
+#[inline]
+pub fn run(task: &mut Task) -> Outcome {
+    let call = begin(task);
+    let reply = dispatch(task, &call);
+    let outcome = outcome_of(task, reply);
+    end(task, &call, outcome);
+    outcome
+}
+
+/// Reads the call from the guest's registers.
+#[inline]
+pub fn begin(task: &mut Task) -> Call {
+    task.space.schedule.note_call();
+    let guest = task.guest();
+    guest.log.at_call = true;
+    let (number, arguments) =
+        (guest.registers().general[RAX], guest.registers().syscall_arguments());
+    let row = table::find(number).unwrap_or(&UNKNOWN);
+    let path = row.path.and_then(|at| {
+        let address = GuestAddr(arguments[usize::from(at)]);
+        guest.string(address, PATH_MAX as usize, Errno::ENAMETOOLONG).ok()
+    });
+    Call { number, row, arguments, path: path.unwrap_or_default() }
+}
+
+#[inline]
+pub fn dispatch(task: &mut Task, call: &Call) -> Reply {
+    let row = call.row;
+    if let Some((errno, why)) = row.denial {
+        return deny(row.number.name(), errno, why);
+    } else if row.on_descriptor && task.thread.descriptors().is_hidden(call.fd(0)) {
+        return Err(Errno::EBADF.into());
+    }
+    let reply = match row.handler {
+        Some(handler) => handler(task, call),
+        None => perform::perform(task, call),
+    };
+    if let Some(at) = row.changes
+        && let Target::File(slot) = task.thread.descriptors().target(call.fd(at.into()))
+    {
+        task.space.guest.log.control.note_write(slot);
+    }
+    reply
+}
+
+/// The guest gets a failure as the call's error. The user is told of a denial.
+#[inline]
+pub fn outcome_of(task: &mut Task, reply: Reply) -> Outcome {
+    match reply {
+        Ok(outcome) => outcome,
+        Err(Failure::Errno(errno)) => Outcome::error(errno),
+        Err(Failure::Denied(denial)) => {
+            task.guest().note(Topic::Denied, denial.to_note());
+            Outcome::error(denial.errno)
+        }
+    }
+}
+
+#[inline]
+pub fn end(task: &mut Task, call: &Call, outcome: Outcome) {
+    task.thread.lent.clear();
+    let guest = task.guest();
+    finish::finish(guest, call, outcome);
+    guest.may_have_news |= can_bring_news(call);
+}
+
+/// False for the frequent calls by which a guest cannot learn what another process has done.
+#[inline]
+fn can_bring_news(call: &Call) -> bool {
+    use Sysno::*;
+    match call.row.number {
+        clock_gettime | gettimeofday | time | getrusage | getpid | gettid | sched_yield => false,
+        rt_sigprocmask | rt_sigaction | brk | mmap | munmap | mprotect | madvise | close => false,
+        futex => call.arguments[1] as u32 & FUTEX_PRIVATE_FLAG == 0,
+        _ => true,
+    }
+}
