@@ -1,4 +1,7 @@
-//! What the translator needs to know about an instruction.
+//! What the translator needs to know about an instruction: how to run it, which registers it names,
+//! and whether it can fault.
+//!
+//! Only an instruction whose result is the same in every run may be [`Class::Plain`].
 
 use iced_x86::{Code, FlowControl, Instruction, Mnemonic, OpKind, Register};
 use pinball_guest::GuestAddr;

@@ -96,7 +96,7 @@ impl Routines {
         out.with_memory(Size::Default, &[0xff], 4, Mem::at(jump_table).plus(RCX, 3));
     }
 
-    /// Runs translated code until it leaves. The way there and back is by jumps: a call would put
+    /// Runs translated code until it leaves. Both directions use jumps: a call would put
     /// our addresses among the guest's in the CPU's return predictor, and spoil both. For the same
     /// reason, all between here and the caller's loop is inlined.
     ///

@@ -1,4 +1,4 @@
-//! Where the engine lives among the guest's addresses.
+//! Where the engine lives among the guest's addresses. No guest may map anything there.
 //!
 //! The *low area* lies under 2 GiB, so that translated code reaches its context and tables with
 //! 32-bit addresses, and pushes host addresses that need no register. The *high area* holds the

@@ -1,4 +1,5 @@
-//! Our own system calls, made without libc.
+//! Our own system calls, made without libc, whose `errno` would live in the guest's thread-local
+//! storage. A function here is `unsafe` if its arguments can make the kernel write or unmap memory.
 
 use core::arch::asm;
 use core::ops::Range;

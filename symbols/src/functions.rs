@@ -11,7 +11,6 @@ use object::{Object, ObjectSection, SectionKind};
 use rangemap::RangeMap;
 
 use crate::Elf;
-use crate::image::Segment;
 use crate::names::{Symbol, Version};
 use crate::spelling::demangle;
 
@@ -43,7 +42,7 @@ impl Functions {
     /// Assigns the code by each source of bounds in turn. A later, more trusted one overrides.
     pub fn new(
         elf: &Elf,
-        segments: &[Segment],
+        executable: impl Iterator<Item = Range<u64>>,
         symbols: &[Symbol],
         image: &str,
         base: u64,
@@ -56,14 +55,13 @@ impl Functions {
         let code = elf.sections().filter(|section| section.kind() == SectionKind::Text);
         let sections: Vec<_> =
             code.map(|section| sized(section.address(), section.size())).collect();
-        let segments = segments.iter().filter(|segment| segment.executable);
         // Each runs to the end of its section, until the next one overrides it.
         let starts = best.keys().filter_map(|start| {
             Some(*start..sections.iter().find(|section| section.contains(start))?.end)
         });
         let labels = starts.filter(|range| best[&range.start].size == 0);
         let whole = best.iter().map(|(&start, symbol)| sized(start, symbol.size));
-        let layers = segments.map(|segment| segment.addresses.clone()).chain(sections.clone());
+        let layers = executable.chain(sections.clone());
         let mut functions = Self::default();
         for range in layers.chain(labels).chain(unwind_ranges(elf)).chain(whole) {
             let start = range.start;

@@ -28,10 +28,10 @@ pub struct NotElf {
 }
 
 /// The part of a loaded segment that comes from the file.
-pub(crate) struct Segment {
-    pub addresses: Range<u64>,
-    pub offset: u64,
-    pub executable: bool,
+struct Segment {
+    addresses: Range<u64>,
+    offset: u64,
+    executable: bool,
 }
 
 pub struct Image {
@@ -61,7 +61,8 @@ impl Image {
         symbols.extend(plt::stubs(&elf, &symbols));
         symbols.sort_by_key(|symbol| symbol.entry.address);
         let base = segments.first().map_or(0, |first| first.addresses.start / PAGE * PAGE);
-        let functions = Functions::new(&elf, &segments, &symbols, name, base);
+        let executable = segments.iter().filter(|it| it.executable).map(|it| it.addresses.clone());
+        let functions = Functions::new(&elf, executable, &symbols, name, base);
         let dwarf =
             Dwarf::new(separate.or(has_dwarf.then(|| DebugFile { path: path.into(), bytes })));
         Ok(Self { name: name.into(), segments, symbols, functions, dwarf })

@@ -197,6 +197,34 @@ fn a_program_is_found_whatever_its_name_and_has_its_separate_debug_file() {
 }
 
 #[test]
+fn rust_has_its_printers_and_steps_back_in_the_selected_thread() {
+    let scratch = Scratch::new();
+    let source = "fn main() { std::thread::spawn(std::thread::park);
+        let numbers = vec![4, 5];
+        println!(\"two words {}\", numbers.len()); }";
+    std::fs::write(scratch.path("p.rs"), source).unwrap();
+    scratch.shell("rustc -g p.rs && $PINBALL record -o run -- ./p").assert_exit(0);
+    let commands = [
+        "seek p.rs:3",
+        "p numbers",
+        r#"seek "@output:two words""#,
+        "reverse-stepi",
+        "set $before = $pc",
+        "stepi",
+        "info threads",
+        "reverse-stepi",
+        "p $_thread == 1 && $pc == $before",
+    ];
+    let ran = debug(&scratch, &["run"], &commands);
+    assert_in_order(&ran, &["Vec(size=2) = {4, 5}"]);
+    assert!(
+        ["$2 = 1\n", "$2 = true"].iter().any(|it| ran.stdout().contains(it)),
+        "{}",
+        ran.stdout()
+    );
+}
+
+#[test]
 fn a_script_in_the_pinball_never_runs() {
     let scratch = Scratch::new();
     let source = r#"__asm__(".section .debug_gdb_scripts, \"MS\", @progbits, 1; .byte 4;"

@@ -32,7 +32,7 @@ impl Allocation {
     }
 }
 
-/// What a fault at a site must undo or means, besides giving back the borrowed registers.
+/// What is special about a fault at a site: something to undo, or that one of our probes caused it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Fixup {
     None,

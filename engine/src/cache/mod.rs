@@ -70,7 +70,7 @@ impl CodeCache {
             sys::map_over(&layout.in_high(high::SHADOW_STACK), sys::READ_WRITE, sys::FRESH, None)?;
             sys::protect(&guard, 0)?;
             sys::protect(&part(low::CODE.start..low::STUBS.end), 7)?;
-            // Only a large program gets past the first part, and then gains from large pages.
+            // Huge pages pay only for a large program, so the start of the code does without.
             let _ = sys::advise(&part(low::CODE.start * 2..low::CODE.end), MADV_HUGEPAGE);
             let tables = part(low::JUMP_TABLE.start..low::CALL_TABLE.end);
             let _ = sys::advise(&tables, MADV_POPULATE_WRITE);
@@ -258,14 +258,14 @@ impl CodeCache {
     pub(crate) fn publish(&mut self, entry: u32) {
         let entry = self.entries[entry as usize];
         let older = core::mem::replace(self.table_slot(&entry).0, entry.host.into());
-        // A needless write would copy a page of adopted code.
+        // Adopted code is mapped copy-on-write, so a needless write would copy a page of it.
         let end = entry.host + Host::from(entry.check_end);
         if self.code.target(end) != older as Host {
             self.code.retarget(end, older as Host);
         }
     }
 
-    /// Closes every way into the translations of `range`.
+    /// Closes every entry into the translations of `range`.
     pub(crate) fn invalidate(&mut self, range: &Range<GuestAddr>) {
         let before = range.start.page_start().saturating_sub(PAGE);
         let reaches =

@@ -1,5 +1,7 @@
-//! Learns from the blocks' counts which way each branch goes. A page that runs much is translated
-//! again along its likely paths, with one counter for many blocks.
+//! Branch profiles: how often each branch is taken, as learnt from the blocks' counts.
+//!
+//! A page that runs much is translated again along its likely paths, with one counter for many
+//! blocks. A profile affects only the speed, never the counts.
 
 use alloc::collections::BTreeMap;
 use alloc::vec::Vec;

@@ -1,4 +1,7 @@
-//! The trace's records. Translated code writes those of blocks and transfers, and this the rest.
+//! The trace: a buffer of records, and their layouts.
+//!
+//! Translated code writes the records of blocks and transfers, and this module the rest. Nothing
+//! tests for room there, so the dispatcher limits each run's budget to what the buffer can hold.
 
 use alloc::vec::Vec;
 use core::ops::Range;

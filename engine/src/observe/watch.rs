@@ -1,4 +1,7 @@
-//! Watchpoints, and the filters by which translated code passes most accesses.
+//! Watchpoints.
+//!
+//! Translated code tests each access against a filter of the addresses' low 16 bits. The filter may
+//! give a false alarm, after which the instruction is stepped, but it never misses an access.
 
 use alloc::vec::Vec;
 use core::ops::Range;
@@ -41,7 +44,7 @@ impl Watches {
         self.that_stop(operand.reads, operand.writes).next().is_some()
     }
 
-    /// The first watched address in a range that is used in this kind.
+    /// The first watched address in a range that is read, written or both.
     pub fn first_in(
         &self,
         range: &Range<GuestAddr>,

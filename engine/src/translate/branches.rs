@@ -26,7 +26,7 @@ const JRCXZ_OVER_JUMP: &[u8] = &[0xe3, 5];
 const LOOP_INTO_NOP: &[u8] = &[0xe2, 3, 0x0f, 0x1f, 0x84];
 const RET: u8 = 0xc3;
 
-/// The start of a fragment. Each way in falls through to a more direct one.
+/// Emits the entries at the start of a fragment. Each falls through to a more direct one.
 ///
 /// ```text
 /// indirect call:  mov rcx, [target]   indirect jump:  mov rcx, r10

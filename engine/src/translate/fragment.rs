@@ -5,7 +5,7 @@ use super::copy::emit_copy;
 use super::counting::emit_count;
 use super::probes::{observe, open_block};
 use super::segments::Segment;
-use super::transfers::{record_branch, record_running_on};
+use super::transfers::{record_branch, record_fall_through};
 use super::writer::Writer;
 use crate::cache::{EntryKind, Fixup};
 use crate::classify::{Addresses, Class, is_harmless};
@@ -39,7 +39,8 @@ fn emit_segment(writer: &mut Writer, segment: &Segment) {
     let mut observed = open_block(writer, segment);
     for (index, item) in segment.items.clone().zip(items) {
         if segment.count_before == Some(index) {
-            // The moves would part the test from the instruction that makes the flags right.
+            // Registers are freed first: nothing may come between the budget test, which clobbers
+            // the flags, and the instruction that overwrites them.
             writer.free_registers(index);
             emit_count(writer, segment, index);
         }
@@ -64,6 +65,6 @@ fn emit_segment(writer: &mut Writer, segment: &Segment) {
         writer.pending += 1;
     }
     if observed.is_some() {
-        record_running_on(writer, &items[items.len() - 1]);
+        record_fall_through(writer, &items[items.len() - 1]);
     }
 }

@@ -7,7 +7,8 @@ use crate::classify::{Addresses, Class};
 
 /// The most instructions that are decoded for one fragment. Unrolling can double them.
 pub(super) const MAX_FRAGMENT: usize = 200;
-/// The odds, in 255ths, under which an exit is better counted by itself than on the way to it.
+/// An exit that is taken less often than this, in 255ths, becomes a side exit: the blocks around it
+/// share one counter, and its own stub corrects the counts.
 const RARE: u8 = 64;
 
 #[derive(Clone, Copy)]

@@ -7,10 +7,11 @@ use crate::classify::{Addresses, Class};
 
 /// A loop is copied until it has about this many instructions.
 const UNROLLED_LENGTH: usize = 40;
-/// The same where blocks are counted: a counter in memory takes some eight cycles to rise.
+/// The same where blocks are counted. It is more, since raising a counter in memory takes some
+/// eight cycles.
 const UNROLLED_GUIDED_LENGTH: usize = 128;
 const MOST_COPIES: usize = 4;
-/// The odds of going round again, in 255ths, from which twice as many copies pay.
+/// A loop that repeats at least this often, in 255ths, gets twice as many copies.
 const LONG_LOOP: u8 = 240;
 
 /// The start of the short, straight loop that the item at `last` closes.
@@ -26,8 +27,8 @@ fn loop_head(items: &[Item], last: usize) -> Option<usize> {
     (*class == Class::Plain && Some(first.pc()) == closing.exit()).then_some(head)
 }
 
-/// In a tight loop the budget test would cost as much as the work. Copies share one test, and
-/// save taken branches too.
+/// Copies the body of each short loop. In a tight loop the budget test would cost as much as the
+/// work; the copies share one test, and save taken branches too.
 pub(super) fn unroll(items: &mut Vec<Item>, is_guided: bool) {
     let length = if is_guided { UNROLLED_GUIDED_LENGTH } else { UNROLLED_LENGTH };
     for last in (0..items.len()).rev() {

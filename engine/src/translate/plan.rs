@@ -24,9 +24,9 @@ use crate::observe::BranchProfile;
 /// translates that code again, to save the jump there.
 const WORTH_JOINING: usize = 12;
 const WORTH_JOINING_GUIDED: usize = 24;
-/// The odds of going round again over which what follows a loop gets a fragment of its own.
+/// If a loop repeats more often than this, in 255ths, the code after it gets a fragment of its own.
 const HOT_LOOP: u8 = 200;
-/// Beyond this many translations of one address, a new state is converted to an old one.
+/// Beyond this many translations of one address, a new allocation is converted to an old one.
 const MAX_VERSIONS: usize = 3;
 /// Where the counter can live, best first.
 const COUNTER_HOMES: [Reg; 9] = [R11, 15, 14, 13, 12, 9, 8, 5, 3];
@@ -121,7 +121,7 @@ impl Plan {
         self.ending = self.decode(code, cache, constraints);
         if self.is_linked() {
             self.find_labels();
-            // Copies would blur the odds that are yet to be learned.
+            // Unrolling would spread the counts from which the profile is yet to be made.
             if self.is_guided || !constraints.counts_blocks {
                 loops::unroll(&mut self.items, self.is_guided);
             }
@@ -197,7 +197,8 @@ impl Plan {
             }
             let could_join = || {
                 let least = if self.is_guided { WORTH_JOINING_GUIDED } else { WORTH_JOINING };
-                // The odds of a branch show only in the count of the block after it.
+                // A branch's profile comes from the count of the block after it, so that block
+                // must be in this fragment.
                 let hides_odds = constraints.counts_blocks && !self.is_guided && !is_call;
                 is_usual
                     && self.items.len() >= least

@@ -69,7 +69,7 @@ pub(super) fn open_block(writer: &mut Writer, segment: &Segment) -> Option<OpenB
     let has_outcome = is_modelled && items[items.len() - 1].class == Class::Branch;
     let words = captures.len() + usize::from(has_outcome);
     if is_modelled && words > 0 {
-        // A block that stops short is left out: one in many thousands.
+        // The models miss a block that stops short. That is one in many thousands.
         load_cursor(writer);
         advance_cursor(writer, words);
         writer.observer.recorded_at(writer.cache.code.here(), words as u8);

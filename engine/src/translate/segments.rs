@@ -12,7 +12,7 @@ use pinball_guest::{GuestAddr, PAGE};
 use super::item::{Item, MAX_FRAGMENT};
 use crate::classify::{Addresses, Class, kills_flags};
 
-/// A group's length fits a signed byte.
+/// The most instructions in a group, whose length must fit a signed byte.
 pub(super) const MAX_GROUP: usize = 100;
 
 /// The bytes in a zone. Counted blocks are read at exact stops, which small zones make cheaper.
@@ -29,12 +29,12 @@ pub(crate) fn max_overshoot(counts_blocks: bool) -> u64 {
 /// Instructions that run together unless one faults.
 pub(super) struct Segment {
     pub items: Range<usize>,
-    /// The items that are counted at once: its own, and those of neighbours that only rare exits
-    /// part from it. Such an exit corrects the count.
+    /// The items that are counted at once: its own, and those of any neighbours with only rare
+    /// exits in between. Such an exit corrects the count.
     pub group: Range<usize>,
     /// The item before which the whole group is added to the counter, if that is one of its own.
     pub count_before: Option<usize>,
-    /// That item makes the flags before it dead.
+    /// That item overwrites the flags, so the counting may clobber them.
     pub flags_are_dead: bool,
     pub tests_budget: bool,
 }
@@ -90,7 +90,8 @@ fn can_loop(items: &[Item], segment: &Segment, zone: u64) -> bool {
     }
 }
 
-/// A test covers the segments after it, up to the next place where control can come in.
+/// Chooses the segments that test the budget. One test covers the segments after it, up to the
+/// next place where control can come in.
 pub(super) fn place_tests(items: &[Item], segments: &mut [Segment], is_called: bool, zone: u64) {
     let (mut stretch_start, mut is_covered) = (0, false);
     for index in 0..segments.len() {

@@ -37,8 +37,8 @@ pub(super) fn record_branch(writer: &mut Writer, index: usize) {
     writer.observer.recorded_at(writer.cache.code.here(), kind.words());
 }
 
-/// Emits the record of an item that runs on into the next function, just after it.
-pub(super) fn record_running_on(writer: &mut Writer, item: &Item) {
+/// Emits the record of an item that falls through into the next function, just after it.
+pub(super) fn record_fall_through(writer: &mut Writer, item: &Item) {
     let next = item.instruction.next_pc();
     if writer.observer.traces_transfers
         && item.class == Class::Plain
@@ -64,8 +64,8 @@ fn record_conditional(writer: &mut Writer, item: &Item) {
     }
 }
 
-/// Tries a conditional branch out, and returns the end of a jump that is taken if it goes the
-/// other kind. `loop` changes `rcx`, which is left in `spill`.
+/// Evaluates a conditional branch ahead of time, and returns the end of a jump that is taken if it goes the
+/// other way. `loop` changes `rcx`, which is left in `spill`.
 fn skip_unless(writer: &mut Writer, item: &Item, is_taken: bool) -> Host {
     if item.class == Class::Branch {
         let condition = (item.instruction.condition_code() as u8 - 1) ^ u8::from(is_taken);

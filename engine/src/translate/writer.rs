@@ -38,7 +38,7 @@ pub(super) struct Writer<'a> {
     pub state: Allocation,
     /// Instructions completed, minus those in the counter.
     pub pending: i8,
-    /// The allocation and the fixup of the last site.  [`crate::handlers::preempt`] needs
+    /// The allocation and the fixup of the last site. [`crate::handlers::preempt`] needs
     /// a site wherever the counter has moved.
     pub marked: Option<u8>,
     branches: Vec<PendingBranch>,

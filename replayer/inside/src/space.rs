@@ -68,6 +68,8 @@ pub struct Space {
     origins: RangeMap<GuestAddr, Origin>,
     /// The memory that the pinball may lack.
     unwritten: RangeMap<GuestAddr, Unwritten>,
+    /// A range that lies outside `unwritten`. Most writes go to the same few buffers.
+    written: Range<GuestAddr>,
     tracking: Option<Tracking>,
 }
 
@@ -114,13 +116,18 @@ impl Space {
     /// Takes note that an event has written `range`.
     #[inline]
     pub fn write(&mut self, range: Range<GuestAddr>) {
-        if !range.is_empty() && self.unwritten.overlaps(&range) {
-            self.unwritten.remove(range);
+        if range.is_empty() || self.written.start <= range.start && range.end <= self.written.end {
+            return;
         }
+        self.unwritten.remove(range.clone());
+        let pages = range.pages();
+        self.written =
+            if pages.is_empty() || self.unwritten.overlaps(&pages) { range } else { pages };
     }
 
     /// Takes note of the memory that a region lacks.
     pub fn leave_out(&mut self, ranges: Vec<Range<GuestAddr>>) {
+        self.written = Range::default();
         let ranges = ranges.into_iter().filter(|range| !range.is_empty());
         self.unwritten.extend(ranges.map(|range| (range, Unwritten::LeftOut)));
     }
@@ -142,6 +149,7 @@ impl Space {
     pub fn unmap(&mut self, range: &Range<GuestAddr>) {
         self.origins.remove(range.clone());
         self.unwritten.remove(range.clone());
+        self.written = Range::default();
         if let Some(tracking) = &mut self.tracking {
             tracking.unused.remove(range.clone());
         }
@@ -152,6 +160,7 @@ impl Space {
             place: origin.place.map(|place| place.moved(by)),
             name: origin.name.clone(),
         });
+        self.written = Range::default();
         shift_range(&mut self.unwritten, range, to, |&unwritten, by| match unwritten {
             Unwritten::Object(place) => Unwritten::Object(place.moved(by)),
             other => other,
@@ -164,6 +173,7 @@ impl Space {
     /// A discarded range shows its object again, whose pages may not have been used yet.
     pub fn discard(&mut self, range: &Range<GuestAddr>, memory: &mut Memory) {
         self.unwritten.remove(range.clone());
+        self.written = Range::default();
         for (part, origin) in self.origins.overlapping(range) {
             let part = overlap(part, range);
             self.unwritten.extend(origin.unwritten().map(|content| (part.clone(), content)));

@@ -14,7 +14,7 @@ define seek
 end
 document seek
 Go to a moment of the replay: seek POINT. `monitor count` shows the present one.
-A POINT is a count, SYMBOL[:N], 0xADDRESS[:N], @end or @output:TEXT.
+A POINT is a count, SYMBOL[:N], 0xADDRESS[:N], FILE:LINE[:N], @end or "@output:TEXT".
 end
 
 # What a call of a function has changed lasts to the end of its command.

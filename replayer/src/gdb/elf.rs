@@ -38,6 +38,8 @@ pub struct Headers {
     /// It is no library.
     pub is_program: bool,
     pub tls: Option<Tls>,
+    /// It asks gdb for the pretty printers of Rust.
+    pub is_rust: bool,
 }
 
 impl Headers {
@@ -75,6 +77,13 @@ impl Headers {
             Some(_) => library_tls(file, bytes),
             None => None,
         };
+        let scripts = || {
+            let (_, section) =
+                file.sections(LE, bytes).ok()?.section_by_name(LE, b".debug_gdb_scripts")?;
+            section.data(LE, bytes).ok()
+        };
+        headers.is_rust =
+            scripts().is_some_and(|names| memchr::memmem::find(names, b"rust").is_some());
         Some(headers)
     }
 }

@@ -15,7 +15,7 @@ use super::packet::Resume;
 use super::registers::RegisterFile;
 use super::sysroot::Sysroot;
 use crate::diversion::Diversion;
-use crate::history::{History, Stop, Traps, pid_of};
+use crate::history::{History, Position, Stop, Traps, pid_of};
 use crate::{Error, Goal, ReadError, Reason, Recording, Session, Thread};
 
 const SIGINFO_BYTES: usize = 128;
@@ -43,7 +43,7 @@ pub struct Inferior {
     pub event: Event,
     pub thread: u32,
     /// A seek that the next resume reports, so that the debugger refreshes all that it knows.
-    pub pending_seek: Option<Count>,
+    pub pending_seek: Option<Position>,
     diversion: Option<Diversion>,
     /// The debugger has saved the signal's information, as gdb does before each call.
     expects_call: bool,
@@ -60,12 +60,16 @@ impl Inferior {
     pub fn open(
         recording: &Arc<Recording>,
         process: u32,
-        start: Option<Count>,
+        start: Option<Position>,
         checkpoint_memory: u64,
         sysroot: &mut Sysroot,
     ) -> Result<Self, Error> {
-        let mut history =
-            History::open(recording, process, start.unwrap_or(Count::MAX), checkpoint_memory)?;
+        let mut history = History::open(
+            recording,
+            process,
+            start.map_or(Count::MAX, |it| it.count),
+            checkpoint_memory,
+        )?;
         let program = history.program().clone();
         let modules = Modules::new(history.session(), &program, sysroot)?;
         let (traps, event, thread) =
@@ -86,8 +90,8 @@ impl Inferior {
             Some(oldest) if oldest.tid != 0 => oldest.tid,
             _ => pid_of(recording, process),
         };
-        if let Some(count) = start.filter(|count| count > program.counts.start()) {
-            inferior.seek(count, sysroot)?;
+        if let Some(position) = start.filter(|&it| it > inferior.history.position()) {
+            inferior.seek(position, sysroot)?;
         }
         Ok(inferior)
     }
@@ -199,10 +203,10 @@ impl Inferior {
         Ok(calling.map(|(thread, _)| thread.task))
     }
 
-    /// Goes to a count of this program. Returns whether the libraries have changed.
-    pub fn seek(&mut self, count: Count, sysroot: &mut Sysroot) -> Result<bool, Error> {
+    /// Goes to a position in this program. Returns whether the libraries have changed.
+    pub fn seek(&mut self, position: Position, sysroot: &mut Sysroot) -> Result<bool, Error> {
         self.diversion = None;
-        self.event = match self.history.seek(count)? {
+        self.event = match self.history.seek(position)? {
             Stop::Arrived => Event::Sought,
             other => Event::Stop(other),
         };
@@ -219,10 +223,10 @@ impl Inferior {
         sysroot: &mut Sysroot,
         client: &mut Connection,
     ) -> Result<(), Error> {
-        if let Some(count) = self.pending_seek.take() {
-            if self.seek(count, sysroot)? && reports_libraries {
+        if let Some(position) = self.pending_seek.take() {
+            if self.seek(position, sysroot)? && reports_libraries {
                 // gdb loads the libraries and resumes, and is then told of the same moment again.
-                (self.event, self.pending_seek) = (Event::Stop(Stop::Code), Some(count));
+                (self.event, self.pending_seek) = (Event::Stop(Stop::Code), Some(position));
             }
             return Ok(());
         }

@@ -35,6 +35,11 @@ pub fn run_gdb(mut server: Server, arguments: &[OsString]) -> Result<ExitStatus,
     let commands = commands(&server, &socket).map_err(Error::scratch)?;
     std::fs::write(&script, commands).map_err(Error::scratch)?;
     let mut gdb = Command::new("gdb");
+    if let Some(printers) = server.inferior.modules.is_rust().then(rust_printers).flatten() {
+        gdb.arg("--directory").arg(&printers).arg("-iex");
+        gdb.arg(format!("add-auto-load-safe-path {}", printers.display()));
+        gdb.arg("-iex").arg(format!("python import sys; sys.path.append({printers:?})"));
+    }
     let mut gdb =
         gdb.args(["-q", "-x"]).arg(script).args(arguments).spawn().map_err(cannot_start)?;
     // SAFETY: no handler is installed. Ctrl-C is for gdb, which passes it on over the socket.
@@ -72,6 +77,15 @@ fn installed_scripts() -> Option<PathBuf> {
     let gdb = std::env::split_paths(&path).find_map(|dir| dir.join("gdb").canonicalize().ok())?;
     let own = gdb.parent()?.parent()?.join("share/gdb/auto-load");
     [own, "/usr/share/gdb/auto-load".into()].into_iter().find(|dir| dir.is_dir())
+}
+
+/// Where this machine's Rust has its pretty printers, as `rust-gdb` finds them.
+fn rust_printers() -> Option<PathBuf> {
+    // The present directory may be a stranger's, with a file that names a toolchain of theirs.
+    let found =
+        Command::new("rustc").args(["--print", "sysroot"]).current_dir("/").output().ok()?;
+    let printers = Path::new(str::from_utf8(&found.stdout).ok()?.trim()).join("lib/rustlib/etc");
+    (found.status.success() && printers.is_dir()).then_some(printers)
 }
 
 fn serve(server: &mut Server, listener: &UnixListener, gdb: &mut Child) -> Result<(), Error> {

@@ -90,6 +90,11 @@ impl Modules {
         self.program.as_ref().map(|it| it.path.as_path())
     }
 
+    /// Whether the program asks for the pretty printers of Rust.
+    pub fn is_rust(&self) -> bool {
+        self.program.as_ref().is_some_and(|it| it.headers.is_rust)
+    }
+
     /// Lists the libraries that are mapped now, and says whether that is news.
     pub fn update(&mut self, session: &mut Session, sysroot: &mut Sysroot) -> Result<bool, Error> {
         let key = |it: &Module| (it.object, it.bias);

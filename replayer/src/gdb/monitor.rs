@@ -4,11 +4,10 @@ use std::sync::Arc;
 
 use pinball_format::text::escape;
 use pinball_format::units::show_size;
-use pinball_guest::Count;
 
 use super::inferior::Inferior;
 use super::sysroot::Sysroot;
-use crate::history::History;
+use crate::history::{History, Position};
 use crate::{Error, Point};
 
 const HELP: &str = "monitor count        show the count\n\
@@ -23,17 +22,15 @@ pub fn run(command: &str, inferior: &mut Inferior, sysroot: &mut Sysroot) -> Res
     Ok(match word {
         "count" => format!("count {}\n", inferior.history.position().count),
         "goto" | "seek" => {
-            let (count, text) = match locate(point, inferior) {
-                Ok(count) => (count, format!("count {count}\n")),
-                Err(Error::NoSuchPoint(why)) => {
-                    (inferior.history.position().count, escape(why) + "\n")
-                }
+            let (position, text) = match locate(point, inferior) {
+                Ok(position) => (position, format!("count {}\n", position.count)),
+                Err(Error::NoSuchPoint(why)) => (inferior.history.position(), escape(why) + "\n"),
                 Err(error) => return Err(error),
             };
             if word == "goto" {
-                inferior.pending_seek = Some(count);
+                inferior.pending_seek = Some(position);
             } else {
-                inferior.seek(count, sysroot)?;
+                inferior.seek(position, sysroot)?;
             }
             text
         }
@@ -46,14 +43,19 @@ pub fn run(command: &str, inferior: &mut Inferior, sysroot: &mut Sysroot) -> Res
     })
 }
 
-fn locate(text: &str, inferior: &mut Inferior) -> Result<Count, Error> {
-    let point = text.parse::<Point>().map_err(|why| Error::NoSuchPoint(why.to_string()))?;
+fn locate(text: &str, inferior: &mut Inferior) -> Result<Position, Error> {
+    let point = text
+        .trim()
+        .trim_matches('"')
+        .parse::<Point>()
+        .map_err(|why| Error::NoSuchPoint(why.to_string()))?;
     let session = inferior.history.session();
-    let count = History::locate(&Arc::clone(session.recording()), session.process(), &point)?;
+    let position @ Position { count, .. } =
+        History::locate(&Arc::clone(session.recording()), session.process(), &point)?;
     let (first, last) = inferior.history.program().counts.clone().into_inner();
     match point {
-        Point::End => Ok(last),
-        _ if (first..=last).contains(&count) => Ok(count),
+        Point::End => Ok(last.into()),
+        _ if (first..=last).contains(&count) => Ok(position),
         _ => Err(Error::NoSuchPoint(format!(
             "the count {count} is in another program of this process; give one from {first} to \
              {last}, or open that program with --start {count}"

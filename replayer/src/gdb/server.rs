@@ -122,7 +122,7 @@ impl Server {
     fn focus(&mut self, pid: Option<u32>) -> Result<(), Error> {
         let Some(pid) = pid.filter(|&pid| pid != self.inferior.pid) else { return Ok(()) };
         if let Some((process, traps)) = self.children.remove(&pid) {
-            let (start, memory) = (Some(Count::ZERO), self.checkpoint_memory);
+            let (start, memory) = (Some(Count::ZERO.into()), self.checkpoint_memory);
             let child = Inferior::open(&self.recording, process, start, memory, &mut self.sysroot)?;
             self.others.push(child.known_as(pid, traps));
         }

@@ -120,27 +120,32 @@ impl History {
         &self.checkpoints
     }
 
-    /// The count of a point in a process. Only a symbol, an address or an output takes a replay.
-    pub fn locate(recording: &Arc<Recording>, process: u32, point: &Point) -> Result<Count, Error> {
+    /// Where a point lies in a process. Only a symbol, an address or an output takes a replay.
+    pub fn locate(
+        recording: &Arc<Recording>,
+        process: u32,
+        point: &Point,
+    ) -> Result<Position, Error> {
         let listed = recording.pinball().manifest().process(process);
         let listed = listed.ok_or(Error::NoSuchProcess(process))?;
         Ok(match *point {
-            Point::End => Count(listed.instructions),
+            Point::End => Count(listed.instructions).into(),
             Point::Count(count) if (listed.first_count..=listed.instructions).contains(&count) => {
-                Count(count)
+                Count(count).into()
             }
             Point::Count(count) => return Err(Point::no_such_count(listed, count)),
-            _ => Session::open(recording, process)?.run_to_point(point, &mut ())?.count,
+            // The count alone could be that of the thread before a switch.
+            _ => (&Session::open(recording, process)?.run_to_point(point, &mut ())?).into(),
         })
     }
 
-    /// Goes to a count of the program, stopping at nothing. At the last count of a process that a
-    /// signal has killed, that signal has arrived.
-    pub fn seek(&mut self, count: Count) -> Result<Stop, Error> {
+    /// Goes to a position in the program, stopping at nothing. At the last count of a process that
+    /// a signal has killed, that signal has arrived.
+    pub fn seek(&mut self, position: Position) -> Result<Stop, Error> {
         let fatal = self.timeline.signals.last().filter(|it| it.handler.is_none());
-        match fatal.filter(|it| it.at.count == count).copied() {
+        match fatal.filter(|it| it.at.count == position.count).copied() {
             Some(signal) => self.land(signal.at, signal.thread, Stop::Signal(signal.number)),
-            None => self.go_to(count.into()).map(|()| self.end_move(Stop::Arrived)),
+            None => self.go_to(position).map(|()| self.end_move(Stop::Arrived)),
         }
     }
 

@@ -20,7 +20,7 @@ const SYSCALL: [u8; 2] = [0x0f, 0x05];
 const SYSCALL_ID: usize = 1;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Way {
+pub enum ExitKind {
     Call,
     Return,
     Jump,
@@ -29,7 +29,7 @@ pub enum Way {
 /// How control leaves an instruction.
 #[derive(Clone, Copy)]
 pub struct Exit {
-    pub way: Way,
+    pub kind: ExitKind,
     pub from: u64,
     pub slot: u64,
     pub rax: u64,
@@ -37,18 +37,20 @@ pub struct Exit {
 
 impl Exit {
     pub fn jump(from: u64) -> Self {
-        Self { way: Way::Jump, from, slot: 0, rax: 0 }
+        Self { kind: ExitKind::Jump, from, slot: 0, rax: 0 }
     }
 
     #[inline]
     fn call(from: u64, rsp: u64) -> Self {
-        Self { way: Way::Call, from, slot: rsp.wrapping_sub(8), rax: 0 }
+        Self { kind: ExitKind::Call, from, slot: rsp.wrapping_sub(8), rax: 0 }
     }
 
     fn of(instruction: &Instruction, rsp: u64, rax: u64) -> Self {
         match instruction.mnemonic() {
             Mnemonic::Call => Self::call(instruction.ip(), rsp),
-            Mnemonic::Ret => Self { way: Way::Return, from: instruction.ip(), slot: rsp, rax },
+            Mnemonic::Ret => {
+                Self { kind: ExitKind::Return, from: instruction.ip(), slot: rsp, rax }
+            }
             _ => Self::jump(instruction.ip()),
         }
     }
@@ -242,7 +244,7 @@ impl Trace {
             }
             SiteKind::Return => {
                 let ([to, slot, rax], rest) = numbers(words)?;
-                (Exit { way: Way::Return, from, slot, rax }, to, rest)
+                (Exit { kind: ExitKind::Return, from, slot, rax }, to, rest)
             }
         };
         let count = self.origin.wrapping_add_signed(i64::from(counter) + i64::from(site.pending));

@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use pinball_format::event::{self, Kind, Outcome, Registers, Task};
 use pinball_guest::registers::{RAX, RIP};
 
-use super::decode::{Consumer, Exit, Way};
+use super::decode::{Consumer, Exit, ExitKind};
 use super::probes::Probes;
 use super::{Block, Code, Guest, Probe, Syscall, Tool, Transfer, Wants};
 use crate::{Error, Halt, Moment, Session, Symbols};
@@ -94,20 +94,20 @@ impl<T: Tool + ?Sized> Consumer for Feed<'_, T> {
     }
 
     #[inline(always)]
-    fn transfer(&mut self, exit @ Exit { way, from, slot, .. }: Exit, to: u64, count: u64) {
+    fn transfer(&mut self, exit @ Exit { kind, from, slot, .. }: Exit, to: u64, count: u64) {
         if !self.is_ours() {
             return;
         }
         self.count = count;
-        if !self.current.probes.is_empty() && way != Way::Jump {
+        if !self.current.probes.is_empty() && kind != ExitKind::Jump {
             self.close_probes(exit);
         }
         let transfer = Transfer { thread: self.task.thread, count, from, to, slot };
         let guest = &Guest::running(&self.symbols);
-        match way {
-            Way::Call => self.tool.call(&transfer, guest),
-            Way::Return => self.tool.ret(&transfer, guest),
-            Way::Jump => self.tool.jump(&transfer, guest),
+        match kind {
+            ExitKind::Call => self.tool.call(&transfer, guest),
+            ExitKind::Return => self.tool.ret(&transfer, guest),
+            ExitKind::Jump => self.tool.jump(&transfer, guest),
         }
     }
 }
@@ -158,7 +158,7 @@ impl<'a, T: Tool + ?Sized> Feed<'a, T> {
         let open = &mut self.current.probes;
         let deeper = open.iter().enumerate().rev().take_while(|(_, it)| it.slot <= exit.slot);
         let Some((first, _)) = deeper.filter(|(_, it)| it.slot == exit.slot).last() else { return };
-        let has_returned = |it: &Probe| it.slot == exit.slot && exit.way == Way::Return;
+        let has_returned = |it: &Probe| it.slot == exit.slot && exit.kind == ExitKind::Return;
         for probe in open.drain(first..).rev().filter(has_returned) {
             self.tool.leave(&probe, exit.rax, &mut Guest::running(&self.symbols));
         }
