@@ -12,6 +12,7 @@ mod cache;
 pub mod combine;
 mod disassembly;
 pub mod estimate;
+mod looppoint;
 pub mod pages;
 pub mod pinplay;
 pub mod pinpoints;

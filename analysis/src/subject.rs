@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use pinball_format::Process;
 use pinball_format::event::Task;
 use pinball_format::units::show_count;
+use pinball_format::{Manifest, Process};
 use pinball_replayer::{Error, Recording, Session, ThreadClock};
 
 /// One process of a pinball.
@@ -64,6 +64,14 @@ impl Subject {
     pub fn has_thread(&self, thread: u32) -> Result<bool, Error> {
         Ok(self.clock(thread)?.count_at(1)?.is_some())
     }
+}
+
+/// The processes that do a job's work: those with a hundredth of the busiest one's instructions,
+/// and at least `fewest` unless it is the busiest.
+pub fn busy_processes(manifest: &Manifest, fewest: u64) -> Vec<u32> {
+    let most = manifest.processes.iter().map(instructions).max().unwrap_or(0);
+    let least = (most / 100).max(fewest).min(most);
+    manifest.processes.iter().filter(|it| instructions(it) >= least).map(|it| it.index).collect()
 }
 
 fn instructions(process: &Process) -> u64 {

@@ -81,8 +81,11 @@ pub struct Region {
     pub length: u64,
     pub warmup: u64,
     pub weight: f64,
+    /// With LoopPoint: the whole run's time is the sum of each region's times this.
     #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub multiplier: Option<f64>,
     /// The file of the first of `traces`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub trace: Option<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub traces: Vec<Trace>,

@@ -41,6 +41,7 @@ fn the_report_shows_regions_and_keeps_a_guests_text_as_text() {
         length: 1000,
         warmup: 1000,
         weight,
+        multiplier: None,
         trace: None,
         traces: vec![],
     };
@@ -69,7 +70,7 @@ fn the_report_shows_regions_and_keeps_a_guests_text_as_text() {
         summary: &summary,
         slice_size: 1000,
         labels: &labels,
-        first_count: 0,
+        bounds: &Vec::from_iter((0..=labels.len() as u64).map(|slice| slice * 1000)),
         has_traces: true,
     };
     let page = keep("report.html", |out| report.write(out));

@@ -24,7 +24,7 @@ fn one<B>(bounds: B) -> Vec<Region<B>> {
 
 #[test]
 fn regions_by_count_start_after_the_slices_before_them() {
-    let points = vec![Point { cluster: 0, slice: 2, weight: 0.25 }];
+    let points = vec![Point { cluster: 0, slice: 2, weight: 0.25, multiplier: None }];
     let made = regions::from_selection(&Selection { points, labels: vec![] }, &[101, 99, 98], None);
     let mut text = Vec::new();
     regions::write_by_count(&mut text, &made, WORKLOAD).unwrap();
@@ -65,6 +65,7 @@ fn combined(results: &str) -> Result<Combined, String> {
 
 fn combined_from(results: &std::path::Path) -> Result<Combined, String> {
     let region = |(id, weight)| summary::Region {
+        multiplier: None,
         path: format!("regions/{id}"),
         start: 0,
         length: 1,

@@ -22,6 +22,8 @@ pub struct Range {
     pub start: Point,
     /// `None` for all the rest.
     pub length: Option<u64>,
+    /// Where it ends, in place of a length. The log then runs to the program's end.
+    pub end: Option<Point>,
 }
 
 /// Why a range was not recorded.
@@ -100,7 +102,9 @@ impl Range {
             Point::Symbol { nth, .. } => Logged::From { address: None, nth, length },
             Point::Address { address, nth } => Logged::From { address: Some(address), nth, length },
             // Only a replay can find these, so the whole run is logged.
-            Point::End | Point::Output(_) => Logged::Range { start: 0, end: u64::MAX },
+            Point::End | Point::Output(_) | Point::Mark { .. } => {
+                Logged::Range { start: 0, end: u64::MAX }
+            }
         }
     }
 
@@ -109,7 +113,11 @@ impl Range {
         let recording = Recording::open(&log.path, true).map_err(SliceError::from)?;
         let write = WriteOptions { atomic: true, ..write };
         let options = slice::Options { origin: "record", fat: false, write };
-        Ok(slice::slice(&recording, 0, (&start, self.length.unwrap_or(u64::MAX), 0), dir, options)?)
+        let (start, length) = match &self.end {
+            Some(end) => slice::between(&recording, 0, &start, end).map_err(SliceError::from)?,
+            None => (start, self.length.unwrap_or(u64::MAX)),
+        };
+        Ok(slice::slice(&recording, 0, (&start, length, 0), dir, options)?)
     }
 
     /// Where the range starts in the log.
@@ -128,7 +136,9 @@ impl Range {
             (&Point::Count(start), Some(process)) if process.instructions <= start => {
                 Err(NoRegion::EndsEarly(process.instructions))
             }
-            (Point::Count(_) | Point::End | Point::Output(_), _) => Ok(self.start.clone()),
+            (Point::Count(_) | Point::End | Point::Output(_) | Point::Mark { .. }, _) => {
+                Ok(self.start.clone())
+            }
             (_, Some(process)) => Ok(Point::Count(process.first_count)),
         }
     }

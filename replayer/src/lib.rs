@@ -13,6 +13,7 @@ mod filter;
 mod gate;
 pub mod gdb;
 pub mod history;
+mod mark;
 mod output;
 mod point;
 mod recording;
@@ -33,6 +34,7 @@ pub use pinball_protocol::{
 pub use self::choice::{ChoiceError, ProcessChoice};
 pub use self::clock::ThreadClock;
 pub use self::error::{Divergence, Error};
+pub use self::mark::Mark;
 pub use self::output::Sink;
 pub use self::point::{Point, PointError};
 pub use self::recording::Recording;

@@ -10,7 +10,7 @@ use pinball_format::units::{UnitError, parse_count};
 use pinball_guest::{Count, GuestAddr, Registers};
 use pinball_symbols::source_line;
 
-use crate::{Error, Goal, Halt, Listener, Output, Reason, Session, Symbols};
+use crate::{Error, Goal, Halt, Listener, Mark, Output, Reason, Session, Symbols};
 
 /// A POINT. `nth` counts from 1, and from where the replay stands.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -35,6 +35,13 @@ pub enum Point {
     End,
     /// `@output:TEXT`: at the system call by which the process first prints the end of this text.
     Output(String),
+    /// Just after a mark for simulators.
+    Mark {
+        /// Which mark.
+        mark: Mark,
+        /// Which time.
+        nth: u64,
+    },
 }
 
 /// Text that is not a POINT.
@@ -50,7 +57,9 @@ pub enum PointError {
     #[error("the number after the colon counts from 1; write it as main:1 or 0x401000:20")]
     Nth,
     /// It begins with `@`.
-    #[error("not a known moment; write @end, or @output: and the text to look for")]
+    #[error(
+        "not a known moment; write @end, @ssc:0x111, @roi-start, @roi-end, or @output: and the text to look for"
+    )]
     Moment,
 }
 
@@ -65,7 +74,14 @@ impl FromStr for Point {
             return Ok(Self::Output(printed.into()));
         }
         let text = text.trim();
-        if text.starts_with('@') {
+        if let Some(mark) = Mark::parse(text) {
+            return Ok(Self::Mark { mark, nth: 1 });
+        } else if let Some((place, nth)) = text.rsplit_once(':')
+            && let Some(mark) = Mark::parse(place)
+        {
+            let nth = parse_count(nth).ok().filter(|&nth| nth > 0).ok_or(PointError::Nth)?;
+            return Ok(Self::Mark { mark, nth });
+        } else if text.starts_with('@') {
             return text
                 .eq_ignore_ascii_case("@end")
                 .then_some(Self::End)
@@ -97,6 +113,7 @@ impl Display for Point {
             Self::Count(count) => write!(out, "{count}"),
             Self::Symbol { name, nth } => write!(out, "{name}:{nth}"),
             Self::Address { address, nth } => write!(out, "{address:#x}:{nth}"),
+            Self::Mark { mark, nth } => write!(out, "{mark}:{nth}"),
             Self::End => write!(out, "@end"),
             Self::Output(text) => write!(out, "@output:{text}"),
         }
@@ -145,6 +162,11 @@ impl Session {
                 return self.run_to(Count(listed.map_or(0, |it| it.instructions)), listener);
             }
             Point::Output(ref text) => return run_to_output(self, text, listener),
+            Point::Mark { mark, nth } => {
+                let (halt, process) = (mark.run_past(nth, self, listener)?, self.process());
+                return halt
+                    .map_err(|hits| Error::NoSuchPoint(point.explain_miss(process, true, hits)));
+            }
             Point::Symbol { ref name, nth } => (Some(name.as_str()), nth),
             Point::Address { address, nth } => {
                 breakpoints.replace([(GuestAddr(address), false)]);
@@ -156,6 +178,26 @@ impl Session {
         let halt = search.run(self, listener)?;
         self.set_breakpoints(Vec::new(), 0)?;
         halt.ok_or_else(|| Error::NoSuchPoint(search.explain(point, self.process())))
+    }
+
+    /// How many instructions lie between here and a later point. The session stays where it is.
+    pub fn length_to(&mut self, end: &Point) -> Result<u64, Error> {
+        let (start, mut ahead) = (self.count(), self.fork()?);
+        let count = match *end {
+            Point::Count(count) => Count(count),
+            _ => {
+                // A range from a function to itself ends at its next call.
+                if matches!(end, Point::Symbol { .. } | Point::Address { .. }) {
+                    ahead.run_to(start + 1, &mut ())?;
+                }
+                ahead.run_to_point(end, &mut ())?.count
+            }
+        };
+        start.budget_until(count).filter(|&length| length > 0).ok_or_else(|| {
+            Error::NoSuchPoint(format!(
+                "{end} is not after the start, at count {start}; give a later end"
+            ))
+        })
     }
 
     fn run_to_exactly(&mut self, count: Count, listener: &mut dyn Listener) -> Result<Halt, Error> {

@@ -10,6 +10,7 @@ mod exporting;
 mod guests;
 mod importing;
 mod outputs;
+mod parallel;
 mod pinpoints;
 mod points;
 mod profile;

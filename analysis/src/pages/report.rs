@@ -16,8 +16,8 @@ pub struct Report<'a> {
     /// The recorded command line.
     pub command: &'a str,
     pub summary: &'a Summary,
-    /// Where the first slice begins.
-    pub first_count: u64,
+    /// Where the slices begin, and where the last one ends.
+    pub bounds: &'a [u64],
     pub slice_size: u64,
     /// The cluster of each slice; empty if the clustering did not run.
     pub labels: &'a [usize],
@@ -129,7 +129,7 @@ impl Report<'_> {
 
     /// The slice at a count, and its cluster.
     fn place(&self, count: u64) -> Option<(usize, usize)> {
-        let slice = count.checked_sub(self.first_count)?.checked_div(self.slice_size)? as usize;
+        let slice = self.bounds.partition_point(|&start| start <= count).checked_sub(1)?;
         Some((slice, *self.labels.get(slice)?))
     }
 

@@ -25,6 +25,9 @@ pub struct Context<'a> {
 impl Context<'_> {
     /// The counts at which the slices begin, and then the last count.
     pub fn slice_bounds(&self) -> Vec<u64> {
+        if let Some(bounds) = &self.directory.state.uneven_bounds {
+            return bounds.clone();
+        }
         let process = &self.subject.process;
         let starts = process.first_count..process.instructions;
         starts.step_by(self.settings.slice_size as usize).chain([process.instructions]).collect()

@@ -15,7 +15,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::error::DirectoryError;
-use super::settings::Source;
+use super::settings::{Method, Source};
 use super::step::{self, Step};
 use crate::estimate::Estimate;
 use crate::simpoint::{Clusters, Selection};
@@ -32,6 +32,8 @@ pub enum Key {
     Slicing {
         process: u32,
         slice_size: u64,
+        #[serde(default)]
+        method: Method,
     },
     Clustering {
         clusters: Clusters,
@@ -53,6 +55,8 @@ struct Done {
 #[derive(Default, Serialize, Deserialize)]
 pub struct State {
     done: BTreeMap<Step, Done>,
+    /// Where the slices begin and the last one ends, if they differ in length.
+    pub uneven_bounds: Option<Vec<u64>>,
     pub selection: Option<Selection>,
     pub regions: Vec<Region>,
     pub check: Option<Estimate>,
@@ -146,6 +150,7 @@ impl Directory {
 
     fn remove(&mut self, step: Step) -> io::Result<()> {
         match step {
+            Step::Profile => self.state.uneven_bounds = None,
             Step::Cluster => self.state.selection = None,
             Step::Slice => {
                 self.state.regions.clear();

@@ -19,5 +19,5 @@ mod warmup;
 
 pub use self::error::DirectoryError;
 pub use self::pipeline::run;
-pub use self::settings::{Command, Observer, Settings, Source};
-pub use self::step::{RESULTS, RESUME, Step};
+pub use self::settings::{Command, Method, Observer, Settings, Source};
+pub use self::step::{RESULTS, RESUME, Step, WHOLE};

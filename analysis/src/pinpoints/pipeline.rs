@@ -12,7 +12,7 @@ use super::context::Context;
 use super::directory::{Directory, Key};
 use super::error::{DirectoryError, StepError};
 use super::log::{self, Existing};
-use super::settings::{Observer, Settings, Source};
+use super::settings::{Method, Observer, Settings, Source};
 use super::step::{self, Step};
 use super::{check, sampling, slicing, traces};
 use crate::estimate::Estimate;
@@ -124,10 +124,12 @@ impl Pipeline<'_> {
     }
 
     fn key(&self, step: Step) -> Result<Key, StepError> {
-        let &Settings { slice_size, warmup, clusters, coverage, seed, .. } = self.settings;
+        let &Settings { slice_size, method, warmup, clusters, coverage, seed, .. } = self.settings;
         Ok(match step {
             Step::Verify => Key::Pinball(Pinball::open(&self.whole())?.manifest().id.clone()),
-            Step::Profile => Key::Slicing { process: self.context().subject.index(), slice_size },
+            Step::Profile => {
+                Key::Slicing { process: self.context().subject.index(), slice_size, method }
+            }
             Step::Cluster => Key::Clustering { clusters, coverage, seed },
             Step::Slice => Key::Warmup(warmup),
             Step::Trace => self.settings.trace.map_or(Key::Nothing, Key::Trace),
@@ -139,7 +141,10 @@ impl Pipeline<'_> {
         match step {
             Step::Log => self.record()?,
             Step::Verify => slicing::verify(&self.whole())?,
-            Step::Profile => self.slices = Some(sampling::profile(self.context())?),
+            Step::Profile => {
+                let (slices, bounds) = sampling::profile(self.context())?;
+                (self.slices, self.directory.state.uneven_bounds) = (Some(slices), bounds);
+            }
             Step::Cluster => {
                 let slices = self.slices.take();
                 self.directory.state.selection = Some(sampling::cluster(self.context(), slices)?);
@@ -222,12 +227,13 @@ impl Pipeline<'_> {
             Source::Command(command) => command.words.join(" ".as_ref()).display().to_string(),
             Source::Pinball(path) => path.display().to_string(),
         };
+        let selection = state.and_then(|it| it.selection.as_ref());
         let report = Report {
             command: &manifest.map_or(command, |manifest| manifest.header.command.join(" ")),
             summary: &summary,
-            first_count: subject.map_or(0, |subject| subject.process.first_count),
+            bounds: &selection.map_or(Vec::new(), |_| self.context().slice_bounds()),
             slice_size: self.settings.slice_size,
-            labels: state.and_then(|it| it.selection.as_ref()).map_or(&[], |it| &it.labels),
+            labels: selection.map_or(&[], |it| &it.labels),
             has_traces: state.is_some() && self.directory.path(step::SIMULATE).exists(),
         };
         self.directory.write(summary::REPORT, |out| report.write(out))?;
@@ -259,10 +265,11 @@ fn caveats(subject: &Subject, settings: &Settings) -> Vec<String> {
              phases apart; lower --slice-size, or simulate it whole"
         ));
     }
-    if subject.process.threads > 1 {
+    if subject.process.threads > 1 && settings.method == Method::SimPoint {
         notes.push(format!(
             "the {} threads ran one at a time, and a serial schedule cannot represent contention \
-             for caches and locks, spinning, or how their phases overlap on several cores",
+             for caches and locks, spinning, or how their phases overlap on several cores; \
+             --method looppoint leaves the spinning out",
             subject.process.threads
         ));
     }

@@ -5,14 +5,16 @@ use pinball_replayer::Error;
 
 use super::context::Context;
 use super::error::StepError;
+use super::settings::Method;
 use super::step::{self, Step};
 use crate::regions::{self, Counts, Region, Workload};
 use crate::simpoint::{self, Selection, Slices};
-use crate::{bb, bbv};
+use crate::{bb, bbv, looppoint};
 
-/// Writes the block vectors, and returns them projected. This is also the replay that shows the
+/// Writes the block vectors, and returns them projected, with their bounds if those are uneven.
+/// This is also the replay that shows the
 /// whole pinball to be exact.
-pub fn profile(context: Context) -> Result<Slices, StepError> {
+pub fn profile(context: Context) -> Result<(Slices, Option<Vec<u64>>), StepError> {
     let Context { settings, observer, directory, subject } = context;
     let slices = subject.instructions().div_ceil(settings.slice_size);
     if slices > bb::MOST_SLICES as u64 {
@@ -29,20 +31,30 @@ pub fn profile(context: Context) -> Result<Slices, StepError> {
         observer.progress(Step::Profile, done, subject.instructions());
     };
     let slicing = bbv::Slicing { thread: None, slice_size: settings.slice_size };
-    match bbv::for_each_slice(subject, slicing, each, progress) {
+    let bounds = match settings.method {
+        Method::SimPoint => bbv::for_each_slice(subject, slicing, each, progress).map(|_| None),
+        Method::LoopPoint => {
+            looppoint::for_each_slice(subject, settings.slice_size, each, progress).map(Some)
+        }
+    };
+    let bounds = match bounds {
         Err(Error::Output(cause)) => return Err(out.error(cause).into()),
         other => other?,
     };
     out.commit()?;
-    Ok(slices)
+    Ok((slices, bounds))
 }
 
 /// `slices` are what [`profile`] has just returned, if it ran.
 pub fn cluster(context: Context, slices: Option<Slices>) -> Result<Selection, StepError> {
     let Context { settings, directory, .. } = context;
     let read = || Slices::read(&directory.path(step::VECTORS), settings.seed);
-    let selection = simpoint::select(&slices.map_or_else(read, Ok)?, settings.clusters);
+    let slices = slices.map_or_else(read, Ok)?;
+    let selection = simpoint::select(&slices, settings.clusters);
     let mut selection = selection.ok_or(StepError::NoInstructions)?;
+    if settings.method == Method::LoopPoint {
+        selection.weigh_by_length(slices.lengths());
+    }
     selection.keep_coverage(settings.coverage);
     directory.write(step::SIMPOINTS, |out| selection.write_simpoints(out))?;
     directory.write(step::WEIGHTS, |out| selection.write_weights(out))?;

@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use pinball_capture::Level;
+use serde::{Deserialize, Serialize};
 
 use super::step::Step;
 use crate::simpoint::Clusters;
@@ -26,10 +27,21 @@ pub struct Command {
     pub keep_log: bool,
 }
 
+/// How a run is divided into slices.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Method {
+    /// By instructions.
+    #[default]
+    SimPoint,
+    /// By work, at loop entries, and with a part of the vector for each thread.
+    LoopPoint,
+}
+
 pub struct Settings {
     pub source: Source,
     /// `None` for the one with the most instructions.
     pub process: Option<u32>,
+    pub method: Method,
     pub slice_size: u64,
     /// `None` for what each region is measured to need.
     pub warmup: Option<u64>,

@@ -19,7 +19,7 @@ use super::threads::Turns;
 use super::warmup::{self, Reuse};
 use crate::regions::markers::{MarkedCount, Marking};
 use crate::regions::{self, Counts, Markers, Region, Regions};
-use crate::simpoint::Selection;
+use crate::simpoint::{Point, Selection};
 use crate::summary;
 
 pub fn slice(context: Context, selection: &Selection) -> Result<Vec<summary::Region>, StepError> {
@@ -34,18 +34,30 @@ pub fn slice(context: Context, selection: &Selection) -> Result<Vec<summary::Reg
     cuts.iter_mut().for_each(|cut| cut.region.warmup = warmups[&cut.region.start]);
     let marks = cut_and_mark(context, &cuts)?;
     let (mut by_address, mut made) = (Vec::new(), Vec::new());
-    for Region { id, thread, slice, weight, bounds: Counts { start, length } } in listed {
+    for (region, Point { multiplier, .. }) in
+        listed.into_iter().zip(selection.points.iter().copied())
+    {
+        let Region { id, thread, slice, weight, bounds: Counts { start, length } } = region;
         let warmup = warmups[&start];
         let span = |from, to| marks[&from].until(&marks[&to]);
         let bounds = Markers {
             span: span(start, start + length),
             warmup: (warmup > 0).then(|| span(start - warmup, start)),
-            multiplier: weight * workload.slices as f64,
+            multiplier: multiplier.unwrap_or(weight * workload.slices as f64),
         };
         by_address.push(Region { id, thread, slice, weight, bounds });
         let path = format!("{}/{id}", step::REGIONS);
         let (trace, traces) = Default::default();
-        made.push(summary::Region { path, start, length, warmup, weight, trace, traces });
+        made.push(summary::Region {
+            path,
+            start,
+            length,
+            warmup,
+            weight,
+            multiplier,
+            trace,
+            traces,
+        });
     }
     directory
         .write(step::BY_ADDRESS, |out| regions::write_by_address(out, &by_address, workload))?;

@@ -32,6 +32,8 @@ pub struct Point {
     pub cluster: usize,
     pub slice: usize,
     pub weight: f64,
+    /// If slices differ in length: how many times its own length its whole cluster has.
+    pub multiplier: Option<f64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -103,12 +105,29 @@ fn pick(slices: &Slices, candidates: &[usize], clustering: &Clustering) -> Selec
         let least = members[cluster].iter().map(distance).fold(f64::MAX, f64::min);
         // Of slices that are alike, the first runs on cold caches: take the middle one.
         let nearest: Vec<_> = members[cluster].iter().filter(|s| distance(s) <= least).collect();
-        Point { cluster, slice: *nearest[nearest.len() / 2], weight: sizes[cluster] / total }
+        Point {
+            cluster,
+            slice: *nearest[nearest.len() / 2],
+            weight: sizes[cluster] / total,
+            multiplier: None,
+        }
     };
     Selection { points: (0..centres.len()).map(point).collect(), labels }
 }
 
 impl Selection {
+    /// Weighs each cluster by its instructions and not by its slices, and sets the multipliers.
+    pub fn weigh_by_length(&mut self, lengths: &[u64]) {
+        let total = lengths.iter().sum::<u64>() as f64;
+        for point in &mut self.points {
+            let members =
+                self.labels.iter().zip(lengths).filter(|(label, _)| **label == point.cluster);
+            let own = members.map(|(_, length)| length).sum::<u64>() as f64;
+            (point.weight, point.multiplier) =
+                (own / total, Some(own / lengths[point.slice] as f64));
+        }
+    }
+
     /// Keeps the heaviest points that together cover `share` of the run, and scales their weights
     /// to sum to 1 again. Returns the share that they do cover.
     pub fn keep_coverage(&mut self, share: f64) -> f64 {
@@ -119,7 +138,10 @@ impl Selection {
             covered += if needed { point.weight } else { 0.0 };
             needed
         });
-        self.points.iter_mut().for_each(|point| point.weight /= covered);
+        self.points.iter_mut().for_each(|point| {
+            point.weight /= covered;
+            point.multiplier = point.multiplier.map(|it| it / covered);
+        });
         self.points.sort_by_key(|point| point.cluster);
         covered
     }

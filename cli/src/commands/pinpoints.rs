@@ -12,8 +12,9 @@ use clap::{ArgGroup, ValueEnum};
 use indicatif::ProgressBar;
 use pinball_analysis::bbv::DEFAULT_SLICE_SIZE;
 use pinball_analysis::pinplay::cfg::{self, Config};
-use pinball_analysis::pinpoints::{self, Command, Observer, Settings, Source, Step};
+use pinball_analysis::pinpoints::{self, Command, Observer, Settings, Source, Step, WHOLE};
 use pinball_analysis::simpoint::{Clusters, DEFAULT_MAX_K, DEFAULT_SEED};
+use pinball_analysis::subject::busy_processes;
 use pinball_analysis::suite::{self, Member, Progress};
 use pinball_analysis::summary::{MemberSummary, Phase, REPORT, Summary};
 use pinball_analysis::trace::Format;
@@ -26,6 +27,9 @@ use crate::arguments::{self, DramArgs, cluster_count, positive_count};
 use crate::failure::{BAD_PINBALL, Failure};
 use crate::output::{json_line, say, status_line, warn};
 use crate::{cleanup, notices, progress};
+
+/// With `--all-processes`, the directory that holds the one recording.
+const LOG: &str = "log";
 
 /// Record a program, and cut the weighted regions that stand for its whole run
 #[derive(clap::Args)]
@@ -67,6 +71,12 @@ pub struct Args {
     /// The process to cut from [default: the one with the most instructions]
     #[arg(long, value_name = "N")]
     process: Option<u32>,
+    /// Give each busy process, such as each rank of an MPI job, its own regions in DIR/process-N
+    #[arg(long, conflicts_with_all = ["process", "cfg"])]
+    all_processes: bool,
+    /// How the run is divided into slices
+    #[arg(long, value_enum, default_value_t, ignore_case = true)]
+    method: Method,
     /// Write a trace of each region with its warm-up
     #[arg(long, value_name = "FORMAT", ignore_case = true)]
     trace: Option<TraceFormat>,
@@ -105,6 +115,15 @@ enum Executor {
     Slurm,
 }
 
+#[derive(Clone, Copy, Default, ValueEnum)]
+enum Method {
+    /// By instructions
+    #[default]
+    Simpoint,
+    /// For threads: by work without spinning, at loop entries
+    Looppoint,
+}
+
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum TraceFormat {
     Champsim,
@@ -128,13 +147,17 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
     args.dram.require(args.trace == Some(TraceFormat::Dram))?;
     let mut configs = cfg::read_all(&args.cfg)?;
     cleanup::on_signals();
+    if args.all_processes {
+        return run_all_processes(args);
+    }
     let is_suite = match &configs[..] {
         [] => false,
         [only] => suite::is_suite_for(&args.output, &only.name),
         _ => true,
     };
     if is_suite || args.executor == Executor::Slurm {
-        return run_suite(&args, &configs, is_suite);
+        configs.iter().flat_map(|config| &config.notes).for_each(warn);
+        return run_suite(&args, &args.members(&configs, is_suite)?, is_suite);
     }
     let (settings, capturer) = (args.settings(configs.pop()), notices::capturer(args.json));
     let summary = pinpoints::run(&args.output, &settings, capturer, &Terminal::default());
@@ -147,16 +170,37 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
     Ok(ExitCode::from(if summary.failure().is_some() { BAD_PINBALL } else { 0 }))
 }
 
+/// Records once, and then runs a suite with a member for each process.
+fn run_all_processes(mut args: Args) -> Result<ExitCode, Failure> {
+    let whole = args.from.clone().unwrap_or(args.output.join(LOG).join(WHOLE));
+    if args.from.is_none() {
+        let settings = Settings { until: Some(Step::Log), ..args.settings(None) };
+        let (dir, capturer) = (args.output.join(LOG), notices::capturer(args.json));
+        let summary = pinpoints::run(&dir, &settings, capturer, &Terminal::default());
+        if summary.map_err(Failure::usage)?.failure().is_some() {
+            return Ok(ExitCode::from(BAD_PINBALL));
+        }
+    }
+    let slice_size = args.slice_size.unwrap_or(DEFAULT_SLICE_SIZE);
+    let processes = busy_processes(Pinball::open(&whole)?.manifest(), slice_size);
+    (args.from, args.cpu, args.force, args.keep_log) = (Some(whole), None, false, false);
+    let member = |process| {
+        args.process = Some(process);
+        let name = format!("process-{process}");
+        Ok(Member { dir: args.output.join(&name), name, ..args.members(&[], true)?.remove(0) })
+    };
+    let members: Result<Vec<_>, Failure> = processes.into_iter().map(member).collect();
+    run_suite(&args, &members?, true)
+}
+
 /// Without `is_suite`, there is one workload, whose results go in the directory itself.
-fn run_suite(args: &Args, configs: &[Config], is_suite: bool) -> Result<ExitCode, Failure> {
-    let members = args.members(configs, is_suite)?;
-    configs.iter().flat_map(|config| &config.notes).for_each(warn);
+fn run_suite(args: &Args, members: &[Member], is_suite: bool) -> Result<ExitCode, Failure> {
     let executor = match args.executor {
         Executor::Local => suite::Executor::Local(args.jobs()),
         Executor::Slurm => suite::Executor::Slurm(args.jobs.map(usize::from)),
     };
     let (dir, until) = (is_suite.then_some(&*args.output), args.until.unwrap_or(Step::Check));
-    let summaries = suite::run(dir, &members, executor, until, &show_progress);
+    let summaries = suite::run(dir, members, executor, until, &show_progress);
     let (summaries, mut out) = (summaries.map_err(Failure::usage)?, io::stdout());
     for (member, summary) in members.iter().zip(&summaries) {
         if let Some(failure) = &summary.failure {
@@ -196,6 +240,10 @@ impl Args {
         Settings {
             source,
             process: self.process,
+            method: match self.method {
+                Method::Simpoint => pinpoints::Method::SimPoint,
+                Method::Looppoint => pinpoints::Method::LoopPoint,
+            },
             slice_size: self.slice_size.or(config.slice_size).unwrap_or(DEFAULT_SLICE_SIZE),
             warmup: self.warmup.or(config.warmup),
             clusters: clusters.unwrap_or(Clusters::AtMost(DEFAULT_MAX_K)),
@@ -230,6 +278,7 @@ impl Args {
             self.check.then(|| "--check".into()),
             self.force.then(|| "--force".into()),
             self.keep_log.then(|| "--keep-log".into()),
+            Some(format!("--method={}", arguments::name_of(self.method))),
             Some("--jobs=1".into()),
         ];
         let mut command = vec![program.into(), "pinpoints".into()];

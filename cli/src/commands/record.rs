@@ -54,12 +54,15 @@ pub struct Args {
     /// Keep only this many instructions
     #[arg(long, value_name = "COUNT", value_parser = positive_count, conflicts_with = "until_failure")]
     length: Option<u64>,
+    /// Keep only what comes before this POINT, whose N counts from the start
+    #[arg(long, value_name = "POINT", conflicts_with_all = ["until_failure", "length"])]
+    end: Option<Point>,
     /// Store large programs and libraries whole, not only what is used of them and their symbols
     #[arg(long)]
     whole_files: bool,
     /// Record a process that is already running until Ctrl-C, and then let it go on
     #[arg(long, value_name = "PID", value_parser = clap::value_parser!(i32).range(1..),
-        conflicts_with_all = ["command", "cpu", "until_failure", "start", "length"])]
+        conflicts_with_all = ["command", "cpu", "until_failure", "start", "length", "end"])]
     attach: Option<i32>,
     /// With --attach: let it go after this time
     #[arg(long, value_name = "SECONDS", value_parser = parse_seconds, requires = "attach", conflicts_with = "command")]
@@ -96,8 +99,12 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
         let exit = manifest.as_ref().ok().and_then(|manifest| manifest.exit);
         conclude(&path, exit, &manifest)?;
         return Ok(exit.map_or(0, Exit::status).into());
-    } else if args.start.is_some() || args.length.is_some() {
-        let range = Range { start: args.start.unwrap_or(Point::Count(0)), length: args.length };
+    } else if args.start.is_some() || args.length.is_some() || args.end.is_some() {
+        let range = Range {
+            start: args.start.unwrap_or(Point::Count(0)),
+            length: args.length,
+            end: args.end,
+        };
         return record_range(&args.command, &range, &dir, options);
     }
     let recorded = match args.until_failure {

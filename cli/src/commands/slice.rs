@@ -9,7 +9,7 @@ use pinball_analysis::subject::Subject;
 use pinball_files::{create_private_dir, is_same_file};
 use pinball_format::units::parse_count;
 use pinball_format::{Destination, WriteOptions};
-use pinball_replayer::slice::{Cutter, Options, slice};
+use pinball_replayer::slice::{Cutter, Options, between, slice};
 use pinball_replayer::{Error, Point, ProcessChoice, Recording};
 
 use crate::arguments::positive_count;
@@ -29,13 +29,16 @@ pub struct Args {
     /// The pinball: a whole run or a region
     dir: PathBuf,
     /// A COUNT, or just before SYMBOL[:N] or 0xADDRESS[:N] runs for the Nth time
-    #[arg(long, value_name = "POINT", required_unless_present = "regions", requires = "length")]
+    #[arg(long, value_name = "POINT", required_unless_present = "regions", requires = "extent")]
     start: Option<Point>,
     /// Instructions from the start
-    #[arg(long, value_name = "COUNT", value_parser = positive_count)]
+    #[arg(long, value_name = "COUNT", value_parser = positive_count, group = "extent")]
     length: Option<u64>,
+    /// End at this POINT, whose N counts from the start
+    #[arg(long, value_name = "POINT", group = "extent")]
+    end: Option<Point>,
     /// Cut each region of a PinPoints CSV into DIR/ID
-    #[arg(long, value_name = "FILE.csv", conflicts_with_all = ["start", "length"])]
+    #[arg(long, value_name = "FILE.csv", conflicts_with_all = ["start", "length", "end"])]
     regions: Option<PathBuf>,
     /// Instructions to keep before the start [default: 0, or the file's]
     #[arg(long, value_name = "COUNT", value_parser = parse_count)]
@@ -61,9 +64,13 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
     let options = Options { fat: args.fat, write, ..Options::default() };
     if let Some(file) = &args.regions {
         cut_all(&subject, file, &args, options)?;
-    } else if let Some((start, length)) = args.start.as_ref().zip(args.length) {
+    } else if let Some(start) = &args.start {
         check_output(&args, &args.output)?;
-        let range = (start, length, args.warmup.unwrap_or(0));
+        let (start, length) = match &args.end {
+            Some(end) => between(&subject.recording, subject.index(), start, end)?,
+            None => (start.clone(), args.length.unwrap_or(u64::MAX)),
+        };
+        let range = (&start, length, args.warmup.unwrap_or(0));
         let region = slice(&subject.recording, subject.index(), range, &args.output, options)?;
         warn_if_short(&region, length);
     }

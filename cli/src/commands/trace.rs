@@ -32,6 +32,9 @@ pub struct Args {
     /// Stop after this many instructions of the process [default: at its end]
     #[arg(long, value_name = "COUNT", value_parser = positive_count)]
     length: Option<u64>,
+    /// Stop at this POINT, whose N counts from the start
+    #[arg(long, value_name = "POINT", conflicts_with = "length")]
+    end: Option<Point>,
     /// Only this thread [default: all; for champsim and sift, the one that runs first]
     #[arg(long, value_name = "N")]
     thread: Option<u32>,
@@ -96,7 +99,8 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
         session.run_to_point(point, &mut ())?;
     }
     let start = session.count().0;
-    let until = args.length.map(|length| start.saturating_add(length));
+    let length = args.end.map(|end| session.length_to(&end)).transpose()?.or(args.length);
+    let until = length.map(|length| start.saturating_add(length));
     let format = match format {
         Format::Champsim => trace::Format::Champsim,
         Format::Drmemtrace => trace::Format::Drmemtrace,

@@ -108,6 +108,18 @@ pub fn slice(
     Cutter::new(options).cut(&mut Session::open(recording, process)?, &cut)
 }
 
+/// The count of `start`, and the length from there to `end`.
+pub fn between(
+    recording: &Arc<Recording>,
+    process: u32,
+    start: &Point,
+    end: &Point,
+) -> Result<(Point, u64), Error> {
+    let mut session = Session::open(recording, process)?;
+    let start = session.run_to_point(start, &mut ())?.count;
+    Ok((Point::Count(start.0), session.length_to(end)?))
+}
+
 /// Cuts any number of regions from one replay, in the order of their first counts.
 pub struct Cutter {
     options: Options,
