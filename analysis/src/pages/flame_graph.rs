@@ -8,7 +8,7 @@ use super::html::{self, text};
 use crate::profile::{CallTree, Function};
 
 const ROW_PIXELS: usize = 18;
-/// Frames under one part in this many of the run are not drawn.
+/// A frame is drawn only if it has at least the run's instructions divided by this.
 const FINEST: u64 = 20_000;
 const MAX_DEPTH: usize = 500;
 

@@ -4,11 +4,11 @@ use rustc_hash::FxHashMap;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Node {
-    /// Always an earlier node, but for the root, which is its own parent.
+    /// The caller's node, which comes earlier in the list. The root is its own parent.
     pub parent: usize,
     /// An index into the profile's functions; `None` for the root.
     pub function: Option<usize>,
-    /// Those that ran with exactly this stack.
+    /// The instructions that ran with exactly this stack.
     pub instructions: u64,
 }
 

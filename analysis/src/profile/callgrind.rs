@@ -20,7 +20,7 @@ pub fn write(out: &mut impl Write, command: &str, functions: &[Function]) -> io:
     writeln!(out, "\ntotals: {total}")
 }
 
-/// Numbers names. This also keeps a name that begins with `(1)` from being read as a number.
+/// Gives each name a number, as the format allows. A name that begins with `(1)` is then safe too.
 #[derive(Default)]
 struct Names<'a>(HashMap<&'a str, usize>);
 

@@ -27,6 +27,6 @@ pub struct Calls {
     /// An index into the profile's functions.
     pub callee: usize,
     pub count: u64,
-    /// Those of the callee and of all that it called.
+    /// The instructions of the callee and of all that it called.
     pub instructions: u64,
 }

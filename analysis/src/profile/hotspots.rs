@@ -16,11 +16,11 @@ use crate::by_code::ByCode;
 #[derive(Serialize)]
 pub struct Hotspots {
     pub instructions: u64,
-    /// The most instructions of their own first.
+    /// Sorted by their own instructions, the most first.
     pub functions: Vec<Hotspot>,
     #[serde(skip)]
     pub tree: CallTree,
-    /// Those that the tree's numbers refer to.
+    /// The functions that the tree's numbers refer to.
     #[serde(skip)]
     pub graph: Vec<Function>,
 }
@@ -31,7 +31,7 @@ pub struct Hotspot {
     pub image: String,
     #[serde(rename = "self")]
     pub own: u64,
-    /// With all that it called. An instruction counts once, however deep a recursion is.
+    /// Its instructions and its callees'. Each counts once, however deep a recursion is.
     pub total: u64,
     pub calls: u64,
     pub lines: Vec<HotLine>,
@@ -66,7 +66,7 @@ impl View for Counter {
     }
 }
 
-/// Replays to the end. `progress` hears counts.
+/// Replays to the end. `progress` is told each count that is reached.
 pub fn hotspots(session: &mut Session, progress: &mut dyn FnMut(u64)) -> Result<Hotspots, Error> {
     let mut counter = Counter::default();
     let (mut stacks, end) = follow(session, &mut counter, progress)?;
@@ -111,7 +111,7 @@ fn hotspot((function, (total, calls)): (&Function, (u64, u64))) -> Hotspot {
     }
 }
 
-/// Each function has the instructions under its outermost nodes.
+/// Each function's instructions with its callees'. Only outermost calls count, because of recursion.
 fn totals(tree: &CallTree, functions: usize) -> Vec<u64> {
     let (nodes, under) = (tree.nodes(), tree.totals());
     let mut callees = vec![Vec::new(); nodes.len()];

@@ -56,7 +56,7 @@ pub struct Memory {
     pub peak_bytes: u64,
     /// Still allocated at the end, whether or not anything points to it.
     pub leaked_bytes: u64,
-    /// The largest peak first.
+    /// Sorted by peak, the largest first.
     pub sites: Vec<Site>,
 }
 
@@ -70,7 +70,7 @@ pub struct Site {
     pub peak_bytes: u64,
     pub leaked_bytes: u64,
     pub leaked_blocks: u64,
-    /// The allocator's caller first.
+    /// The call stack, starting at the allocator's caller.
     pub stack: Vec<Caller>,
 }
 
@@ -80,7 +80,7 @@ struct Allocation {
     size: u64,
 }
 
-/// A thread's outermost run of an allocator. What that does inside is its own affair.
+/// A call of an allocator that is in progress. Allocators that it calls in turn are not counted.
 struct Request {
     probe: Probe,
     site: Option<usize>,
@@ -98,7 +98,7 @@ struct Ledger {
     requests: FxHashMap<u32, Request>,
 }
 
-/// Replays to the end. `progress` hears counts.
+/// Replays to the end. `progress` is told each count that is reached.
 pub fn memory(session: &mut Session, progress: &mut dyn FnMut(u64)) -> Result<Memory, Error> {
     let mut ledger = Ledger::default();
     let (stacks, _) = follow(session, &mut ledger, progress)?;
@@ -155,7 +155,7 @@ impl Ledger {
     }
 
     fn keep(&mut self, address: u64, allocation: Allocation) {
-        // The block that was there went back by a way that is not probed.
+        // An earlier block at this address must have been freed by a function without a probe.
         self.blocks.insert(address, allocation).into_iter().for_each(|it| self.report.release(it));
     }
 
@@ -206,7 +206,7 @@ impl View for Ledger {
         })
     }
 
-    /// A call from above a request shows that an exception has ended it.
+    /// A call from an outer frame shows that an exception has unwound the allocator's call.
     #[inline]
     fn call(&mut self, call: &Transfer) {
         if self.requests.get(&call.thread).is_some_and(|it| call.slot >= it.probe.slot) {

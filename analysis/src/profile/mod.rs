@@ -1,4 +1,6 @@
 //! Profiles of a replay, and the files that other programs read them from.
+//!
+//! Every figure is exact: each instruction of the process is counted under one call stack.
 
 mod call_tree;
 pub mod callgrind;

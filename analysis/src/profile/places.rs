@@ -1,4 +1,4 @@
-//! Numbers for the functions and source lines that a run meets.
+//! Numbers the functions and source lines of a run. A number stays valid when code is unmapped.
 
 use iced_x86::{Instruction, Mnemonic};
 use pinball_replayer::tool::{Code, Guest};
@@ -31,12 +31,12 @@ pub struct Caller {
 #[derive(Default)]
 pub struct Places {
     pub functions: Vec<Function>,
-    /// By function: it only passes a call on to the function that the linker chose.
+    /// For each function, whether it is a linker's stub, which only passes a call on.
     pub is_linkage: Vec<bool>,
     /// The functions that jump to the loader to have a name bound at its first call.
     pub binders: FxHashSet<u32>,
     pub lines: Vec<(u32, Line)>,
-    /// These two hold until code is mapped. The second is by the address of a function's entry.
+    /// Two caches, cleared when code is mapped. The second is keyed by a function's entry address.
     spots: FxHashMap<u64, Spot>,
     entries: FxHashMap<Option<u64>, u32>,
     function_numbers: FxHashMap<(String, String, Line), u32>,
@@ -56,7 +56,7 @@ fn binds_lazily(code: &[Instruction]) -> bool {
 }
 
 impl Places {
-    /// For the ends of calls and jumps, which come again and again.
+    /// A cached lookup, for the sources and targets of calls and jumps, which repeat often.
     #[inline(always)]
     pub fn at(&mut self, address: u64, guest: &Guest) -> Spot {
         self.spots.get(&address).copied().unwrap_or_else(|| self.remember(address, guest))

@@ -1,4 +1,4 @@
-//! Remembers where recent calls led, since most calls are made again and again.
+//! A direct-mapped cache of the call tree's lookups, since most calls repeat.
 
 use super::places::Place;
 
@@ -17,7 +17,7 @@ pub type Call = (u32, u64, u64);
 
 /// The last link for each hash of a call.
 pub struct Recent {
-    /// Each with the `epoch` in which it was put.
+    /// Each entry has the `epoch` in which it was stored; older entries are invalid.
     links: Vec<(Call, u64, Link)>,
     epoch: u64,
 }

@@ -1,7 +1,8 @@
 //! Each thread's call stack, followed through calls, returns, jumps and signals.
 //!
-//! A frame ends when the slot of its return address is returned through or reused, or when a jump
-//! lands inside a function further down. So tail calls, `longjmp` and exceptions need no unwinder.
+//! A frame's *slot* is the stack address that holds its return address. The frame ends when a `ret`
+//! reads that slot, when another call overwrites it, or when a jump lands inside one of its callers.
+//! So tail calls, `longjmp` and exceptions need no unwinder.
 
 use pinball_replayer::tool::{Guest, Syscall, Transfer};
 use rustc_hash::FxHashMap;
@@ -53,7 +54,7 @@ pub struct Stacks {
     edge_numbers: FxHashMap<(Place, u32), u32>,
     /// The node and the edge for a call from a node and a place to a function.
     links: FxHashMap<(u32, Place, u32), (u32, u32)>,
-    /// The same for recent calls, by their addresses. It saves three searches.
+    /// A cache of that for recent calls, keyed by their addresses.
     recent: Recent,
     current: Thread,
     number: u32,
@@ -73,7 +74,7 @@ impl Stacks {
         first.into_iter().chain(sites).filter(is_shown).take(MOST_CALLERS)
     }
 
-    /// Ends every frame at the last count, so that the edges are whole.
+    /// Ends every frame at the last count, so that unfinished calls' instructions are counted.
     pub fn finish(&mut self, count: u64) {
         self.run_to(count);
         self.unwind_to(0);
@@ -160,7 +161,7 @@ impl Stacks {
         (self.number, self.current) = (thread, self.waiting.remove(&thread).unwrap_or_default());
     }
 
-    /// The current stack has run up to `count`.
+    /// Adds the instructions up to `count` to the current stack.
     #[inline]
     fn run_to(&mut self, count: u64) {
         let ran = count.saturating_sub(std::mem::replace(&mut self.count, count));

@@ -12,7 +12,7 @@ use super::places::{Caller, Place};
 use super::stacks::Stacks;
 use super::view::{View, follow};
 
-/// The parts of a timeline.
+/// How many equal parts a timeline has.
 pub const CELLS: usize = 100;
 
 const FUTEX: u64 = 202;
@@ -28,7 +28,7 @@ const SYSCALL: [u8; 2] = [0x0f, 0x05];
 #[derive(Serialize)]
 pub struct Threads {
     pub threads: Vec<Thread>,
-    /// The longest first.
+    /// Sorted by length, the longest first.
     pub waits: Vec<Wait>,
 }
 
@@ -40,7 +40,7 @@ pub struct Thread {
     /// The counts before its first instruction and after its last.
     pub start: u64,
     pub end: u64,
-    /// How often it took over.
+    /// How often a switch made it the running thread.
     pub turns: u64,
     /// Its instructions in each of the run's equal parts.
     pub timeline: Vec<u64>,
@@ -55,7 +55,7 @@ pub struct Wait {
     /// The address of the futex, which is within the mutex, condition or thread.
     pub lock: String,
     pub count: u64,
-    /// What the other threads ran meanwhile.
+    /// The instructions that the other threads ran meanwhile.
     pub instructions: u64,
     /// It was still waiting when the pinball ended.
     pub unfinished: bool,
@@ -76,7 +76,7 @@ struct Watcher {
     first_count: u64,
     cell: u64,
     threads: BTreeMap<u32, Thread>,
-    /// The running thread, the count at which it took over.
+    /// The running thread, and the count at which its turn began.
     turn: (u32, u64),
     /// Where each live thread's last instruction ended, unless it is the running one.
     paused: FxHashMap<u32, u64>,
@@ -88,7 +88,7 @@ struct Watcher {
     waits: BTreeMap<Key, (u64, u64)>,
 }
 
-/// Replays to the end. `progress` hears counts.
+/// Replays to the end. `progress` is told each count that is reached.
 pub fn threads(session: &mut Session, progress: &mut dyn FnMut(u64)) -> Result<Threads, Error> {
     let listed = session.recording().pinball().manifest().process(session.process());
     let (first_count, last) = listed.map_or((0, 0), |it| (it.first_count, it.instructions));

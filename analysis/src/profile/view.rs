@@ -9,7 +9,7 @@ use super::stacks::Stacks;
 /// Instructions between two reports of progress.
 const PROGRESS_INTERVAL: u64 = 1 << 24;
 
-/// A view of a run that needs its call stacks. It hears of each thing before they change.
+/// A view of a run that needs its call stacks. It is told of each event before the stacks change.
 #[allow(unused_variables)]
 pub trait View {
     fn wants(&self, wants: Wants) -> Wants {
@@ -25,7 +25,7 @@ pub trait View {
 }
 
 /// Replays to the end with a view, and returns the stacks as they are then with the last count.
-/// `progress` hears counts.
+/// `progress` is told each count that is reached.
 pub fn follow(
     session: &mut Session,
     view: &mut impl View,

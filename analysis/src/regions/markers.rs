@@ -1,4 +1,4 @@
-//! Between counts and markers, which name a moment by how often an instruction has run.
+//! Converts between counts and PinPoints' markers, which name a moment as an instruction's Nth run.
 //!
 //! A marker's instruction is often in the hottest loop, where a breakpoint would cost far more
 //! than the replay. So runs are summed from the engine's block counts.
@@ -27,7 +27,7 @@ struct File {
     addresses: Range<u64>,
 }
 
-/// How often each stretch of each image has run, by offsets. Stretches overlap.
+/// How often each range of offsets in each image has run. The ranges may overlap.
 #[derive(Clone, Default)]
 struct Runs(FxHashMap<Rc<str>, FxHashMap<Range<u64>, u64>>);
 
@@ -128,7 +128,7 @@ impl Counter {
         }
     }
 
-    /// The runs on the way.
+    /// Replays to `count`, and returns what ran on the way.
     fn run_to(&mut self, count: u64) -> Result<Runs, Error> {
         let mut runs = Runs::default();
         self.run_adding(count, &mut runs).map(|_| runs)

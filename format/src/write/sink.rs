@@ -1,4 +1,4 @@
-//! Frames and whole files on their way to the disk, within the size limit.
+//! Owns a pinball's open files, and writes frames and whole files to them within the size limit.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -72,7 +72,7 @@ impl Sink {
     pub fn append(&mut self, file: &mut Growing, bytes: &[u8]) -> Result<(), Stop> {
         self.admit(file.name, bytes.len() as u64)?;
         if let Err(error) = self.disk.write(file.name, file.length, bytes) {
-            // Readers cope with half a frame, but its space may be needed for the manifest.
+            // A partly written frame is removed, since the manifest may need its room on a full disk.
             let _ = self.disk.truncate(file.name, file.length);
             return Err(Stop::io(file.name, &error));
         }

@@ -1,4 +1,4 @@
-//! Writing the page store.
+//! Writes the page store, which holds the guest's files and memory. Equal contents are stored once.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
@@ -63,7 +63,7 @@ impl StoreWriter {
             )
         })?;
         self.piece_bytes += bytes.len() as u64;
-        // Past the limit on expansion, a piece needs a body, which is padded to fit that limit.
+        // Readers limit how far a file may expand. Past that, a piece is stored in full, and padded.
         let may_be_bodiless = self.piece_bytes <= most_piece_bytes(self.file.length);
         if may_be_bodiless && is_zero(bytes) {
             self.write(sink, &Entry::Zeros { at, length: bytes.len() as u32 }, &[])?;

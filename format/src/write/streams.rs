@@ -1,4 +1,4 @@
-//! Writing the event streams, and keeping their summary.
+//! Buffers the event streams, writes them in frames of whole events, and keeps their summary.
 
 use std::collections::BTreeMap;
 

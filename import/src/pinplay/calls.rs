@@ -11,7 +11,7 @@ const EXIT: u64 = 60;
 const EXIT_GROUP: u64 = 231;
 const MAX_IOVECS: u64 = 1024;
 
-/// A replay of the same pinball, imported without a probe. Counts never go down between calls.
+/// A replay of a first draft of the import. The counts that it is given must never go down.
 pub trait Probe {
     /// Runs to `count`, and returns the registers of `thread`, which runs the next instruction.
     /// A switch to it may still be due at that count.

@@ -1,4 +1,4 @@
-//! From PinPlay's records, in scheduled order, to our events.
+//! Converts PinPlay's records, in the scheduled order, to events.
 
 use std::ops::Range;
 use std::path::Path;
@@ -18,7 +18,7 @@ use super::step::{Action, RIP, Step, result_of};
 
 /// PinPlay stores no protections.
 const READ_WRITE_EXECUTE: u8 = 7;
-/// `syscall` and `rdtsc` both.
+/// The length of both `syscall` and `rdtsc`.
 const INSTRUCTION_BYTES: u8 = 2;
 const UNKNOWN_CALL: Call = Call { number: u64::MAX, arguments: [0; 6] };
 
@@ -27,7 +27,7 @@ struct Converter<'a, 'p> {
     writer: &'a mut Writer,
     probe: Option<&'p mut dyn Probe>,
     current: usize,
-    /// For each thread, the steps and instructions that are behind it.
+    /// For each thread, the steps and instructions that are already converted.
     reached: Vec<Turn>,
     /// The process's count, and how many of those instructions are in no event yet.
     count: u64,

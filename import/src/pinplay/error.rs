@@ -8,7 +8,7 @@ pub enum ImportError {
     /// Its files are at fault.
     #[error(transparent)]
     Source(#[from] Problem),
-    /// Ours could not be written.
+    /// The new pinball could not be written.
     #[error(transparent)]
     Write(#[from] WriteError),
     /// The replay that finds the system calls failed.

@@ -33,7 +33,7 @@ pub struct Global {
     arch: String,
     fat: bool,
     pub threads: usize,
-    /// Those alive at the start.
+    /// The threads that are alive at the start.
     pub first_threads: usize,
     pub command: Vec<String>,
     pub registers: BTreeMap<u32, Described>,

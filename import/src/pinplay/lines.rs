@@ -1,4 +1,4 @@
-//! Finds one of PinPlay's files, gives its lines that are not blank, and words what is wrong with them.
+//! Reads one of PinPlay's files line by line. Each error names the file and the line.
 
 use std::fmt::Display;
 use std::path::{Path, PathBuf};

@@ -1,7 +1,7 @@
 //! PinPlay's own pinballs: sets of text files that share a basename.
 //!
-//! [`read`] parses them and orders the threads, and [`import`] writes our events. The files are a
-//! stranger's, so every size in them is bounded, and what no public sample shows is refused.
+//! [`read`] parses them and orders the threads, and [`import`] writes our events. The files are
+//! untrusted, so every size in them is bounded, and what no public sample shows is refused.
 
 mod calls;
 mod convert;

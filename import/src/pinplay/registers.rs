@@ -13,7 +13,7 @@ use super::step::{Action, RIP, Steps};
 
 /// The number after `scs` for a `clone` that makes a thread.
 const CLONE: &str = "3";
-/// All that an `Instruction` event has room for.
+/// The most registers that an `Instruction` event can hold.
 const MAX_RDTSC_RESULTS: usize = 4;
 
 struct Parser<'a> {

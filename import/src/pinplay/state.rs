@@ -1,4 +1,4 @@
-//! A thread's first registers, from PinPlay's names to ours.
+//! Converts a thread's first registers from PinPlay's names and layout to pinball's.
 
 use pinball_format::event::{Assignment, REGISTER_NAMES, Registers, Vectors};
 
@@ -52,7 +52,7 @@ pub fn assignment(name: &str, bytes: &[u8]) -> Option<Assignment> {
 }
 
 impl State {
-    /// As a program starts.
+    /// The registers that a new program starts with.
     pub fn new() -> Self {
         Self {
             general: Registers::default(),

@@ -10,7 +10,7 @@ use super::lines::Lines;
 
 /// As the register of an [`Assignment`].
 pub const RIP: u8 = registers::RIP as u8;
-/// Records over all threads.
+/// The most records that all threads may have together.
 pub const MAX_STEPS: usize = 1 << 24;
 
 /// What happens at an instruction. At one instruction, the order is that of the variants.
@@ -45,7 +45,7 @@ pub struct Step {
 
 pub struct Steps {
     pub list: Vec<Step>,
-    /// How many the limit leaves for this thread.
+    /// How many more records this thread may have.
     pub room: usize,
 }
 

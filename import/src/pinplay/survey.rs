@@ -16,7 +16,7 @@ use super::{memory, schedule};
 /// The files that all threads share.
 const SHARED: [&str; 3] = [".global.log", ".address", ".text"];
 
-/// The basename that `path` stands for: itself, or the one whose `.address`, say, it names.
+/// The pinball's basename. `path` is either that, or one of its files, such as `NAME.address`.
 pub fn basename(path: &Path) -> Option<PathBuf> {
     let stems = SHARED.iter().filter_map(|suffix| path.to_str()?.strip_suffix(suffix));
     let mut candidates = [path].into_iter().chain(stems.map(Path::new));
