@@ -5,7 +5,8 @@ use crate::support::{PINBALL, Scratch, tests_dir};
 fn check(folder: &str) {
     let checker = tests_dir().join("guests/check.py");
     let arguments = [checker.to_str().unwrap(), "--native", "--pinball", PINBALL, folder];
-    Scratch::new().run("python3", &arguments).assert_exit(0);
+    // The checker names the guests that it has skipped.
+    eprint!("{}", Scratch::new().run("python3", &arguments).assert_exit(0).stderr());
 }
 
 #[test]
@@ -36,4 +37,26 @@ fn process_trees_replay() {
 #[test]
 fn guests_get_true_data_under_the_defaults() {
     check("defaults");
+}
+
+#[test]
+fn guests_behave_as_they_do_natively() {
+    check("native");
+}
+
+#[test]
+fn random_system_calls_have_their_native_results_and_effects() {
+    let scratch = Scratch::new();
+    let guest = scratch.compile(
+        "calls",
+        "-O1 -pthread",
+        include_str!("../guests/differential/random_calls.c"),
+    );
+    for seed in 1..=12 {
+        let arguments = [&*seed.to_string(), "400", if seed % 2 == 0 { "1" } else { "2" }];
+        let native = scratch.run(&guest, &arguments).assert_exit(0).stdout();
+        let recorded = scratch.round_trip(&[&[&*guest], &arguments[..]].concat(), 0);
+        let difference = native.lines().zip(recorded.lines()).find(|(one, other)| one != other);
+        assert_eq!(difference, None, "seed {seed}");
+    }
 }

@@ -5,7 +5,8 @@
     check.py --native single          # run the guests themselves, with no recorder
 
 A guest's first comment holds `build:`, and perhaps `libs:`, `instructions:` and `expect: exit N`
-or `expect: signal N` (else exit 0). A guest exits 99 when its environment misbehaves.
+or `expect: signal N` (else exit 0). A guest exits 99 when its environment misbehaves. If it does so
+natively and its comment has `needs:`, it is skipped.
 The guests in races/ fail on purpose, and rarely: they are for `record --until-failure`.
 """
 
@@ -29,12 +30,17 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 SUFFIXES = {".c", ".cc", ".cpp", ".s", ".S", ".f90"}
-HEADER = re.compile(r"^\W*(build|libs|expect|instructions):\s*(.*?)\s*(?:\*/)?$", re.M)
+HEADER = re.compile(r"^\W*(build|libs|expect|instructions|needs):\s*(.*?)\s*(?:\*/)?$", re.M)
 TIMEOUT_SECONDS = 60
+MISBEHAVED = 99
 
 
 class Failure(Exception):
     """A check did not hold."""
+
+
+class Skip(Exception):
+    """This machine lacks what a guest needs."""
 
 
 @dataclass(frozen=True)
@@ -105,6 +111,8 @@ def run(argv: Sequence[str | Path], cwd: Path, timeout: float = TIMEOUT_SECONDS)
 
 def check_native(guest: Guest, program: Path, scratch: Path) -> None:
     native = run([program], scratch)
+    if native.status == MISBEHAVED and "needs" in guest.header:
+        raise Skip(guest.header["needs"])
     require(native.status == guest.status, f"natively: expected {guest.status}, got {native}")
 
 
@@ -172,13 +180,18 @@ def main() -> int:
     if not sources:
         parser.error("no guest there")
     failed = []
+    skipped = 0
     for source in sources:
         try:
             check(Guest.load(source), options.native, options.pinball, options.repeat)
+        except Skip as needs:
+            skipped += 1
+            print(f"skipped: {source.name} needs {needs}", file=sys.stderr, flush=True)
         except Failure as failure:
             failed.append(source.stem)
             print(f"FAIL {source.parent.name}/{source.name}: {failure}", flush=True)
-    print(f"{len(sources) - len(failed)} of {len(sources)} guests pass", *failed, sep="; ")
+    tried = len(sources) - skipped
+    print(f"{tried - len(failed)} of {tried} guests pass", *failed, sep="; ")
     return 1 if failed else 0
 
 

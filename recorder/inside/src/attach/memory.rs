@@ -110,8 +110,7 @@ unsafe fn adopt_in_place(
     mapping: Mapping,
 ) {
     // SAFETY: the caller's promise. The injector has kept the engine's areas clear of such ranges.
-    let _ =
-        unsafe { guest.machine.memory.adopt(range.clone(), Area { protection, hidden: false }) };
+    unsafe { guest.machine.memory.adopt(range.clone(), Area { protection, hidden: false }) };
     change::replace(guest, range, protection, mapping);
 }
 

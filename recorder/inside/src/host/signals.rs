@@ -83,6 +83,22 @@ pub fn queue(tid: u32, info: &SignalInfo) {
     let _ = unsafe { sys::call(Sysno::rt_tgsigqueueinfo, arguments) };
 }
 
+/// Runs `call` while the kernel keeps `signals` pending, so that a `signalfd` finds them. Those that
+/// are still there afterwards reach our handler again.
+#[cold]
+pub fn while_pending<T>(signals: &[SignalInfo], call: impl FnOnce() -> T) -> T {
+    let set = signals.iter().fold(0, |all, info| all | bit(info.signal));
+    // SAFETY: the kernel only reads.
+    let change = |how: u32| unsafe {
+        let _ = sys::call(Sysno::rt_sigprocmask, [how.into(), sys::input(&set), 0, 8]);
+    };
+    change(k::SIG_BLOCK);
+    signals.iter().for_each(|info| queue(Id::Thread.get(), info));
+    let result = call();
+    change(k::SIG_UNBLOCK);
+    result
+}
+
 /// Whether a process is visible from here, and we have the right to send it a signal.
 pub fn may_signal(pid: u32) -> bool {
     // SAFETY: signal 0 has no effect.

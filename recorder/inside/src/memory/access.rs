@@ -32,6 +32,10 @@ impl Guest {
                     Some((whole, mapping)) if mapping.is_shadowed() => {
                         let area = self.machine.memory.area(at).map_or(whole, |(area, _)| area);
                         (next, is_shadowed) = (whole.end.min(area.end), true);
+                        let part = at..next.min(range.end);
+                        if let Some(end) = mapping.alias().and_then(|it| it.end_of_file(&part)) {
+                            break end;
+                        }
                     }
                     Some((&Range { end, .. }, _)) => {
                         if !snapshot::reveal(self, &(at..range.end.min(end))) {
@@ -67,7 +71,13 @@ impl Guest {
     #[inline]
     pub fn write(&mut self, address: GuestAddr, bytes: &[u8]) -> sys::Result<()> {
         if self.machine.memory.write(address, bytes).is_err() {
-            let range = self.whole(address, bytes.len(), WRITE)?;
+            let range = address.span(bytes.len() as u64);
+            let writable = (self.extent(&range, WRITE).end - address) as usize;
+            if writable < bytes.len() {
+                // The kernel stores a word in one piece, and copies anything longer up to the fault.
+                let start = &bytes[..if bytes.len() > 8 { writable } else { 0 }];
+                return self.write(address, start).and(Err(Errno::EFAULT));
+            }
             for (part, alias) in self.map.shadowed_parts(&range) {
                 let bytes = &bytes[(part.start - address) as usize..(part.end - address) as usize];
                 // SAFETY: it is that part's alias.

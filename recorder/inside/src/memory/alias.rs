@@ -7,7 +7,7 @@ use alloc::vec::Vec;
 use core::cell::RefCell;
 use core::ops::Range;
 
-use pinball_engine::memory::{READ, WRITE, copy_or_fault};
+use pinball_engine::memory::{READ, copy_or_fault};
 use pinball_engine::sys::{self, Errno};
 use pinball_guest::{GuestAddr, GuestRange, PAGE, overlap};
 use rangemap::RangeSet;
@@ -45,6 +45,13 @@ impl Alias {
         bytes
     }
 
+    /// The first address of `range` that lies past the end of the file, if any does.
+    pub fn end_of_file(self, range: &Range<GuestAddr>) -> Option<GuestAddr> {
+        let is_missing = |address: &GuestAddr| read_into(self.of(*address), &mut [0]) == 0;
+        let pages = || range.pages().steps(PAGE).map(|page| page.max(range.start));
+        is_missing(&(range.end - 1)).then(|| pages().find(is_missing))?
+    }
+
     /// Returns whether all of the bytes were written.
     ///
     /// # Safety
@@ -54,7 +61,8 @@ impl Alias {
         unsafe { copy_or_fault(self.of(address), sys::input(bytes), bytes.len()) }.is_ok()
     }
 
-    /// Gives a part of the alias the rights that serve the guest's: we always read, and never run it.
+    /// Gives a part of the alias the guest's rights, and the right to read. We never run it, but the
+    /// kernel refuses that right for a file on a `noexec` mount.
     ///
     /// # Safety
     /// As for [`Self::write`].
@@ -65,7 +73,7 @@ impl Alias {
 }
 
 pub fn protection_for(guests: u8) -> u32 {
-    (guests & WRITE | READ).into()
+    (guests | READ).into()
 }
 
 /// Copies from any address, and returns how many bytes came before a fault.

@@ -161,6 +161,8 @@ impl Elf {
                 }
             }
             if end > zeros_start {
+                // The kernel makes whole pages of zeros writable, whatever the segment's flags.
+                let protection = protection | READ | WRITE;
                 steps.push(Step::MapZeros { pages: (zeros_start..end).pages(), protection });
             }
         }

@@ -1,6 +1,8 @@
 //! Makes `/proc/self` speak of the guest, not of the image that hosts it.
 
+use alloc::ffi::CString;
 use alloc::format;
+use alloc::string::String;
 use alloc::vec::Vec;
 use core::ffi::CStr;
 use core::ops::Range;
@@ -17,10 +19,10 @@ use crate::host::procfs::entry_of;
 use crate::memory::{Guest, Mapping};
 use crate::state::Appearance;
 
-/// What `/proc/PID/exe` really says of a recorded process.
-pub const IMAGE_PATH: &[u8] = b"/memfd:pinball-recorder (deleted)";
+/// The position of the descriptor that a recorded process keeps for its program.
+const PROGRAM_MARK: u64 = 0x7069_6e62;
 /// The entries that [`substitute`] may replace.
-pub const SUBSTITUTED: [&[u8]; 5] = [b"exe", b"maps", b"auxv", b"cmdline", b"environ"];
+pub const SUBSTITUTED: [&[u8]; 4] = [b"maps", b"auxv", b"cmdline", b"environ"];
 /// The column at which the kernel starts a mapping's name.
 const NAME_COLUMN: usize = 73;
 
@@ -29,22 +31,46 @@ pub fn is_image(hidden: &Descriptors, status: &k::stat) -> bool {
         .is_ok_and(|image| files::identity(&image) == files::identity(status))
 }
 
+/// Marks the descriptor that a process keeps for its program, so that others can find it. We only
+/// ever read that at an offset.
+pub fn mark_program(fd: i32) {
+    let _ = files::advance(fd, 0).and_then(|at| files::advance(fd, PROGRAM_MARK.wrapping_sub(at)));
+}
+
+/// A path to the program of the recorded process whose link `exe` a path names. `None` if the path
+/// leads to no image. Where we may not look at that process's descriptors, the link stays as it is.
+pub fn program_behind(hidden: &Descriptors, directory: i32, exe: &[u8]) -> Option<CString> {
+    let folder = exe.strip_suffix(b"exe")?;
+    files::status_at(directory, &files::c_string(exe), 0).ok().filter(|it| is_image(hidden, it))?;
+    if folder.ends_with(b"self/") {
+        return Some(files::link_to(hidden.program));
+    }
+    let _raised = RaisedLimits::new();
+    let inside = |name: String| files::c_string(&[folder, name.as_bytes()].concat());
+    let is_marked = |fd: &i32| {
+        let (mut text, wanted) = ([0; 32], format!("pos:\t{PROGRAM_MARK}\n"));
+        let opened = files::open(directory, &inside(format!("fdinfo/{fd}")), k::O_RDONLY);
+        opened.and_then(|it| sys::read_at(it.0, &mut text, 0)).is_ok()
+            && text.starts_with(wanted.as_bytes())
+    };
+    // Most processes have it at the same number, or next to it.
+    let near = (hidden.program - 8..hidden.program + 8).filter(|&fd| fd >= 0);
+    let found = [hidden.program].into_iter().chain(near).chain(0..2048).find(is_marked);
+    match found {
+        Some(fd) => Some(inside(format!("fd/{fd}"))),
+        // A process that is not dumpable cannot even read its own list.
+        None => (!folder.iter().any(u8::is_ascii_digit)).then(|| files::link_to(hidden.program)),
+    }
+}
+
 /// A file with what the guest should find where it has opened `fd`, if that is something else.
-pub fn substitute(
-    guest: &mut Guest,
-    appearance: Option<&Appearance>,
-    hidden: &Descriptors,
-    (fd, name): (i32, &[u8]),
-) -> Option<Fd> {
+pub fn substitute(guest: &mut Guest, appearance: Option<&Appearance>, fd: i32) -> Option<Fd> {
     let _raised = RaisedLimits::new();
     let reopen = |fd| files::open(CWD, &files::link_to(fd), k::O_RDONLY).ok();
-    if name == b"exe" {
-        return is_image(hidden, &files::status(fd).ok()?).then(|| reopen(hidden.program))?;
-    }
     let contents = match &entry_of(fd).filter(|entry| entry.is_own)?.name[..] {
         b"maps" => maps(guest),
         b"auxv" => appearance?.auxiliary.clone(),
-        b"cmdline" => read(guest, &appearance?.arguments)?,
+        b"cmdline" => command_line(guest, appearance?)?,
         b"environ" => read(guest, &appearance?.environment)?,
         _ => return None,
     };
@@ -55,6 +81,17 @@ pub fn substitute(
 fn read(guest: &mut Guest, range: &Range<GuestAddr>) -> Option<Vec<u8>> {
     let mut bytes = alloc::vec![0; range.length() as usize];
     guest.read(range.start, &mut bytes).ok().map(|()| bytes)
+}
+
+/// A program that has overwritten the last zero of its arguments has set a title, which may run on
+/// into its environment.
+fn command_line(guest: &mut Guest, shown: &Appearance) -> Option<Vec<u8>> {
+    let arguments = read(guest, &shown.arguments)?;
+    if arguments.last().is_none_or(|&last| last == 0) {
+        return Some(arguments);
+    }
+    let all = read(guest, &(shown.arguments.start..shown.environment.end))?;
+    all.split_inclusive(|&byte| byte == 0).next().map(<[u8]>::to_vec)
 }
 
 fn maps(guest: &Guest) -> Vec<u8> {

@@ -30,7 +30,7 @@ use crate::log;
 use crate::process::elf::Elf;
 use crate::process::loader::{self, Command, Launch, terminated};
 use crate::process::resolve::{ExecPath, Program};
-use crate::process::{busy, exit};
+use crate::process::{busy, exit, procfs};
 use crate::state::translations::SharedTranslations;
 use crate::state::{AddressSpace, Task};
 
@@ -63,6 +63,7 @@ pub unsafe fn start_program(host: Start) -> ! {
     let interpreter = program.interpreter().unwrap_or_else(|refusal| refuse(refusal));
     handoff.descriptors.program = program.fd.0;
     busy::mark_running(program.fd.0);
+    procfs::mark_program(program.fd.0);
 
     // SAFETY: the caller's promise.
     let mut task = unsafe { create_first_task(&host, &handoff, &program.elf) };

@@ -71,7 +71,7 @@ impl DescriptorTable {
 
     #[inline]
     pub fn is_hidden(&self, fd: i32) -> bool {
-        self.all_hidden().contains(&fd)
+        fd >= 0 && self.all_hidden().contains(&fd)
     }
 
     #[inline]

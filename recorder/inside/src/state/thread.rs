@@ -14,6 +14,7 @@ use pinball_link::Rseq;
 
 use super::descriptors::DescriptorTable;
 use crate::host::mailbox::Mailbox;
+use crate::memory::alias::Reservation;
 use crate::memory::robust::RobustList;
 
 pub struct Thread {
@@ -34,11 +35,15 @@ pub struct Thread {
     pub clear_tid: GuestAddr,
     /// The address given to `set_robust_list`.
     pub robust_head: GuestAddr,
+    /// Its personality has `READ_IMPLIES_EXEC`.
+    pub reads_imply_exec: bool,
     /// Its restartable sequences. The kernel knows of none, and we abort them ourselves.
     pub rseq: Option<Rseq>,
     /// Our memory that the call in progress reads. It is kept here since a `vfork` child never
     /// returns from its `execve`, and its parent frees this.
     pub lent: Vec<Vec<u8>>,
+    /// The same, for copies that must end at a page which cannot be read.
+    pub lent_pages: Vec<Reservation>,
     table: Rc<RefCell<DescriptorTable>>,
 }
 
@@ -63,15 +68,21 @@ impl Thread {
             alternate_stack: AlternateStack::default(),
             clear_tid: GuestAddr::NULL,
             robust_head: GuestAddr::NULL,
+            reads_imply_exec: false,
             rseq: None,
             lent: Vec::new(),
+            lent_pages: Vec::new(),
             table,
         }
     }
 
     /// A new thread with this one's mask, that shares its descriptors.
     pub fn sibling(&self, id: event::Task, mailbox: &'static Mailbox) -> Self {
-        Self { mask: self.mask, ..Self::with_table(id, mailbox, Rc::clone(&self.table)) }
+        Self {
+            mask: self.mask,
+            reads_imply_exec: self.reads_imply_exec,
+            ..Self::with_table(id, mailbox, Rc::clone(&self.table))
+        }
     }
 
     /// Its number in the pinball, and the kernel's id.

@@ -9,6 +9,7 @@ use pinball_guest::{GuestAddr, GuestRange, PAGE};
 
 use super::buffers::{Vector, read_vectors};
 use super::row::Row;
+use crate::memory::alias::Reservation;
 use crate::memory::{Guest, snapshot};
 
 /// No mapping lies below this, so a smaller argument is no pointer.
@@ -20,6 +21,7 @@ pub struct Inputs<'a> {
     pub guest: &'a mut Guest,
     /// Copies that must live until the call ends.
     pub copies: &'a mut Vec<Vec<u8>>,
+    pub pages: &'a mut Vec<Reservation>,
 }
 
 impl Inputs<'_> {
@@ -27,7 +29,35 @@ impl Inputs<'_> {
     #[inline]
     pub fn pointer_to(&mut self, range: Range<GuestAddr>) -> u64 {
         let pointer = self.guest.for_kernel(range.clone());
-        self.copy_if_scattered(range).unwrap_or(pointer)
+        if pointer == range.start.0 && !self.guest.map.is_scattered(&range) {
+            return pointer;
+        }
+        let readable = range.start..self.guest.extent(&range, READ).end;
+        match readable.end < range.end {
+            // Without a copy, the kernel finds a fault at once.
+            true => self.copy_up_to_fault(readable).unwrap_or(0),
+            false => self.copy_if_scattered(range).unwrap_or(pointer),
+        }
+    }
+
+    /// An alias can be read where the guest's memory cannot, so a buffer that runs into a fault is
+    /// copied to just before one of ours.
+    #[cold]
+    fn copy_up_to_fault(&mut self, readable: Range<GuestAddr>) -> Option<u64> {
+        if readable.is_empty() {
+            return None;
+        }
+        let length = readable.pages().length();
+        let mut pages = self.guest.pool.reserve(length + PAGE).ok()?;
+        pages.map(length, sys::READ_WRITE, sys::FRESH, None).ok()?;
+        let start = pages.range().start + readable.start.page_offset();
+        // SAFETY: that much has just been mapped there, and nothing else points to it.
+        let copy = unsafe {
+            core::slice::from_raw_parts_mut(start as *mut u8, readable.length() as usize)
+        };
+        self.guest.read(readable.start, copy).ok()?;
+        self.pages.push(pages);
+        Some(start)
     }
 
     /// An alias has other neighbours than the guest's mapping, so what runs over its edge is copied.
@@ -68,10 +98,14 @@ impl Inputs<'_> {
                 arguments[usize::from(length)].saturating_add(header.into())
             });
             let range = GuestAddr(start).span(length);
+            if long.is_some() {
+                arguments[at] = self.pointer_to(range);
+                continue;
+            }
             let pointer = self.guest.for_kernel(range.clone());
             if row.futexes >> at & 1 != 0 {
                 arguments[at] = pointer;
-            } else if long.is_some() || has_faulted || pointer != start && start >> 32 != 0 {
+            } else if has_faulted || pointer != start && start >> 32 != 0 {
                 arguments[at] = self.copy_if_scattered(range).unwrap_or(pointer);
             }
         }

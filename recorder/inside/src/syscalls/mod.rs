@@ -94,6 +94,7 @@ pub fn outcome_of(task: &mut Task, reply: Reply) -> Outcome {
 #[inline]
 pub fn end(task: &mut Task, call: &Call, outcome: Outcome) {
     task.thread.lent.clear();
+    task.thread.lent_pages.clear();
     let guest = task.guest();
     finish::finish(guest, call, outcome);
     guest.may_have_news |= can_bring_news(call);

@@ -1,7 +1,10 @@
 //! Makes a call as a row describes it.
 
+use alloc::vec::Vec;
+
 use linux_raw_sys::general::O_DIRECT;
 use linux_raw_sys::net::MSG_TRUNC;
+use pinball_engine::fault::SignalInfo;
 use pinball_engine::sys::{self, Errno, Sysno};
 use pinball_guest::GuestAddr;
 
@@ -13,13 +16,18 @@ use super::scratch::SECTOR;
 use crate::host::detach_signal;
 use crate::host::files::{self, Fcntl};
 use crate::host::outcome::Outcome;
+use crate::host::signals::{self, ALWAYS_OPEN, bit};
 use crate::memory::Guest;
 use crate::state::Task;
 use crate::state::descriptors::Target;
 
 #[inline]
 pub fn inputs<'a>(task: &'a mut Task) -> Inputs<'a> {
-    Inputs { guest: &mut task.space.guest, copies: &mut task.thread.lent }
+    Inputs {
+        guest: &mut task.space.guest,
+        copies: &mut task.thread.lent,
+        pages: &mut task.thread.lent_pages,
+    }
 }
 
 /// Whether other threads must be able to run during a call whose first argument is `fd`.
@@ -50,11 +58,24 @@ pub unsafe fn make(
     overlaps: bool,
 ) -> Outcome {
     let mailbox = task.thread.mailbox;
+    let held = if task.thread.held.is_empty() { Vec::new() } else { take_blocked_faults(task) };
     // SAFETY: the caller's promise, and the call does not use the heap.
     unsafe {
-        let call = || mailbox.call(number, arguments);
+        let call = || match &*held {
+            [] => mailbox.call(number, arguments),
+            held => signals::while_pending(held, || mailbox.call(number, arguments)),
+        };
         if overlaps { task.without_turn(call) } else { call() }
     }
+}
+
+/// The signals of faults that someone has sent and the guest blocks. We hold them, since they are
+/// never blocked for real, but a call must find them pending.
+#[cold]
+fn take_blocked_faults(task: &mut Task) -> Vec<SignalInfo> {
+    let ours = if detach_signal::is_expected() { bit(detach_signal::SIGNAL) } else { 0 };
+    let blocked = task.thread.mask & ALWAYS_OPEN & !ours;
+    task.thread.held.extract_if(.., |info| bit(info.signal) & blocked != 0).collect()
 }
 
 #[inline]
@@ -66,10 +87,12 @@ pub fn perform(task: &mut Task, call: &Call) -> Reply {
 pub fn perform_with(task: &mut Task, row: &Row, given: [u64; 6]) -> Reply {
     let (overlaps, mut arguments) = (overlaps(task, row, given[0] as i32), given);
     inputs(task).prepare(row, &mut arguments, false);
+    // For vectors that we cannot read, the kernel gets a null: it may have another error to give first.
     let mut scatter = Scatter::default();
     if let Some(at) = row.gathers.map(usize::from) {
-        scatter.vectors = inputs(task).gather(GuestAddr(given[at]), given[at + 1])?;
-        arguments[at] = sys::input(&*scatter.vectors);
+        let gathered = inputs(task).gather(GuestAddr(given[at]), given[at + 1]);
+        arguments[at] = gathered.as_ref().map_or(0, |vectors| sys::input(&**vectors));
+        scatter.vectors = gathered.unwrap_or_default();
     }
     let (guest, mut buffers) = (task.guest(), <[Buffer; 4]>::default());
     for (&Output { argument, length, .. }, buffer) in row.outputs().zip(&mut buffers) {
@@ -80,8 +103,9 @@ pub fn perform_with(task: &mut Task, row: &Row, given: [u64; 6]) -> Reply {
             Use { overlaps, is_sparse: !is_stream || may_discard(row, &given) },
         );
         if let Len::Scattered = length {
-            scatter = Scatter::lend(guest, address, given[at + 1], how)?;
-            arguments[at] = sys::input(&*scatter.vectors);
+            let lent = Scatter::lend(guest, address, given[at + 1], how);
+            arguments[at] = lent.as_ref().map_or(0, |lent| sys::input(&*lent.vectors));
+            scatter = lent.unwrap_or_default();
         } else {
             let size = length.capacity(at, &given, |stated| guest.get(stated).unwrap_or(0));
             *buffer = Buffer::lend(guest, address, size, how)?;
@@ -161,8 +185,8 @@ impl Lent<'_> {
                 (Len::Polled, result) if result.is_some() || outcome.is(Errno::EINTR) => {
                     buffer.collect_polled(guest)?
                 }
-                // SAFETY: the buffer is sparse.
                 (Len::Fixed(_), Some(1..)) if !output.always => {
+                    // SAFETY: the buffer is sparse.
                     unsafe { buffer.collect_start(guest, u64::MAX) }?
                 }
                 (_, result) if result.is_some() || output.always || is_partial => {

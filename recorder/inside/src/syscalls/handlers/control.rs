@@ -55,7 +55,9 @@ pub fn prctl(task: &mut Task, call: &Call) -> Reply {
             _ => row.writes(1, returned(2)),
         },
         pr::PR_SCHED_CORE => row.writes(4, WORD),
-        pr::PR_SET_MM if call.arguments[1] == pr::PR_SET_MM_MAP_SIZE.into() => row.writes(2, INT),
+        pr::PR_SET_MM if call.arguments[1] == u64::from(pr::PR_SET_MM_MAP_SIZE) => {
+            row.writes(2, INT)
+        }
         pr::PR_SET_PDEATHSIG
         | pr::PR_FUTEX_HASH
         | pr::PR_GET_DUMPABLE
@@ -176,6 +178,22 @@ pub fn ipc(task: &mut Task, call: &Call) -> Reply {
         _ => return perform(task, call),
     };
     perform_with(task, &call.row.writes(at as u8, Len::Fixed(bytes)), call.arguments)
+}
+
+pub fn keyctl(task: &mut Task, call: &Call) -> Reply {
+    // They return the size that they need, which may be more than they wrote.
+    let answer = |at: u8| call.row.writes(at, Len::Counted(at + 1, 1, 0));
+    let row = match call.arguments[0] as u32 {
+        // DESCRIBE, READ and GET_SECURITY; DH_COMPUTE; CAPABILITIES.
+        6 | 11 | 17 | 23 => answer(2),
+        31 => answer(1),
+        // UPDATE and INSTANTIATE.
+        2 | 12 => call.row.reads(2, 3),
+        // These write nothing: they find, link, revoke and set the attributes of keys.
+        0 | 1 | 3..=5 | 7..=10 | 13..=16 | 18 | 19 | 21 | 22 | 29 | 30 => *call.row,
+        command => return deny(&format!("keyctl command {command}"), Errno::EOPNOTSUPP, UNKNOWN),
+    };
+    perform_with(task, &row, call.arguments)
 }
 
 pub fn getsockopt(task: &mut Task, call: &Call) -> Reply {

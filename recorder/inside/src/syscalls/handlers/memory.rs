@@ -13,7 +13,8 @@ use pinball_guest::{GuestAddr, GuestRange, PAGE};
 use crate::host::outcome::Outcome;
 use crate::memory::map::Map;
 use crate::memory::{Backing, Guest, Mapping, change, mmap as mapping, sharing, snapshot};
-use crate::state::{AddressSpace, Task};
+use crate::state::{AddressSpace, Task, Thread};
+use crate::syscalls::perform::perform;
 use crate::syscalls::reply::{Failure, Reply, deny, zero_or_error};
 use crate::syscalls::row::Call;
 
@@ -48,6 +49,38 @@ pub(super) fn may_grow(space: &AddressSpace, bytes: u64) -> sys::Result<()> {
     if fits { Ok(()) } else { Err(Errno::ENOMEM) }
 }
 
+/// Fails if so many more bytes of private, writable memory would pass `RLIMIT_DATA`.
+fn may_grow_data(space: &AddressSpace, bytes: u64) -> sys::Result<()> {
+    let (limit, Guest { map, machine, .. }) = (space.process.limits.data(), &space.guest);
+    let used = || {
+        let private = map
+            .overlapping(&GuestAddr::USER)
+            .filter(|(at, it)| !it.is_shared && !map.stack.contains(&at.start));
+        let areas = private.flat_map(|(range, _)| machine.memory.areas(range));
+        areas
+            .filter(|(_, area)| area.protection & WRITE != 0)
+            .map(|(part, _)| part.length())
+            .sum::<u64>()
+    };
+    if limit == u64::MAX || used() + bytes <= limit { Ok(()) } else { Err(Errno::ENOMEM) }
+}
+
+/// The rights that a thread gets when it asks for `protection`.
+fn rights(thread: &Thread, protection: u64) -> u8 {
+    let asked = protection as u8 & ALL_RIGHTS;
+    if thread.reads_imply_exec && asked & READ != 0 { asked | EXECUTE } else { asked }
+}
+
+pub fn personality(task: &mut Task, call: &Call) -> Reply {
+    const QUERY: u32 = u32::MAX;
+    const READ_IMPLIES_EXEC: u32 = 0x40_0000;
+    let (outcome, wanted) = (perform(task, call)?, call.arguments[0] as u32);
+    if wanted != QUERY && outcome.value().is_some() {
+        task.thread.reads_imply_exec = wanted & READ_IMPLIES_EXEC != 0;
+    }
+    Ok(outcome)
+}
+
 /// Where a mapping goes, given the hint and the flags of `mmap`.
 pub(super) fn choose_place(
     map: &mut Map,
@@ -80,7 +113,7 @@ pub(super) fn choose_place(
 pub fn mmap(task: &mut Task, call: &Call) -> Reply {
     let [_, length, protection, flags, _, offset] = call.arguments;
     let (length, protection, flags) =
-        (whole_pages(length)?, protection as u8 & ALL_RIGHTS, flags as u32);
+        (whole_pages(length)?, rights(task.thread, protection), flags as u32);
     let is_anonymous = flags & k::MAP_ANONYMOUS != 0;
     if !is_anonymous && task.thread.descriptors().is_hidden(call.fd(4)) {
         return Err(Errno::EBADF.into());
@@ -97,6 +130,9 @@ pub fn mmap(task: &mut Task, call: &Call) -> Reply {
         choose_place(&mut task.guest().map, call.address(0), length, flags, request.is_code())?;
     if task.space.guest.map.is_free(&range) {
         may_grow(&task.space, length)?;
+        if kind == k::MAP_PRIVATE && protection & WRITE != 0 {
+            may_grow_data(&task.space, length)?;
+        }
     }
     match kind == k::MAP_PRIVATE && is_anonymous {
         true => change::map_zeros(task.guest(), range.clone(), protection, flags & PASSED_ON, b""),
@@ -114,7 +150,7 @@ pub fn munmap(task: &mut Task, call: &Call) -> Reply {
 /// Also `pkey_mprotect`, with no key.
 pub fn mprotect(task: &mut Task, call: &Call) -> Reply {
     let [_, length, protection, key, ..] = call.arguments;
-    let (mut range, guest) = (range_at(call.address(0), length)?, task.guest());
+    let (mut range, guest) = (range_at(call.address(0), length)?, &mut task.space.guest);
     let has_key = call.row.number == Sysno::pkey_mprotect && key as i32 != -1;
     if has_key
         || protection as u32 & !(u32::from(ALL_RIGHTS) | k::PROT_SEM | k::PROT_GROWSDOWN) != 0
@@ -126,7 +162,7 @@ pub fn mprotect(task: &mut Task, call: &Call) -> Reply {
         let stack = &guest.map.stack;
         range.start = stack.contains(&range.start).then_some(stack.start).ok_or(Errno::EINVAL)?;
     }
-    zero_or_error(change::protect(guest, &range, protection as u8 & ALL_RIGHTS))
+    zero_or_error(change::protect(guest, &range, rights(task.thread, protection)))
 }
 
 /// Returns the end of the heap, which stays where it is if it cannot be moved.
@@ -141,7 +177,7 @@ pub fn brk(task: &mut Task, call: &Call) -> Reply {
             _ if new == old => true,
             _ => {
                 space.guest.map.is_free(&(old..new))
-                    && may_grow(space, new - old).is_ok()
+                    && may_grow(space, new - old).and(may_grow_data(space, new - old)).is_ok()
                     && change::map_zeros(&mut space.guest, old..new, READ | WRITE, 0, b"[heap]")
                         .is_ok()
             }

@@ -45,17 +45,28 @@ pub fn open(task: &mut Task, call: &Call) -> Reply {
         let lookup = if flags & k::O_NOFOLLOW == 0 { 0 } else { k::AT_SYMLINK_NOFOLLOW };
         return change_file(task, call, directory, lookup);
     }
-    let (outcome, name) = (perform(task, call)?, last_part(&call.path));
+    let name = last_part(&call.path);
+    if name == b"exe" && flags & k::O_NOFOLLOW == 0 {
+        return perform_on_program(task, call, directory);
+    }
+    let outcome = perform(task, call)?;
     if let Some(fd) = outcome.value().filter(|_| procfs::SUBSTITUTED.contains(&name)) {
-        let (AddressSpace { guest, appearance, .. }, hidden) =
-            (&mut *task.space, task.thread.descriptors().hidden);
-        if let Some(other) =
-            procfs::substitute(guest, appearance.as_ref(), &hidden, (fd as i32, name))
-        {
+        let AddressSpace { guest, appearance, .. } = &mut *task.space;
+        if let Some(other) = procfs::substitute(guest, appearance.as_ref(), fd as i32) {
             files::replace(fd as i32, &other);
         }
     }
     Ok(outcome)
+}
+
+/// Makes a call whose path ends in `exe`. If that leads to our image, it gets the program instead.
+fn perform_on_program(task: &mut Task, call: &Call, directory: i32) -> Reply {
+    let (hidden, mut arguments) = (task.thread.descriptors().hidden, call.arguments);
+    let program = procfs::program_behind(&hidden, directory, &call.path);
+    if let Some((at, program)) = call.row.path.zip(program.as_deref()) {
+        arguments[usize::from(at)] = sys::input(program);
+    }
+    perform_with(task, call.row, arguments)
 }
 
 pub fn truncate(task: &mut Task, call: &Call) -> Reply {
@@ -63,38 +74,26 @@ pub fn truncate(task: &mut Task, call: &Call) -> Reply {
 }
 
 pub fn readlink(task: &mut Task, call: &Call) -> Reply {
-    let (directory, at) =
-        if call.row.number == Sysno::readlink { (CWD, 1) } else { (call.fd(0), 2) };
-    let size = call.arguments[at + 1] as i32;
-    if last_part(&call.path) != b"exe"
-        || size <= 0
-        || files::read_link(directory, &files::c_string(&call.path)) != procfs::IMAGE_PATH
-    {
-        return perform(task, call);
+    let directory = if call.row.number == Sysno::readlink { CWD } else { call.fd(0) };
+    // Any other link with that name may lead to one of these, and must still show its own target.
+    let is_image =
+        || files::read_link(directory, &files::c_string(&call.path)).starts_with(b"/memfd:");
+    if last_part(&call.path) == b"exe" && is_image() {
+        perform_on_program(task, call, directory)
+    } else {
+        perform(task, call)
     }
-    let mut path = files::path_of(task.thread.descriptors().hidden.program);
-    path.truncate(size as usize);
-    task.guest().write(call.address(at), &path)?;
-    Ok(Outcome::of(path.len() as u64))
 }
 
 /// `stat`, `newfstatat` and `statx`, which may follow the link to the program.
 pub fn stat(task: &mut Task, call: &Call) -> Reply {
-    let (at, directory, flags) = match call.row.number {
-        Sysno::stat => (0, CWD, 0),
-        Sysno::statx => (1, call.fd(0), call.arguments[2] as u32),
-        _ => (1, call.fd(0), call.arguments[3] as u32),
+    let (directory, flags) = match call.row.number {
+        Sysno::stat => (CWD, 0),
+        Sysno::statx => (call.fd(0), call.arguments[2] as u32),
+        _ => (call.fd(0), call.arguments[3] as u32),
     };
-    let hidden = task.thread.descriptors().hidden;
-    let found = || {
-        files::status_at(directory, &files::c_string(&call.path), flags & k::AT_SYMLINK_NOFOLLOW)
-    };
-    if last_part(&call.path) == b"exe" && found().is_ok_and(|it| procfs::is_image(&hidden, &it)) {
-        let (link, mut arguments) = (files::link_to(hidden.program), call.arguments);
-        arguments[at] = sys::input(&*link);
-        return perform_with(task, call.row, arguments);
-    }
-    perform(task, call)
+    let follows = flags & k::AT_SYMLINK_NOFOLLOW == 0 && last_part(&call.path) == b"exe";
+    if follows { perform_on_program(task, call, directory) } else { perform(task, call) }
 }
 
 /// Leaves our descriptors out of `/proc/self/fd`.

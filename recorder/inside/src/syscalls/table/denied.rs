@@ -37,7 +37,7 @@ pub const ROWS: &[Row] = &[
     absent(modify_ldt, MACHINE), absent(set_thread_area, MACHINE), absent(get_thread_area, MACHINE),
     forbidden(iopl, MACHINE), forbidden(ioperm, MACHINE), forbidden(kexec_load, MACHINE), forbidden(kexec_file_load, MACHINE),
     forbidden(init_module, MACHINE), forbidden(finit_module, MACHINE), forbidden(delete_module, MACHINE),
-    absent(bpf, UNKNOWN_EFFECTS), absent(keyctl, UNKNOWN_EFFECTS), absent(sysfs, UNKNOWN_EFFECTS),
+    absent(bpf, UNKNOWN_EFFECTS), absent(sysfs, UNKNOWN_EFFECTS),
     absent(quotactl, UNKNOWN_EFFECTS), absent(quotactl_fd, UNKNOWN_EFFECTS),
     absent(statmount, UNKNOWN_EFFECTS), absent(listmount, UNKNOWN_EFFECTS), absent(open_tree_attr, UNKNOWN_EFFECTS),
     absent(lsm_get_self_attr, UNKNOWN_EFFECTS), absent(lsm_set_self_attr, UNKNOWN_EFFECTS), absent(lsm_list_modules, UNKNOWN_EFFECTS),

@@ -4,7 +4,9 @@ use linux_raw_sys::general as k;
 use linux_raw_sys::system::{new_utsname, sysinfo as SystemInfo};
 use pinball_engine::sys::Sysno::*;
 
-use crate::syscalls::handlers::{clock, control, descriptors, futexes, lifecycle, limits, signals};
+use crate::syscalls::handlers::{
+    clock, control, descriptors, futexes, lifecycle, limits, memory, signals,
+};
 use crate::syscalls::row::{INT, Len, Row, TIME, WORD, returned, row, size};
 
 const INTERVAL: Len = Len::Fixed(32);
@@ -31,7 +33,7 @@ pub const ROWS: &[Row] = &[
     row(sched_yield, 0).by(futexes::sched_yield),
     row(arch_prctl, 2).by(control::arch_prctl),
     row(prctl, 5).by(control::prctl),
-    row(unshare, 1).by(descriptors::unshare), row(setns, 2), row(personality, 1), row(kcmp, 5),
+    row(unshare, 1).by(descriptors::unshare), row(setns, 2), row(personality, 1).by(memory::personality), row(kcmp, 5),
     row(pidfd_open, 2), row(pidfd_getfd, 3), row(pidfd_send_signal, 4), row(process_mrelease, 2),
     row(landlock_create_ruleset, 3), row(landlock_add_rule, 4), row(landlock_restrict_self, 2),
 
@@ -62,7 +64,7 @@ pub const ROWS: &[Row] = &[
     row(sched_rr_get_interval, 2).writes(1, TIME),
     row(sched_setaffinity, 3), row(sched_getaffinity, 3).writes(2, returned(1)),
     row(sched_setattr, 3).always_writes(1, INT), row(sched_getattr, 4).writes(1, Len::Counted(2, 1, 0)),
-    row(add_key, 5).reads(2, 3), row(request_key, 4).may_block(),
+    row(add_key, 5).reads(2, 3), row(request_key, 4).may_block(), row(keyctl, 5).by(control::keyctl),
 
     row(rt_sigaction, 4).by(signals::sigaction),
     row(rt_sigprocmask, 4).by(signals::sigprocmask),
