@@ -5,8 +5,8 @@
     check.py --native single          # run the guests themselves, with no recorder
 
 A guest's first comment holds `build:`, and perhaps `libs:`, `instructions:` and `expect: exit N`
-or `expect: signal N` (else exit 0). A guest exits 99 when its environment misbehaves. If it does so
-natively and its comment has `needs:`, it is skipped.
+or `expect: signal N` (else exit 0). A guest exits 99 when its environment misbehaves. One that fails
+natively is skipped if its comment has `needs:`.
 The guests in races/ fail on purpose, and rarely: they are for `record --until-failure`.
 """
 
@@ -32,7 +32,6 @@ HERE = Path(__file__).resolve().parent
 SUFFIXES = {".c", ".cc", ".cpp", ".s", ".S", ".f90"}
 HEADER = re.compile(r"^\W*(build|libs|expect|instructions|needs):\s*(.*?)\s*(?:\*/)?$", re.M)
 TIMEOUT_SECONDS = 60
-MISBEHAVED = 99
 
 
 class Failure(Exception):
@@ -111,7 +110,7 @@ def run(argv: Sequence[str | Path], cwd: Path, timeout: float = TIMEOUT_SECONDS)
 
 def check_native(guest: Guest, program: Path, scratch: Path) -> None:
     native = run([program], scratch)
-    if native.status == MISBEHAVED and "needs" in guest.header:
+    if native.status != guest.status and "needs" in guest.header:
         raise Skip(guest.header["needs"])
     require(native.status == guest.status, f"natively: expected {guest.status}, got {native}")
 

@@ -58,7 +58,28 @@ pub fn map_zeros(
     flags: u32,
     name: &[u8],
 ) -> sys::Result<()> {
-    install(guest, range, Area { protection, hidden: false }, flags, Mapping::zeros(name))
+    let mapping = Mapping::zeros(name).growing_down(flags & k::MAP_GROWSDOWN != 0);
+    install(guest, range, Area { protection, hidden: false }, flags & !k::MAP_GROWSDOWN, mapping)
+}
+
+/// Extends a `MAP_GROWSDOWN` mapping to a free address below it, if the kernel would: within the
+/// limit on stacks, and no nearer than its guard gap to a mapping that can be used.
+pub fn grow_down_to(guest: &mut Guest, address: GuestAddr) -> bool {
+    const GUARD_GAP: u64 = 256 * PAGE;
+    let start = address.page_start().min(GuestAddr::USER_END);
+    let above = guest.map.overlapping(&(start..GuestAddr::USER_END)).next();
+    let Some((range, mapping)) = above.filter(|(at, it)| it.grows_down && at.start > start) else {
+        return false;
+    };
+    let (added, mapping) = (start..range.start, mapping.clone());
+    let gap = GuestAddr(start.0.saturating_sub(GUARD_GAP))..start;
+    let is_blocked = guest.map.overlapping(&gap).last().is_some_and(|(below, it)| {
+        let area = guest.machine.memory.area(below.end - 1);
+        !it.grows_down && area.is_some_and(|(_, area)| area.protection != 0)
+    });
+    let fits = !is_blocked && range.end - start <= stack_limit() && guest.map.is_free(&added);
+    let area = guest.machine.memory.area(added.end).filter(|_| fits).map(|(_, area)| *area);
+    area.is_some_and(|area| install(guest, added, area, 0, mapping).is_ok())
 }
 
 fn release_aliases(guest: &mut Guest, range: &Range<GuestAddr>) {
@@ -184,6 +205,7 @@ fn discardable_start_of(guest: &mut Guest, part: &Range<GuestAddr>) -> Range<Gue
 
 /// In a new child: does what the guest has asked `fork` to do with its mappings.
 pub fn apply_fork_advice(guest: &mut Guest) {
+    guest.map.locks_new_mappings = false;
     let all = guest.map.overlapping(&GuestAddr::USER);
     let advised = all.filter(|(_, it)| it.on_fork.drops || it.on_fork.wipes);
     let advised: alloc::vec::Vec<_> = advised.map(|(at, it)| (at.clone(), it.clone())).collect();

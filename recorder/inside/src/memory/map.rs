@@ -34,6 +34,8 @@ pub struct Map {
     pub stack: Range<GuestAddr>,
     /// The kernel made these mappings, for a process that we attached to, and gets them back.
     pub is_adopted: bool,
+    /// The guest has called `mlockall` with `MCL_FUTURE`.
+    pub locks_new_mappings: bool,
     /// Whether such a mapping has ever existed. Most programs then skip some searches.
     has_had_shadows: bool,
     has_had_unshared: bool,
@@ -50,6 +52,7 @@ impl Map {
             heap: HEAP_START..HEAP_START,
             stack: STACK_TOP..STACK_TOP,
             is_adopted: false,
+            locks_new_mappings: false,
             has_had_shadows: false,
             has_had_unshared: false,
         }

@@ -40,6 +40,8 @@ pub struct Mapping {
     pub file: Identity,
     /// The guest asked for `MAP_SHARED`.
     pub is_shared: bool,
+    /// The guest asked for `MAP_GROWSDOWN`.
+    pub grows_down: bool,
     pub on_fork: OnFork,
     /// The offset in the file minus the address, which is the same for every part of the mapping.
     shift: u64,
@@ -58,7 +60,12 @@ impl Mapping {
         is_shared: bool,
     ) -> Self {
         let (shift, on_fork) = (offset.wrapping_sub(address.0), OnFork::default());
-        Self { backing: Backing::Zeros, name: name.into(), file, is_shared, on_fork, shift }
+        let (backing, name) = (Backing::Zeros, name.into());
+        Self { backing, name, file, is_shared, grows_down: false, on_fork, shift }
+    }
+
+    pub fn growing_down(self, grows_down: bool) -> Self {
+        Self { grows_down, ..self }
     }
 
     pub fn with_backing(&self, backing: Backing) -> Self {

@@ -3,6 +3,7 @@
 //! The kernel runs our image, so we do for the guest what it would have done for the program, and
 //! must refuse what it would refuse.
 
+mod binfmt;
 pub mod busy;
 pub mod clone;
 pub mod elf;

@@ -7,9 +7,9 @@ use linux_raw_sys::general as k;
 use pinball_engine::sys::{self, Errno};
 use pinball_link::Refusal;
 
-use super::busy;
 use super::elf::{Elf, NOT_A_PROGRAM};
 use super::privileges::Credentials;
+use super::{binfmt, busy};
 use crate::host::files::{self, CWD, Fd};
 use crate::host::hidden;
 use crate::host::limits::RaisedLimits;
@@ -107,7 +107,7 @@ impl<'a> ExecPath<'a> {
         Ok((hidden::duplicate(fd.0).map_err(failed)?, status))
     }
 
-    /// Follows `#!` lines, which add to `arguments`. `substitute` may name the descriptor of another
+    /// Follows `#!` lines and the rules of `binfmt_misc`, which add to `arguments`. `substitute` may name the descriptor of another
     /// file for one that is found.
     pub fn resolve(
         &self,
@@ -119,10 +119,19 @@ impl<'a> ExecPath<'a> {
             if let Some(directory) = substitute(&opened.1) {
                 opened = ExecPath { directory, path: b"", flags: k::AT_EMPTY_PATH }.open()?;
             }
-            let Some(mut words) = parse_shebang(&read(&opened.0, 0, FIRST_BYTES))? else {
-                let program = Program::read(opened.0)?;
-                Credentials::for_program(program.fd.0).map_err(|_| Refusal::Privileged)?;
-                return Ok(program);
+            let start = read(&opened.0, 0, FIRST_BYTES);
+            let (mut words, replaced) = match parse_shebang(&start)? {
+                Some(words) => (words, ..1),
+                None => match Program::read(opened.0) {
+                    Ok(program) => {
+                        Credentials::for_program(program.fd.0).map_err(|_| Refusal::Privileged)?;
+                        return Ok(program);
+                    }
+                    Err(refusal) => {
+                        let rule = binfmt::find(&name, &start).ok_or(refusal)?;
+                        (alloc::vec![rule.interpreter], ..usize::from(!rule.keeps_first_argument))
+                    }
+                },
             };
             // The interpreter could not open the script by that name.
             if self.is_by_descriptor()
@@ -133,7 +142,7 @@ impl<'a> ExecPath<'a> {
             opened = ExecPath::relative(&words[0]).open().map_err(in_interpreter)?;
             words.push(core::mem::take(&mut name));
             name.clone_from(&words[0]);
-            arguments.splice(..1, words);
+            arguments.splice(replaced, words);
         }
         Err(failed(Errno::ELOOP))
     }

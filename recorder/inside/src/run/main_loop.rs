@@ -6,7 +6,7 @@ use core::sync::atomic::Ordering::Relaxed;
 use pinball_engine::{Remark, Stop};
 use pinball_format::event::{Kind, Topic};
 
-use super::instructions;
+use super::{faults, instructions};
 use crate::attach::AttachedThread;
 use crate::host::clock::cycles;
 use crate::host::outcome::Outcome;
@@ -69,7 +69,9 @@ impl Loop {
             }
             Stop::Fault(fault) => {
                 instructions::log_unfinished(task.guest());
-                signals::deliver_fault(task, fault);
+                if !faults::resolve(task.guest(), &fault) {
+                    signals::deliver_fault(task, fault);
+                }
             }
             Stop::Trap(trap) => signals::deliver_fault(task, trap),
             Stop::Spinning => task.yield_turn(),

@@ -1,5 +1,6 @@
 //! Start-up, and the loop that each thread runs. Only this layer uses all the others.
 
+mod faults;
 mod instructions;
 mod main_loop;
 mod setup;

@@ -10,6 +10,7 @@ use pinball_engine::memory::{EXECUTE, READ, WRITE};
 use pinball_engine::sys::{self, Errno, Sysno};
 use pinball_guest::{GuestAddr, GuestRange, PAGE};
 
+use super::locking;
 use crate::host::outcome::Outcome;
 use crate::memory::map::Map;
 use crate::memory::{Backing, Guest, Mapping, change, mmap as mapping, sharing, snapshot};
@@ -23,6 +24,7 @@ const PASSED_ON: u32 = k::MAP_NORESERVE
     | k::MAP_POPULATE
     | k::MAP_LOCKED
     | k::MAP_STACK
+    | k::MAP_GROWSDOWN
     | k::MAP_HUGETLB
     | k::MAP_HUGE_MASK << k::MAP_HUGE_SHIFT;
 const ALL_RIGHTS: u8 = READ | WRITE | EXECUTE;
@@ -123,6 +125,7 @@ pub fn mmap(task: &mut Task, call: &Call) -> Reply {
     if length == 0
         || offset % PAGE != 0
         || !(k::MAP_SHARED..=k::MAP_SHARED_VALIDATE).contains(&kind)
+        || flags & k::MAP_GROWSDOWN != 0 && !(kind == k::MAP_PRIVATE && is_anonymous)
     {
         return Err(Errno::EINVAL.into());
     }
@@ -138,6 +141,7 @@ pub fn mmap(task: &mut Task, call: &Call) -> Reply {
         true => change::map_zeros(task.guest(), range.clone(), protection, flags & PASSED_ON, b""),
         false => mapping::map(task.guest(), range.clone(), &request),
     }?;
+    locking::lock_if_asked(task.guest(), &range)?;
     Ok(Outcome::of(range.start.0))
 }
 
@@ -180,6 +184,7 @@ pub fn brk(task: &mut Task, call: &Call) -> Reply {
                     && may_grow(space, new - old).and(may_grow_data(space, new - old)).is_ok()
                     && change::map_zeros(&mut space.guest, old..new, READ | WRITE, 0, b"[heap]")
                         .is_ok()
+                    && locking::lock_if_asked(&mut space.guest, &(old..new)).is_ok()
             }
         };
     space.guest.map.heap.end = if has_moved { wanted } else { end };
@@ -305,15 +310,6 @@ pub fn mincore(task: &mut Task, call: &Call) -> Reply {
         }
         guest.write(call.address(2).wrapping_add((part.start - range.start) / PAGE), &resident)
     })
-}
-
-/// Without `MCL_ONFAULT` it would fill the engine's reserved gigabytes.
-pub fn mlockall(_: &mut Task, call: &Call) -> Reply {
-    // SAFETY: it changes no contents.
-    zero_or_error(
-        unsafe { sys::call(Sysno::mlockall, [call.arguments[0] | u64::from(k::MCL_ONFAULT)]) }
-            .map(drop),
-    )
 }
 
 pub fn shmat(task: &mut Task, call: &Call) -> Reply {

@@ -7,6 +7,7 @@ pub mod device;
 pub mod futexes;
 pub mod lifecycle;
 pub mod limits;
+pub mod locking;
 pub mod memory;
 pub mod message;
 pub mod output;

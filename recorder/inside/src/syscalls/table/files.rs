@@ -4,7 +4,7 @@ use linux_raw_sys::general as k;
 use pinball_engine::sys::Sysno::*;
 
 use crate::syscalls::handlers::{
-    control, descriptors, device, memory, output, paths, remap, remote, transfer,
+    control, descriptors, device, locking, memory, output, paths, remap, remote, transfer,
 };
 use crate::syscalls::row::{INT, Len, Row, TIME, WORD, returned, row, size};
 
@@ -116,8 +116,8 @@ pub const ROWS: &[Row] = &[
     row(mlock2, 3).by(memory::on_each_part),
     row(munlock, 2).by(memory::on_each_part),
     row(mincore, 3).by(memory::mincore),
-    row(mlockall, 1).by(memory::mlockall),
-    row(munlockall, 0),
+    row(mlockall, 1).by(locking::mlockall),
+    row(munlockall, 0).by(locking::munlockall),
     row(shmat, 3).by(memory::shmat),
     row(shmdt, 1).by(memory::shmdt),
     row(mbind, 6), row(set_mempolicy, 3), row(set_mempolicy_home_node, 4), row(migrate_pages, 4),
