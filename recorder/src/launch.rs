@@ -110,6 +110,7 @@ pub fn handoff(
         task: Task::default(),
         count: Count::ZERO,
         resumed: None,
+        filters: Vec::new(),
         standard: vec![(1, Standard::Out), (2, Standard::Error)],
         limits,
     })

@@ -115,6 +115,8 @@ pub struct Handoff {
     pub standard: Vec<(i32, Standard)>,
     /// The soft and hard values of [`EMULATED_LIMITS`].
     pub limits: [[u64; 2]; 4],
+    /// The instructions of the guest's seccomp filters, oldest first.
+    pub filters: Vec<Vec<u64>>,
 }
 
 impl Handoff {

@@ -54,3 +54,17 @@ pub fn cpu_number() -> u32 {
     let _ = unsafe { sys::call(Sysno::getcpu, [sys::output(&mut cpu)]) };
     cpu
 }
+
+pub fn set_no_new_privileges() {
+    let option = linux_raw_sys::prctl::PR_SET_NO_NEW_PRIVS;
+    // SAFETY: no memory is involved.
+    let _ = unsafe { sys::call(Sysno::prctl, [option.into(), 1]) };
+}
+
+/// Has the kernel bind this thread, and so our own calls too, by a seccomp filter.
+pub fn add_real_filter(words: &[u64]) -> Result<()> {
+    let program = [words.len() as u64, sys::input(words)];
+    let mode = linux_raw_sys::ptrace::SECCOMP_SET_MODE_FILTER;
+    // SAFETY: the kernel only reads.
+    unsafe { sys::call(Sysno::seccomp, [mode.into(), 0, sys::input(&program)]) }.map(drop)
+}

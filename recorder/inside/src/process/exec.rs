@@ -16,7 +16,7 @@ use super::first_stack::{pointers, terminated};
 use super::resolve::{ExecPath, Program};
 use super::{exit, procfs};
 use crate::host::signals::{self, IGNORE};
-use crate::host::{files, handler};
+use crate::host::{files, handler, ids};
 use crate::memory::Guest;
 use crate::state::{AddressSpace, Task, Thread};
 
@@ -109,11 +109,21 @@ fn read_strings(guest: &mut Guest, mut list: GuestAddr) -> sys::Result<Vec<Vec<u
 }
 
 /// Returns only if the call fails. A `vfork` child gives up its turn first, or it would take it along.
-fn execute(task: &mut Task, request: Request) -> Errno {
-    let arguments = request.lend(task.thread);
+/// The seccomp `filters` become real ones.
+fn execute(task: &mut Task, request: Request, filters: &[Vec<u64>]) -> Errno {
+    let is_plain = request.directory == files::CWD && request.flags == 0;
+    let all @ [_, path, arguments, environment, ..] = request.lend(task.thread);
+    // A filter may allow only the older call.
+    let (number, arguments) = match is_plain {
+        true => (Sysno::execve, [path, arguments, environment, 0, 0, 0]),
+        false => (Sysno::execveat, all),
+    };
     // SAFETY: the kernel only reads what has been lent, and the call does not use the heap.
     unsafe {
-        let call = || sys::call(Sysno::execveat, arguments).err().unwrap_or(Errno::EINVAL);
+        let call = || {
+            let bound = filters.iter().try_for_each(|words| ids::add_real_filter(words));
+            bound.and_then(|()| sys::call(number, arguments)).err().unwrap_or(Errno::EINVAL)
+        };
         if task.space.process.borrows_memory { task.without_turn(call) } else { call() }
     }
 }
@@ -141,7 +151,7 @@ pub fn execute_recorded(
     let (directory, flags) = (hidden.image, k::AT_EMPTY_PATH);
     files::set_close_on_exec(hidden.program, true);
     let errno =
-        execute(task, Request { directory, path: Vec::new(), flags, arguments, environment });
+        execute(task, Request { directory, path: Vec::new(), flags, arguments, environment }, &[]);
     files::set_close_on_exec(hidden.program, false);
     errno
 }
@@ -170,6 +180,7 @@ fn handoff(
         resumed: Some(resumed),
         standard: thread.descriptors().standard_after_exec(),
         limits: process.limits.0,
+        filters: thread.filters.to_words(),
     }
 }
 
@@ -192,6 +203,8 @@ pub fn execute_natively(task: &mut Task, request: Request) -> ! {
         }
     }
     signals::set_real_mask(task.thread.mask);
-    execute(task, request);
+    // The program must not escape from its sandbox by leaving the recording.
+    let filters = task.thread.filters.to_words();
+    execute(task, request, &filters);
     sys::exit(126)
 }

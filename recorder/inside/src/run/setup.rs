@@ -28,6 +28,7 @@ use crate::range::RangeRecorder;
 use crate::state::descriptors::DescriptorTable;
 use crate::state::limits::Limits;
 use crate::state::schedule::Schedule;
+use crate::state::seccomp::Filters;
 use crate::state::translations::SharedTranslations;
 use crate::state::{AddressSpace, Process, Task, Thread};
 
@@ -97,6 +98,6 @@ pub unsafe fn create_task(
     };
     let table = DescriptorTable::new(handoff.descriptors, &handoff.standard, settings.destinations);
     let thread = Box::leak(Box::new(Thread::new(handoff.task, mailbox, table)));
-    thread.tid = Id::Thread.get();
+    (thread.tid, thread.filters) = (Id::Thread.get(), Filters::from_words(&handoff.filters));
     Task { thread, space: Turn::start(space, mailbox) }
 }

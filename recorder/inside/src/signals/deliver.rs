@@ -41,15 +41,20 @@ fn put_back(thread: &mut Thread, info: SignalInfo) {
     }
 }
 
-/// Delivers a signal that an instruction raised. If that is blocked or ignored, it kills.
+/// Delivers a signal that an instruction raised.
 pub fn deliver_fault(task: &mut Task, fault: Fault) {
-    let action = task.space.process.action(fault.signal);
-    if task.thread.mask & bit(fault.signal) != 0 || action.handler == IGNORE {
-        task.space.process.set_action(fault.signal, Action { handler: DEFAULT, ..action });
-    }
     let mut info = signals::bare_info(fault.signal, fault.code);
     info.fields[0] = fault.address.0;
-    deliver(task, &info, Some(fault));
+    force(task, &info, Some(fault));
+}
+
+/// Delivers a signal that cannot wait. If it is blocked or ignored, it kills.
+pub fn force(task: &mut Task, info: &SignalInfo, fault: Option<Fault>) {
+    let action = task.space.process.action(info.signal);
+    if task.thread.mask & bit(info.signal) != 0 || action.handler == IGNORE {
+        task.space.process.set_action(info.signal, Action { handler: DEFAULT, ..action });
+    }
+    deliver(task, info, fault);
     task.thread.mailbox.set_mask(task.thread.mask);
 }
 

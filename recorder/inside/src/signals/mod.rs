@@ -6,4 +6,4 @@
 mod deliver;
 pub mod frame;
 
-pub use self::deliver::{deliver, deliver_fault, deliver_pending, set_action};
+pub use self::deliver::{deliver, deliver_fault, deliver_pending, force, set_action};

@@ -2,10 +2,12 @@
 //!
 //! An address space is usually one process. It holds a second while a `vfork` child borrows it.
 
+pub mod bpf;
 pub mod descriptors;
 pub mod limits;
 mod process;
 pub mod schedule;
+pub mod seccomp;
 mod task;
 mod thread;
 pub mod translations;

@@ -5,6 +5,7 @@ use pinball_engine::fault::Action;
 use pinball_guest::Count;
 
 use super::limits::Limits;
+use super::seccomp::SharedFilters;
 use crate::host::handler;
 use crate::host::ids::Id;
 use crate::host::signals::{self, DEFAULT, IGNORE, IGNORED_BY_DEFAULT, STOPPING, UNBLOCKABLE, bit};
@@ -18,6 +19,9 @@ pub struct Process {
     pub next_thread: u32,
     pub live_threads: u32,
     pub limits: Limits,
+    pub filters: SharedFilters,
+    /// The thread that last shared its filters could gain no privileges, and so now none can.
+    pub spreads_no_new_privileges: bool,
     /// It is a `vfork` child in its parent's memory.
     pub borrows_memory: bool,
     /// By signal number.
@@ -27,7 +31,17 @@ pub struct Process {
 impl Process {
     pub fn new(number: u32, next_thread: u32, limits: Limits) -> Self {
         let (count, actions) = (Count::ZERO, [Action::default(); 65]);
-        Self { number, count, next_thread, live_threads: 1, limits, borrows_memory: false, actions }
+        Self {
+            number,
+            count,
+            next_thread,
+            live_threads: 1,
+            limits,
+            filters: SharedFilters::default(),
+            spreads_no_new_privileges: false,
+            borrows_memory: false,
+            actions,
+        }
     }
 
     pub fn child(&self, number: u32, borrows_memory: bool) -> Self {

@@ -13,6 +13,7 @@ use pinball_guest::{GuestAddr, Registers};
 use pinball_link::Rseq;
 
 use super::descriptors::DescriptorTable;
+use super::seccomp::Filters;
 use crate::host::mailbox::Mailbox;
 use crate::memory::alias::Reservation;
 use crate::memory::robust::RobustList;
@@ -37,6 +38,9 @@ pub struct Thread {
     pub robust_head: GuestAddr,
     /// Its personality has `READ_IMPLIES_EXEC`.
     pub reads_imply_exec: bool,
+    pub filters: Filters,
+    /// It is in seccomp's strict mode.
+    pub is_strict: bool,
     /// Its restartable sequences. The kernel knows of none, and we abort them ourselves.
     pub rseq: Option<Rseq>,
     /// Our memory that the call in progress reads. It is kept here since a `vfork` child never
@@ -69,6 +73,8 @@ impl Thread {
             clear_tid: GuestAddr::NULL,
             robust_head: GuestAddr::NULL,
             reads_imply_exec: false,
+            filters: Filters::default(),
+            is_strict: false,
             rseq: None,
             lent: Vec::new(),
             lent_pages: Vec::new(),
@@ -76,11 +82,12 @@ impl Thread {
         }
     }
 
-    /// A new thread with this one's mask, that shares its descriptors.
+    /// A new thread with this one's mask and filters, that shares its descriptors.
     pub fn sibling(&self, id: event::Task, mailbox: &'static Mailbox) -> Self {
         Self {
             mask: self.mask,
             reads_imply_exec: self.reads_imply_exec,
+            filters: self.filters.clone(),
             ..Self::with_table(id, mailbox, Rc::clone(&self.table))
         }
     }

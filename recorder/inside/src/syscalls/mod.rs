@@ -21,6 +21,7 @@ use pinball_format::event::Topic;
 use pinball_guest::GuestAddr;
 use pinball_guest::registers::RAX;
 
+use self::handlers::seccomp;
 use self::reply::{Failure, Reply, deny};
 use self::row::{Call, Row};
 use crate::host::outcome::Outcome;
@@ -61,7 +62,11 @@ pub fn begin(task: &mut Task) -> Call {
 #[inline]
 pub fn dispatch(task: &mut Task, call: &Call) -> Reply {
     let row = call.row;
-    if let Some((errno, why)) = row.denial {
+    if seccomp::binds(task)
+        && let Some(reply) = seccomp::intercept(task, call)
+    {
+        return reply;
+    } else if let Some((errno, why)) = row.denial {
         return deny(row.number.name(), errno, why);
     } else if row.on_descriptor && task.thread.descriptors().is_hidden(call.fd(0)) {
         return Err(Errno::EBADF.into());

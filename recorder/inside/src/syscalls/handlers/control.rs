@@ -7,7 +7,7 @@ use pinball_engine::sys::{self, Errno, Sysno};
 use pinball_guest::GuestAddr;
 use pinball_guest::registers::{FS_BASE, GS_BASE};
 
-use super::descriptors;
+use super::{descriptors, seccomp};
 use crate::host::detach_signal;
 use crate::host::outcome::Outcome;
 use crate::memory::Guest;
@@ -54,6 +54,8 @@ pub fn prctl(task: &mut Task, call: &Call) -> Reply {
             }
             _ => row.writes(1, returned(2)),
         },
+        pr::PR_SET_SECCOMP => return seccomp::set_mode(task, call),
+        pr::PR_GET_SECCOMP => return seccomp::get_mode(task, call),
         pr::PR_SCHED_CORE => row.writes(4, WORD),
         pr::PR_SET_MM if call.arguments[1] == u64::from(pr::PR_SET_MM_MAP_SIZE) => {
             row.writes(2, INT)
@@ -67,7 +69,6 @@ pub fn prctl(task: &mut Task, call: &Call) -> Reply {
         | pr::PR_GET_TIMING
         | pr::PR_SET_TIMING
         | pr::PR_SET_NAME
-        | pr::PR_GET_SECCOMP
         | pr::PR_CAPBSET_READ
         | pr::PR_CAPBSET_DROP
         | pr::PR_GET_SECUREBITS

@@ -15,5 +15,6 @@ pub mod paths;
 pub mod remap;
 pub mod remote;
 mod requests;
+pub mod seccomp;
 pub mod signals;
 pub mod transfer;

@@ -29,7 +29,6 @@ pub const ROWS: &[Row] = &[
     absent(io_uring_setup, ASYNCHRONOUS), absent(io_uring_enter, ASYNCHRONOUS), absent(io_uring_register, ASYNCHRONOUS),
     absent(io_setup, ASYNCHRONOUS), absent(io_destroy, ASYNCHRONOUS), absent(io_submit, ASYNCHRONOUS),
     absent(io_cancel, ASYNCHRONOUS), absent(io_getevents, ASYNCHRONOUS), absent(io_pgetevents, ASYNCHRONOUS),
-    absent(seccomp, "a filter would bind the engine's own calls too"),
     forbidden(ptrace, "a tracer would see the engine, and could change the program unlogged"),
     absent(pkey_alloc, KEYS), absent(pkey_free, KEYS), absent(map_shadow_stack, KEYS),
     absent(remap_file_pages, MAPPINGS), absent(process_madvise, MAPPINGS), absent(mseal, MAPPINGS),

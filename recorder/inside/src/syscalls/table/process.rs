@@ -5,7 +5,7 @@ use linux_raw_sys::system::{new_utsname, sysinfo as SystemInfo};
 use pinball_engine::sys::Sysno::*;
 
 use crate::syscalls::handlers::{
-    clock, control, descriptors, futexes, lifecycle, limits, memory, signals,
+    clock, control, descriptors, futexes, lifecycle, limits, memory, seccomp as filters, signals,
 };
 use crate::syscalls::row::{INT, Len, Row, TIME, WORD, returned, row, size};
 
@@ -32,6 +32,7 @@ pub const ROWS: &[Row] = &[
     row(futex_waitv, 5).may_block().by(futexes::wait_for_any),
     row(sched_yield, 0).by(futexes::sched_yield),
     row(arch_prctl, 2).by(control::arch_prctl),
+    row(seccomp, 3).by(filters::seccomp),
     row(prctl, 5).by(control::prctl),
     row(unshare, 1).by(descriptors::unshare), row(setns, 2), row(personality, 1).by(memory::personality), row(kcmp, 5),
     row(pidfd_open, 2), row(pidfd_getfd, 3), row(pidfd_send_signal, 4), row(process_mrelease, 2),
