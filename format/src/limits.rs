@@ -26,7 +26,8 @@ pub const MAX_STORE_ENTRIES: usize = 1 << 24;
 /// Bytes in the path of an object. The writer cuts a longer one short.
 pub const MAX_PATH_BYTES: usize = 4096;
 
-/// The most bytes that the pieces in the first `file_bytes` of a page store may add up to.
+/// The most bytes that the pieces in the first `file_bytes` of a page store may add up to on every
+/// machine.
 pub fn most_piece_bytes(file_bytes: u64) -> u64 {
     file_bytes.saturating_mul(MAX_RATIO as u64).saturating_add(STORE_ALLOWANCE)
 }

@@ -32,6 +32,13 @@ struct Piece {
     frame: Option<u64>,
 }
 
+/// What a store may unpack to however small it is. The format lets a real program's gigabytes of one
+/// value take next to no room, and a replay holds them twice: in the store and in the guest.
+fn affordable_bytes() -> u64 {
+    let machine = rustix::system::sysinfo();
+    machine.totalram.saturating_mul(machine.mem_unit.into()) / 2
+}
+
 /// The files and runs of pages that events refer to.
 pub struct PageStore {
     file: FramedFile,
@@ -65,15 +72,18 @@ impl PageStore {
     }
 
     fn index_frames(&mut self) -> Result<(), Problem> {
-        let mut position = FIRST_FRAME;
+        let (mut position, affordable) = (FIRST_FRAME, affordable_bytes());
         while let Some(frame) = self.file.next(position)? {
             if self.files.len() + self.pieces.len() >= MAX_STORE_ENTRIES {
                 let what = format!("passes the limit of {MAX_STORE_ENTRIES} entries");
                 return Err(self.file.problem(Code::OverLimit, position, what));
             }
             self.add(&frame).map_err(|what| self.file.problem(Code::Malformed, position, what))?;
-            if self.piece_bytes > most_piece_bytes(frame.end()) {
-                let what = format!("makes the file unpack to over {MAX_RATIO} times its size");
+            if self.piece_bytes > most_piece_bytes(frame.end()).max(affordable) {
+                let what = format!(
+                    "makes the file unpack to over {MAX_RATIO} times its size, and to over half of \
+                     this machine's memory"
+                );
                 return Err(self.file.problem(Code::OverLimit, position, what));
             }
             position = frame.end();
@@ -251,8 +261,8 @@ mod tests {
     use crate::frame::{Body, Preamble};
     use crate::manifest::Manifest;
 
-    /// A store of one real piece, and then 20,000 MiB in entries without a body.
-    fn index_of(entry: impl Fn(Source) -> Entry<'static>) -> PageStore {
+    /// A store of one real piece, and then so many MiB in entries without a body.
+    fn index_of(count: u64, entry: impl Fn(Source) -> Entry<'static>) -> PageStore {
         let manifest = Manifest { id: "0".repeat(32), ..Manifest::default() };
         let preamble = Preamble::new(&manifest.id, FileName::Pages);
         let mut bytes = preamble.0.to_vec();
@@ -264,7 +274,7 @@ mod tests {
         };
         let at = |index: u64| Source { object: ObjectId(1), offset: index << 20 };
         add(Entry::Piece(at(0)), &vec![1; MAX_PIECE_BYTES]);
-        (1..=20_000).for_each(|index| add(entry(at(index)), &[]));
+        (1..=count).for_each(|index| add(entry(at(index)), &[]));
         let dir = tempfile::tempdir().unwrap();
         std::fs::write(dir.path().join("pages"), bytes).unwrap();
         PageStore::index(FramedFile::open(dir.path(), FileName::Pages, &manifest).unwrap(), true)
@@ -272,10 +282,17 @@ mod tests {
 
     #[test]
     fn zeros_and_repeats_count_towards_the_limit_on_expansion() {
-        let zeros = index_of(|at| Entry::Zeros { at, length: MAX_PIECE_BYTES as u32 });
-        let repeats = index_of(|at| Entry::Repeat { at, frame: FIRST_FRAME });
+        let count = 20_000.max(affordable_bytes() >> 20);
+        let zeros = index_of(count, |at| Entry::Zeros { at, length: MAX_PIECE_BYTES as u32 });
+        let repeats = index_of(count, |at| Entry::Repeat { at, frame: FIRST_FRAME });
         for store in [zeros, repeats] {
             assert_eq!(store.damage().map(|problem| problem.code), Some(Code::OverLimit));
         }
+    }
+
+    #[test]
+    fn a_store_that_the_machine_can_hold_opens_however_small_it_is() {
+        let count = (affordable_bytes() >> 20) - 1;
+        assert!(index_of(count, |at| Entry::Repeat { at, frame: FIRST_FRAME }).damage().is_none());
     }
 }
