@@ -10,7 +10,7 @@ use std::ops::Range;
 
 use iced_x86::{FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, Register};
 use pinball_replayer::Error;
-use pinball_replayer::tool::{Block, Code, Guest, Tool, Wants};
+use pinball_replayer::tool::{self, Block, Code, Guest, Tool, Wants};
 use rustc_hash::FxHashMap;
 
 use crate::bb::{self, BlockCount};
@@ -50,7 +50,7 @@ pub fn for_each_slice(
         bounds: vec![subject.process.first_count],
         failure: None,
     };
-    subject.open()?.run_tool(&mut slicer, None)?;
+    tool::run(&mut subject.open()?, &mut slicer, None)?;
     // Waiting after the last work belongs to the last slice.
     if slicer.work == 0 && slicer.bounds.len() > 1 {
         slicer.bounds.pop();

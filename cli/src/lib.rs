@@ -35,7 +35,7 @@ pub use pinball_format::Exit;
 use pinball_format::event::Standard;
 pub use pinball_replayer::ReadError;
 pub use pinball_replayer::tool::{
-    Access, Block, Code, Guest, Probe, Symbol, Syscall, Tool, Transfer, Wants,
+    self, Access, Block, Code, Guest, Probe, Symbol, Syscall, Tool, Transfer, Wants,
 };
 use pinball_replayer::{Output, Recording, Session, replay_all};
 
@@ -146,7 +146,7 @@ impl Pinball {
 
     /// Replays one process with a tool, and drops its output.
     pub fn replay_with(&self, process: u32, tool: &mut (impl Tool + ?Sized)) -> Result<(), Error> {
-        let replay = |mut session: Session| session.run_tool(tool, None);
+        let replay = |mut session: Session| tool::run(&mut session, tool, None);
         Session::open(&self.0, process).and_then(replay).map(drop).map_err(Error::new)
     }
 }

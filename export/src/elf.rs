@@ -9,15 +9,8 @@ use object::{LittleEndian, U16, U32, U64, bytes_of};
 use pinball_guest::PAGE;
 
 use crate::ExportError;
+use crate::layout::{BASE, CODE, DATA, STOP, VARIABLES};
 use crate::script::Script;
-
-/// Far from where Linux, the sanitizers and Go put anything.
-const BASE: u64 = 0x2000_0000_0000;
-const CODE: u64 = BASE + PAGE;
-/// Where a stub jumps to.
-pub const STOP: u64 = CODE + 64;
-const VARIABLES: u64 = CODE + PAGE;
-pub const DATA: u64 = VARIABLES + PAGE;
 
 std::arch::global_asm!(include_str!("runtime.s"), size = const PAGE, stop = const STOP - CODE);
 

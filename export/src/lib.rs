@@ -9,6 +9,7 @@
 
 mod elf;
 mod gaps;
+mod layout;
 mod memory;
 mod patch;
 mod plan;

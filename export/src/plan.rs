@@ -11,8 +11,9 @@ use pinball_guest::PAGE;
 use pinball_replayer::{Count, Error, Halt, Recording, Session};
 
 use crate::ExportError;
-use crate::elf::{Executable, STOP};
+use crate::elf::Executable;
 use crate::gaps::{Gap, Gaps};
+use crate::layout::STOP;
 use crate::memory::Memory;
 use crate::patch::{self, Choice, JUMP_BYTES, STOP_COST, Stop};
 use crate::script::{Operation, Script, ThreadState};
@@ -93,7 +94,7 @@ impl Planner {
     fn cross(&mut self, gap: Gap, stopped_at: Count) -> Result<(), Error> {
         let mut writes = Writes::default();
         if stopped_at < gap.counts.end {
-            self.session.run_tool(&mut writes, Some(gap.counts.end))?;
+            pinball_replayer::tool::run(&mut self.session, &mut writes, Some(gap.counts.end))?;
         }
         writes.0.into_iter().chain(gap.changed).for_each(|it| self.memory.mark_stale(it));
         Ok(())
@@ -131,7 +132,8 @@ impl Planner {
             }
             run_to(&mut self.scout, start)?;
             let mut surveyor = Surveyor::new();
-            let halt = self.scout.run_tool(&mut surveyor, Some(segment.end))?;
+            let halt =
+                pinball_replayer::tool::run(&mut self.scout, &mut surveyor, Some(segment.end))?;
             let survey = surveyor.finish();
             if survey.unportable.is_empty() {
                 return Ok((survey, segment, halt.map_or(0, |it| it.registers.pc().0)));

@@ -7,7 +7,7 @@ use std::ops::Range;
 use pinball_format::event::{Registers, Vectors};
 use pinball_guest::registers::{FS_BASE, GS_BASE, RFLAGS, RIP, RSP, flags};
 
-use crate::elf::DATA;
+use crate::layout::DATA;
 
 /// In the order of the table in `runtime.s`, which describes each.
 #[derive(Clone, Copy)]

@@ -12,8 +12,6 @@ use pinball_guest::registers::{RIP, RSP};
 use pinball_guest::{GuestAddr, GuestRange};
 use serde::{Deserialize, Serialize};
 
-use crate::wire::bytes;
-
 /// The words by which a note on [`Topic::Native`] says that a process left the recording, so that
 /// its output is missing.
 pub const RAN_NATIVELY: &str = "ran natively";
@@ -424,4 +422,10 @@ pub enum Topic {
     VendorSpecific,
     /// Something happened that could not be logged, so the pinball is not complete.
     Lost,
+}
+
+/// For `#[serde(serialize_with)]`: writes a slice in one piece, where serde would go byte by byte.
+#[inline]
+pub fn bytes<S: serde::Serializer>(bytes: &&[u8], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_bytes(bytes)
 }

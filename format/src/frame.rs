@@ -107,7 +107,7 @@ pub enum Entry<'a> {
     File {
         object: ObjectId,
         size: u64,
-        #[serde(serialize_with = "crate::wire::bytes")]
+        #[serde(serialize_with = "crate::event::bytes")]
         path: &'a [u8],
     },
     /// The body is a piece.

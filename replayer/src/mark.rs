@@ -60,7 +60,8 @@ impl Mark {
         let mut finder = Finder { encoding, positions: Vec::new(), found: Vec::new() };
         let (mut scout, mut hits) = (session.fork()?, 0);
         while !scout.is_over() {
-            scout.run_tool(&mut finder, Some(scout.count().saturating_add(STRIDE)))?;
+            let until = scout.count().saturating_add(STRIDE);
+            crate::tool::run(&mut scout, &mut finder, Some(until))?;
             for count in finder.found.drain(..) {
                 let halt = session.run_to(count + 1, listener)?;
                 hits += u64::from(halt.registers.0[register] as u32 == tag);

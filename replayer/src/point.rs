@@ -147,25 +147,21 @@ impl Point {
     }
 }
 
-impl Session {
-    /// Replays to a point, or fails with [`Error::NoSuchPoint`]. It leaves no breakpoint set.
-    pub fn run_to_point(
-        &mut self,
-        point: &Point,
-        listener: &mut dyn Listener,
-    ) -> Result<Halt, Error> {
+impl Point {
+    /// Replays to this point, or fails with [`Error::NoSuchPoint`]. It leaves no breakpoint set.
+    pub fn reach(&self, session: &mut Session, listener: &mut dyn Listener) -> Result<Halt, Error> {
         let mut breakpoints = SymbolBreakpoints::default();
-        let (name, nth) = match *point {
-            Point::Count(count) => return self.run_to_exactly(Count(count), listener),
+        let (name, nth) = match *self {
+            Point::Count(count) => return run_to_exactly(session, Count(count), listener),
             Point::End => {
-                let listed = self.recording().pinball().manifest().process(self.process());
-                return self.run_to(Count(listed.map_or(0, |it| it.instructions)), listener);
+                let listed = session.recording().pinball().manifest().process(session.process());
+                return session.run_to(Count(listed.map_or(0, |it| it.instructions)), listener);
             }
-            Point::Output(ref text) => return run_to_output(self, text, listener),
+            Point::Output(ref text) => return run_to_output(session, text, listener),
             Point::Mark { mark, nth } => {
-                let (halt, process) = (mark.run_past(nth, self, listener)?, self.process());
+                let (halt, process) = (mark.run_past(nth, session, listener)?, session.process());
                 return halt
-                    .map_err(|hits| Error::NoSuchPoint(point.explain_miss(process, true, hits)));
+                    .map_err(|hits| Error::NoSuchPoint(self.explain_miss(process, true, hits)));
             }
             Point::Symbol { ref name, nth } => (Some(name.as_str()), nth),
             Point::Address { address, nth } => {
@@ -173,43 +169,47 @@ impl Session {
                 (None, nth)
             }
         };
-        let symbols = self.recording().symbols();
+        let symbols = session.recording().symbols();
         let mut search = Search { name, symbols, breakpoints, nth, hits: 0, was_found: false };
-        let halt = search.run(self, listener)?;
-        self.set_breakpoints(Vec::new(), 0)?;
-        halt.ok_or_else(|| Error::NoSuchPoint(search.explain(point, self.process())))
+        let halt = search.run(session, listener)?;
+        session.set_breakpoints(Vec::new(), 0)?;
+        halt.ok_or_else(|| Error::NoSuchPoint(search.explain(self, session.process())))
     }
 
-    /// How many instructions lie between here and a later point. The session stays where it is.
-    pub fn length_to(&mut self, end: &Point) -> Result<u64, Error> {
-        let (start, mut ahead) = (self.count(), self.fork()?);
-        let count = match *end {
+    /// How many instructions lie between a session and this later point. The session does not move.
+    pub fn length_from(&self, session: &mut Session) -> Result<u64, Error> {
+        let (start, mut ahead) = (session.count(), session.fork()?);
+        let count = match *self {
             Point::Count(count) => Count(count),
             _ => {
-                // A range from a function to itself ends at its next call.
-                if matches!(end, Point::Symbol { .. } | Point::Address { .. }) {
+                // A range from a function to itsession ends at its next call.
+                if matches!(self, Point::Symbol { .. } | Point::Address { .. }) {
                     ahead.run_to(start + 1, &mut ())?;
                 }
-                ahead.run_to_point(end, &mut ())?.count
+                self.reach(&mut ahead, &mut ())?.count
             }
         };
         start.budget_until(count).filter(|&length| length > 0).ok_or_else(|| {
             Error::NoSuchPoint(format!(
-                "{end} is not after the start, at count {start}; give a later end"
+                "{self} is not after the start, at count {start}; give a later end"
             ))
         })
     }
+}
 
-    fn run_to_exactly(&mut self, count: Count, listener: &mut dyn Listener) -> Result<Halt, Error> {
-        let halt = self.run_to(count, listener)?;
-        let listed = self.recording().pinball().manifest().process(self.process());
-        if halt.count != count || halt.task.process != self.process() {
-            return Err(listed.map_or(Error::NoSuchProcess(self.process()), |it| {
-                Point::no_such_count(it, count.0)
-            }));
-        }
-        Ok(halt)
+fn run_to_exactly(
+    session: &mut Session,
+    count: Count,
+    listener: &mut dyn Listener,
+) -> Result<Halt, Error> {
+    let halt = session.run_to(count, listener)?;
+    let listed = session.recording().pinball().manifest().process(session.process());
+    if halt.count != count || halt.task.process != session.process() {
+        return Err(listed.map_or(Error::NoSuchProcess(session.process()), |it| {
+            Point::no_such_count(it, count.0)
+        }));
     }
+    Ok(halt)
 }
 
 /// Passes output on, and looks for a text in that of one process. The text may span several writes.

@@ -7,7 +7,7 @@ use pinball_format::event::ObjectId;
 use pinball_guest::GuestAddr;
 use pinball_symbols::{AddressSpace, MOST_IMAGE_BYTES};
 
-use crate::{Error, Recording, Session};
+use crate::Recording;
 
 /// Which file lies where in a guest. Each file is read once, when it is first needed.
 pub type Symbols = AddressSpace<'static, ObjectId>;
@@ -34,27 +34,6 @@ impl Recording {
             self.read(object, offset, part).ok()?;
         }
         Some(bytes)
-    }
-}
-
-impl Session {
-    /// The files that are mapped now.
-    pub fn symbols(&mut self) -> Result<Symbols, Error> {
-        let mut symbols = self.recording().symbols();
-        self.update_symbols(&mut symbols)?;
-        Ok(symbols)
-    }
-
-    /// Makes `symbols` show what is mapped now. It keeps the files that it has read.
-    pub fn update_symbols(&mut self, symbols: &mut Symbols) -> Result<(), Error> {
-        symbols.unmap(0..u64::MAX);
-        for mapping in self.mappings()? {
-            if let Some(source) = mapping.source.filter(|_| !mapping.name.is_empty()) {
-                let path = String::from_utf8_lossy(&mapping.name);
-                symbols.map(mapping.range.range(), source.object, &path, source.offset);
-            }
-        }
-        Ok(())
     }
 }
 

@@ -11,7 +11,7 @@
 use std::ops::Range;
 
 use iced_x86::FlowControl;
-use pinball_replayer::tool::{Block, Tool, Wants};
+use pinball_replayer::tool::{self, Block, Tool, Wants};
 use pinball_replayer::{Count, Error};
 use rayon::prelude::*;
 
@@ -121,11 +121,11 @@ fn measure_in_one_replay(
             models = Models { has_skipped: true, ..Models::new(reach) };
         }
         models.region_start = 0;
-        session.run_tool(&mut models, Some(Count(region.start)))?;
+        tool::run(&mut session, &mut models, Some(Count(region.start)))?;
         let cycles = (region.end - region.start) as f64 * INSTRUCTION_CYCLES;
         models.region_start = region.start;
         models.reuse = Reuse { cycles, step, ..Reuse::default() };
-        session.run_tool(&mut models, Some(Count(region.end)))?;
+        tool::run(&mut session, &mut models, Some(Count(region.end)))?;
         reached = region.end;
         Ok(models.reuse.clone())
     };

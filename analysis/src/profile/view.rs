@@ -1,6 +1,6 @@
 //! What the views of a profile have in common.
 
-use pinball_replayer::tool::{Code, Guest, Probe, Syscall, Tool, Transfer, Wants};
+use pinball_replayer::tool::{self, Code, Guest, Probe, Syscall, Tool, Transfer, Wants};
 use pinball_replayer::{Error, Session};
 
 use super::places::{Place, Places};
@@ -32,7 +32,7 @@ pub fn follow(
     progress: &mut dyn FnMut(u64),
 ) -> Result<(Stacks, u64), Error> {
     let mut tool = Follower { stacks: Stacks::default(), view, next_report: 0, progress };
-    let end = session.run_tool(&mut tool, None)?;
+    let end = tool::run(session, &mut tool, None)?;
     let listed = session.recording().pinball().manifest().process(session.process());
     let own_count = end.filter(|halt| halt.task.process == session.process()).map(|it| it.count.0);
     Ok((tool.stacks, own_count.or(listed.map(|it| it.instructions)).unwrap_or(0)))

@@ -1,6 +1,6 @@
 //! What every format's tool has in common, and the replay that drives it.
 
-use pinball_replayer::tool::Tool;
+use pinball_replayer::tool::{self, Tool};
 use pinball_replayer::{Count, Error, Session};
 
 /// How far a trace goes from where the replay stands.
@@ -61,7 +61,7 @@ fn advance(
     until: Option<u64>,
     tracer: &mut impl Tracer,
 ) -> Result<(), Error> {
-    if session.run_tool(tracer, until.map(Count))?.is_some() {
+    if tool::run(session, tracer, until.map(Count))?.is_some() {
         let process = session.process();
         for thread in session.threads()?.into_iter().filter(|it| it.task.process == process) {
             tracer.stands_at(thread.task.thread, thread.registers.pc().0);

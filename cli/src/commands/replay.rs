@@ -75,7 +75,7 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
         (None, None) => replay_all(&recording, &mut sink),
         (_, stop_at) => {
             replay_one(&recording, process, &mut sink, |session, listener| match stop_at {
-                Some(point) => session.run_to_point(point, listener),
+                Some(point) => point.reach(session, listener),
                 None => session.run(Goal::default(), listener),
             })
         }

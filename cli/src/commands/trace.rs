@@ -96,10 +96,10 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
     let subject = subject(open(&args.dir, false)?, &args.process, thread)?;
     let mut session = subject.open()?;
     if let Some(point) = &args.start {
-        session.run_to_point(point, &mut ())?;
+        point.reach(&mut session, &mut ())?;
     }
     let start = session.count().0;
-    let length = args.end.map(|end| session.length_to(&end)).transpose()?.or(args.length);
+    let length = args.end.map(|end| end.length_from(&mut session)).transpose()?.or(args.length);
     let until = length.map(|length| start.saturating_add(length));
     let format = match format {
         Format::Champsim => trace::Format::Champsim,

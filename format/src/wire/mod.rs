@@ -8,7 +8,7 @@ use alloc::vec::Vec;
 use bincode::config::{self, Config};
 use bincode::enc::write::Writer;
 use bincode::error::EncodeError;
-use serde::{Deserialize, Serialize, Serializer};
+use serde::{Deserialize, Serialize};
 
 /// The most bytes that one value may claim while it is decoded.
 pub const MAX_VALUE_BYTES: usize = 64 << 20;
@@ -43,10 +43,4 @@ pub fn encode<T: Serialize>(value: &T, out: &mut Vec<u8>) {
 #[inline]
 pub fn decode<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<(T, usize), Malformed> {
     bincode::serde::borrow_decode_from_slice(bytes, configuration()).map_err(Malformed)
-}
-
-/// For `#[serde(serialize_with)]`: writes a slice in one piece, where serde would go byte by byte.
-#[inline]
-pub fn bytes<S: Serializer>(bytes: &&[u8], serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.serialize_bytes(bytes)
 }

@@ -154,7 +154,7 @@ impl Snippet<'_> {
         let mut signals = Signals(None);
         session.observe(Observation { events: true, ..Observation::default() })?;
         let first = Point::Address { address: layout.snippet.start, nth: 1 };
-        let start = match session.run_to_point(&first, &mut signals) {
+        let start = match first.reach(&mut session, &mut signals) {
             // An instruction that faults has not run.
             Err(Error::NoSuchPoint(_)) => match session.position() {
                 Some(end) if end.registers.pc().0 == layout.snippet.start => end.count.0,

@@ -15,9 +15,9 @@ use core::ops::Range;
 pub use pinball_engine::Listing as Translation;
 pub use pinball_engine::observe::{Blocks, Watchpoint};
 use pinball_format::event::{
-    Assignment, Ending, ObjectId, Registers, Source, Span, Standard, Task, Vectors,
+    Assignment, Ending, ObjectId, Registers, Source, Span, Standard, Task, Vectors, bytes,
 };
-use pinball_format::wire::{self, bytes};
+use pinball_format::wire;
 use pinball_guest::{Count, GuestAddr};
 use serde::{Deserialize, Serialize};
 

@@ -135,7 +135,7 @@ impl History {
             }
             Point::Count(count) => return Err(Point::no_such_count(listed, count)),
             // The count alone could be that of the thread before a switch.
-            _ => (&Session::open(recording, process)?.run_to_point(point, &mut ())?).into(),
+            _ => (&point.reach(&mut Session::open(recording, process)?, &mut ())?).into(),
         })
     }
 

@@ -11,6 +11,7 @@ use pinball_guest::{GuestAddr, GuestRange, PAGE, overlap};
 use pinball_protocol::{Content, MOST_BYTES_AT_ONCE, Reply, Request};
 
 use super::{Session, out_of_turn};
+use crate::Symbols;
 use crate::{Error, Recording};
 
 /// Ranges of memory that no event has written since they were mapped from a file or left out.
@@ -128,6 +129,25 @@ impl Session {
     pub(crate) fn unwritten(&mut self) -> Result<Unwritten, Error> {
         let Reply::Unwritten(all) = self.ask(&Request::Unwritten)? else { return out_of_turn() };
         Ok(all)
+    }
+
+    /// The files that are mapped now.
+    pub fn symbols(&mut self) -> Result<Symbols, Error> {
+        let mut symbols = self.recording().symbols();
+        self.update_symbols(&mut symbols)?;
+        Ok(symbols)
+    }
+
+    /// Makes `symbols` show what is mapped now. It keeps the files that it has read.
+    pub fn update_symbols(&mut self, symbols: &mut Symbols) -> Result<(), Error> {
+        symbols.unmap(0..u64::MAX);
+        for mapping in self.mappings()? {
+            if let Some(source) = mapping.source.filter(|_| !mapping.name.is_empty()) {
+                let path = String::from_utf8_lossy(&mapping.name);
+                symbols.map(mapping.range.range(), source.object, &path, source.offset);
+            }
+        }
+        Ok(())
     }
 }
 

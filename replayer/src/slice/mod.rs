@@ -101,7 +101,7 @@ pub fn slice(
 ) -> Result<Manifest, SliceError> {
     let start = match *start {
         Point::Count(count) => count,
-        _ => Session::open(recording, process)?.run_to_point(start, &mut ())?.count.0,
+        _ => start.reach(&mut Session::open(recording, process)?, &mut ())?.count.0,
     };
     let region = fit(recording, process, Region { start, warmup, length, weight: None })?;
     let cut = Cut { dir: dir.into(), region };
@@ -116,8 +116,8 @@ pub fn between(
     end: &Point,
 ) -> Result<(Point, u64), Error> {
     let mut session = Session::open(recording, process)?;
-    let start = session.run_to_point(start, &mut ())?.count;
-    Ok((Point::Count(start.0), session.length_to(end)?))
+    let start = start.reach(&mut session, &mut ())?.count;
+    Ok((Point::Count(start.0), end.length_from(&mut session)?))
 }
 
 /// Cuts any number of regions from one replay, in the order of their first counts.
@@ -152,7 +152,7 @@ impl Cutter {
         writer: &mut Writer,
     ) -> Result<(), SliceError> {
         let recording = Arc::clone(session.recording());
-        let first = session.run_to_point(&Point::Count(cut.first_count()), &mut ())?;
+        let first = Point::Count(cut.first_count()).reach(session, &mut ())?;
         let mut ahead = session.fork()?;
         ahead.observe(Default::default())?;
         if !self.options.fat {

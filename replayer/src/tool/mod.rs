@@ -9,6 +9,7 @@ mod run;
 
 pub use self::block::{Access, Block, Code};
 pub use self::guest::{Guest, Symbol};
+pub use self::run::run;
 
 /// Watches one process of a replay. It cannot disturb the guest, and is called in recorded order.
 ///

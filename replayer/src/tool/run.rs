@@ -12,25 +12,23 @@ use super::feed::{Feed, makes_code};
 use super::{Tool, Wants};
 use crate::{Blocks, Error, Goal, Halt, Listener, Moment, Observation, Reason, Session};
 
-impl Session {
-    /// Replays with a tool to the count `until`, or to the end. Returns where it stands then, or
-    /// `None` if the tool was done before that, which ends the session.
-    pub fn run_tool<T: Tool + ?Sized>(
-        &mut self,
-        tool: &mut T,
-        until: Option<Count>,
-    ) -> Result<Option<Halt>, Error> {
-        let Some(start) = self.position().cloned() else { return Ok(None) };
-        let wants = tool.wants();
-        // A new tool must hear of all code again.
-        self.observe(Observation::default())?;
-        self.observe(wants.observation())?;
-        let feed = Feed::new(tool, wants, self, &start)?;
-        let mut run = Run { trace: Trace::default(), feed, is_executing: false };
-        match run.go(self, until) {
-            Err(Error::Output(_)) if run.feed.tool.is_done() => Ok(None),
-            ended => ended.map(Some),
-        }
+/// Replays with a tool to the count `until`, or to the end. Returns where it stands then, or
+/// `None` if the tool was done before that, which ends the session.
+pub fn run<T: Tool + ?Sized>(
+    session: &mut Session,
+    tool: &mut T,
+    until: Option<Count>,
+) -> Result<Option<Halt>, Error> {
+    let Some(start) = session.position().cloned() else { return Ok(None) };
+    let wants = tool.wants();
+    // A new tool must hear of all code again.
+    session.observe(Observation::default())?;
+    session.observe(wants.observation())?;
+    let feed = Feed::new(tool, wants, session, &start)?;
+    let mut run = Run { trace: Trace::default(), feed, is_executing: false };
+    match run.go(session, until) {
+        Err(Error::Output(_)) if run.feed.tool.is_done() => Ok(None),
+        ended => ended.map(Some),
     }
 }
 
