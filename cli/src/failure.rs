@@ -79,9 +79,12 @@ impl From<Error> for Failure {
         match error {
             Error::Open(error) => error.into(),
             Error::Output(error) => error.into(),
-            Error::Damaged(_) | Error::Diverged(_) | Error::NoRoom | Error::Sandbox(_) => {
-                Self::bad_pinball(error)
-            }
+            Error::Damaged(_)
+            | Error::Diverged(_)
+            | Error::NoRoom
+            | Error::Sandbox(_)
+            | Error::CannotStart(_)
+            | Error::NoAddressSpace => Self::bad_pinball(error),
             Error::Debugger(_)
             | Error::NoForks(_)
             | Error::MissingFeatures(_)

@@ -64,7 +64,9 @@ impl Code {
         match self {
             Self::NoManifest => ("no-manifest", COPY),
             Self::MissingFile => ("missing-file", COPY),
-            Self::Unreadable => ("unreadable", "check the file's permissions and its disk"),
+            Self::Unreadable => {
+                ("unreadable", "check the file's permissions, its disk and `ulimit -n`")
+            }
             Self::NotAFile => ("not-a-file", "put the file itself there (cp -rL follows links)"),
             Self::EmptyAddressFile => ("empty-address-file", COPY),
             Self::Truncated => ("truncated", COPY_OR_PARTIAL),
@@ -86,7 +88,7 @@ impl Code {
                 ("size-limit", "raise the limit and record again, or replay with --partial")
             }
             Self::WriteFailed => {
-                ("write-failed", "record again to another disk, or replay with --partial")
+                ("write-failed", "remove that cause and record again, or replay with --partial")
             }
             Self::LostEvents => {
                 ("lost-events", "record again without that, or replay up to it with --partial")

@@ -42,6 +42,18 @@ pub static REPLAYER: Image = Image {
 /// Asks for a `memfd` that can be executed where `vm.memfd_noexec` is 1.
 const MFD_EXEC: MFdFlags = MFdFlags::from_bits_retain(0x10);
 
+/// What a user can do when the system refuses something that it takes to start an image.
+pub fn remedy(error: &io::Error) -> &'static str {
+    match error.raw_os_error().map(Errno::from_raw) {
+        Some(Errno::EMFILE) => "raise `ulimit -n`",
+        Some(Errno::ENFILE) => "raise fs.file-max",
+        Some(Errno::EAGAIN) => "raise `ulimit -u`, or the cgroup's pids.max",
+        Some(Errno::EFBIG) => "raise `ulimit -f`: it needs files of a few MB in memory",
+        Some(Errno::EACCES) => "it runs from a memfd, so vm.memfd_noexec must be 0 or 1",
+        _ => "check `ulimit -a`: it needs a few descriptors, a process, and 6 GB of address space",
+    }
+}
+
 impl Image {
     /// Does a loader's work, for a process that is not going to execute the image.
     ///

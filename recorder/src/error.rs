@@ -38,7 +38,7 @@ pub enum Error {
     Write(#[from] WriteError),
     /// The system refused something that the supervisor needs.
     #[error(
-        "cannot start the recorder: {0}; check `ulimit -a`: it needs a few descriptors, a process, and files of 1 MB in memory"
+        "cannot start the recorder: {0}; {remedy}", remedy = pinball_images::remedy(.0)
     )]
     System(#[from] io::Error),
 }

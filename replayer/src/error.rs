@@ -41,7 +41,15 @@ pub enum Error {
     /// The guest's addresses leave none for the engine.
     #[error("the guest leaves the engine no 254 MB under 2 GB; it cannot be replayed")]
     NoRoom,
-    /// The sandbox could not start, or ended by itself.
+    /// The system refused something that the sandbox needs.
+    #[error("cannot start the replay's sandbox: {0}; {remedy}", remedy = pinball_images::remedy(.0))]
+    CannotStart(std::io::Error),
+    /// A hard limit leaves the sandbox no room.
+    #[error(
+        "a replay reserves 6 GB of address space (not of memory); raise `ulimit -v` and `ulimit -d`"
+    )]
+    NoAddressSpace,
+    /// The sandbox ended by itself, or broke the protocol.
     #[error(
         "the replay's sandbox failed: {0}; check the memory and process limits, and report it if they are ample"
     )]

@@ -86,7 +86,7 @@ impl Recording {
         used.sort_unstable_by_key(|range| (range.start, range.end));
         used.dedup();
         let layout = Layout::avoiding(&used).ok_or(Error::NoRoom)?;
-        let image = pinball_images::REPLAYER.placed_at(layout.high).map_err(Error::sandbox)?;
+        let image = pinball_images::REPLAYER.placed_at(layout.high).map_err(Error::CannotStart)?;
         // Each program, library and sandbox takes a descriptor. If this fails, they say so.
         let _ = getrlimit(Resource::RLIMIT_NOFILE)
             .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));

@@ -10,7 +10,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use nix::sys::resource::{Resource, setrlimit};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{Signal, kill, killpg};
 use nix::sys::socket::setsockopt;
 use nix::sys::socket::sockopt::SndBuf;
@@ -21,6 +21,10 @@ use pinball_protocol::{Reply, Request};
 use crate::channel::{self, Receiver, Sender};
 use crate::gate::{self, Gate};
 use crate::{Error, Recording, filter};
+
+/// These count what the engine only reserves, so the sandbox's soft limits are raised.
+const MEMORY_LIMITS: [Resource; 2] = [Resource::RLIMIT_AS, Resource::RLIMIT_DATA];
+const AMPLE_ADDRESS_SPACE: u64 = 8 << 30;
 
 /// A started sandbox and all its copies, even those that we were not told of.
 struct Group {
@@ -45,14 +49,16 @@ pub struct Sandbox {
 
 impl Sandbox {
     pub fn start(recording: &Recording) -> Result<Self, Error> {
-        let mut sandbox = Self::spawn(recording)
-            .map_err(|error| Error::sandbox(format!("it cannot start ({error})")))?;
+        let mut sandbox = Self::spawn(recording).map_err(Error::CannotStart)?;
         // If it has ended already, its last message says why.
         let _ = sandbox
             .sender
             .send(&Request::Setup { low: recording.layout.low, filter: &filter::bytes() }, None);
-        sandbox.receiver.receive()?;
-        Ok(sandbox)
+        let is_tight = |limit| getrlimit(limit).is_ok_and(|(_, hard)| hard < AMPLE_ADDRESS_SPACE);
+        match sandbox.receiver.receive().map(drop) {
+            Err(_) if MEMORY_LIMITS.into_iter().any(is_tight) => Err(Error::NoAddressSpace),
+            answer => answer.map(|()| sandbox),
+        }
     }
 
     fn spawn(recording: &Recording) -> io::Result<Self> {
@@ -68,6 +74,9 @@ impl Sandbox {
             .process_group(0);
         let enter = move || {
             setrlimit(Resource::RLIMIT_CORE, 0, 0)?;
+            for limit in MEMORY_LIMITS {
+                getrlimit(limit).and_then(|(_, hard)| setrlimit(limit, hard, hard))?;
+            }
             gate::install(libc::STDIN_FILENO)?;
             let arguments = [c"pinball-replayer".as_ptr(), std::ptr::null()];
             // SAFETY: the strings and both lists are terminated. Marking descriptors closes none yet.
@@ -103,13 +112,13 @@ impl Sandbox {
 
     /// A copy of the sandbox as it is now.
     pub fn fork(&mut self) -> Result<Self, Error> {
-        let (ours, theirs) = UnixStream::pair().map_err(Error::sandbox)?;
+        let (ours, theirs) = UnixStream::pair().map_err(Error::CannotStart)?;
         let gate = self.group.gate.lock().unwrap_or_else(PoisonError::into_inner);
         let request = || self.sender.send(&Request::Fork, Some(theirs.as_fd()));
         gate.permit_one(self.pid, self.receiver.as_fd(), request)?;
         drop((gate, theirs));
         self.receiver.receive()?;
-        let (sender, mut receiver) = channel::open(ours).map_err(Error::sandbox)?;
+        let (sender, mut receiver) = channel::open(ours).map_err(Error::CannotStart)?;
         let Reply::Forked(pid) = receiver.receive()? else {
             return Err(Error::sandbox("its copy gave no id"));
         };

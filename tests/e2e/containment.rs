@@ -91,3 +91,12 @@ fn a_process_tree_replays_in_a_container_that_has_a_seccomp_listener() {
     let replayed = scratch.run(&container, &[PINBALL, "replay", "run"]).assert_exit(0);
     assert_eq!(replayed.stdout(), "1\n2\n3\n");
 }
+
+#[test]
+fn a_replay_passes_a_soft_limit_and_names_a_hard_one() {
+    let scratch = recorded();
+    let replay_under = |limit| scratch.shell(&format!("ulimit {limit}; {PINBALL} replay run"));
+    replay_under("-S -v 4000000").assert_exit(0);
+    replay_under("-v 4000000").assert_exit(1).assert_says("raise `ulimit -v`");
+    replay_under("-n 9").assert_exit(1).assert_says("`ulimit -n`");
+}
