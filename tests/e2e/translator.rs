@@ -79,18 +79,20 @@ fn a_pinball_lists_the_hidden_features_that_ran_and_no_others() {
     }
     let scratch = Scratch::new();
     // `pdep` is translated with the code before it, but never runs. The threads keep a value in the
-    // upper half of a register while they take turns.
+    // upper half of a register while they take turns, and while a handler of SIGTRAP runs.
     let source = r#"#include "guest.h"
         #include <pthread.h>
         static void *keep(void *value) {
             __asm__ volatile("test %0, %0; jnz 1f; pdep %0, %0, %0; 1: vmovq %0, %%xmm7;"
-                "vpbroadcastq %%xmm7, %%ymm7; mov $30000000, %%ecx; 2: dec %%ecx; jnz 2b;"
+                "vpbroadcastq %%xmm7, %%ymm7; int3; mov $30000000, %%ecx; 2: dec %%ecx; jnz 2b;"
                 "vextracti128 $1, %%ymm7, %%xmm7; vmovq %%xmm7, %0" : "+r"(value) :: "rcx", "xmm7");
             return value;
         }
+        HANDLER(nothing) {}
         int main(void) {
             pthread_t other;
             void *theirs;
+            on_signal(SIGTRAP, nothing, 0);
             pthread_create(&other, 0, keep, (void *)7);
             void *ours = keep((void *)5);
             pthread_join(other, &theirs);

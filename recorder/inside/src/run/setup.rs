@@ -6,7 +6,7 @@ use core::ops::Range;
 
 use linux_raw_sys::general::MAP_SHARED;
 use pinball_engine::Machine;
-use pinball_engine::cpuid::Level;
+use pinball_engine::cpuid::{Features, Level};
 use pinball_engine::layout::Layout;
 use pinball_engine::sys;
 use pinball_link::places::{ALIASES, CONTROL, RING};
@@ -74,7 +74,9 @@ pub unsafe fn create_task(
     let number = handoff.task.process;
     signals::note_arrivals_in((number == 0).then_some(log.control));
     machine.cpu.count = handoff.count;
-    machine.cpu.components = Level::from_number(settings.level).components();
+    let level = Level::from_number(settings.level);
+    machine.cpu.components = level.components();
+    machine.translator.unused_features = Features::hidden_at(level);
     let mut guest =
         Guest::new(machine, log, Map::new(kernels.iter().cloned().chain(layout.areas())), pool);
     guest.objects.stores_all = settings.whole_files;

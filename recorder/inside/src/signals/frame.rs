@@ -7,6 +7,7 @@ use alloc::vec::Vec;
 
 use linux_raw_sys::general as k;
 use pinball_engine::Cpu;
+use pinball_engine::cpuid::Level;
 use pinball_engine::fault::{Action, Fault, SignalInfo, UserContext};
 use pinball_engine::sys::{self, Errno};
 use pinball_engine::vector::{Image, LEGACY_SIZE, VectorState, standard_size};
@@ -38,9 +39,11 @@ pub fn save_vectors(cpu: &mut Cpu, host: Option<HostXsave>) -> Vec<u8> {
     let (components, mut bytes) = match host {
         Some(host) => (host.components(), host.save(cpu)),
         None => {
-            let mut bytes = alloc::vec![0; standard_size(cpu.components)];
-            cpu.vectors().save(Image::Standard, cpu.components, &mut bytes);
-            (cpu.components, bytes)
+            // A program may use registers that `--cpu` has not shown it, and must keep them too.
+            let components = cpu.components | cpu.vectors().in_use();
+            let mut bytes = alloc::vec![0; standard_size(components)];
+            cpu.vectors().save(Image::Standard, components, &mut bytes);
+            (components, bytes)
         }
     };
     let size = bytes.len() as u32;
@@ -57,13 +60,17 @@ fn read_vectors(
     at: GuestAddr,
     host: Option<HostXsave>,
 ) -> sys::Result<VectorState> {
-    let (mut state, components) = (VectorState::INITIAL, guest.machine.cpu.components);
+    let (mut state, shown) = (VectorState::INITIAL, guest.machine.cpu.components);
     if at == GuestAddr::NULL {
         return Ok(state);
     }
+    let [magic, _, saved]: [u32; 3] = guest.get(at.wrapping_add(DESCRIPTION as u64))?;
+    let unshown = if magic == FIRST_MAGIC { u64::from(saved) & !shown } else { 0 };
+    let components =
+        if unshown == 0 { shown } else { shown | unshown & Level::Native.components() };
     let mut bytes = alloc::vec![0; host.map_or(standard_size(components), HostXsave::size)];
     guest.read(at, &mut bytes[..LEGACY_SIZE])?;
-    if bytes[DESCRIPTION..].starts_with(&FIRST_MAGIC.to_le_bytes()) {
+    if magic == FIRST_MAGIC {
         guest.read(at, &mut bytes)?;
     } else {
         bytes[LEGACY_SIZE] = 3;
