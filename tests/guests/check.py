@@ -5,8 +5,8 @@
     check.py --native single          # run the guests themselves, with no recorder
 
 A guest's first comment holds `build:`, and perhaps `libs:`, `instructions:` and `expect: exit N`
-or `expect: signal N` (else exit 0). A guest exits 99 when its environment misbehaves. One that fails
-natively is skipped if its comment has `needs:`.
+or `expect: signal N` (else exit 0). A guest exits 99 when its environment misbehaves. One that
+fails natively is skipped if its comment has `needs:`.
 The guests in races/ fail on purpose, and rarely: they are for `record --until-failure`.
 """
 
