@@ -28,6 +28,7 @@ mkdir -p results
 echo "$build" >results/simulator
 
 # Without --simulation-instructions ChampSim stops at the end of a trace. With it, it starts over.
+# shellcheck disable=SC2016  # The shell that xargs starts expands it.
 one='
 name=${2##*/}
 result=results/${name%.champsim.xz}
