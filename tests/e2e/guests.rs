@@ -52,7 +52,8 @@ fn random_system_calls_have_their_native_results_and_effects() {
         "-O1 -pthread",
         include_str!("../guests/differential/random_calls.c"),
     );
-    for seed in 1..=12 {
+    // The last three have a `recvfrom` that delivers its data and then fails with `EINVAL`.
+    for seed in (1..=12).chain([48, 57, 58]) {
         let arguments = [&*seed.to_string(), "400", if seed % 2 == 0 { "1" } else { "2" }];
         let native = scratch.run(&guest, &arguments).assert_exit(0).stdout();
         let recorded = scratch.round_trip(&[&[&*guest], &arguments[..]].concat(), 0);

@@ -154,8 +154,12 @@ struct Lent<'a> {
 impl Lent<'_> {
     #[inline]
     fn collect(&self, guest: &mut Guest, outcome: Outcome) -> sys::Result<()> {
-        // The kernel can fail after it has written a part of any output.
-        let is_partial = outcome.is(Errno::EFAULT) || outcome.is(Errno::EIO);
+        // The kernel can fail after it has written a part of any output. It checks the stated length
+        // of an address only when it has delivered the data.
+        let has_stated = || self.row.outputs().any(|it| matches!(it.length, Len::Stated(_)));
+        let is_partial = outcome.is(Errno::EFAULT)
+            || outcome.is(Errno::EIO)
+            || outcome.is(Errno::EINVAL) && has_stated();
         let mut sized = None;
         for (output, buffer) in self.row.outputs().zip(self.buffers) {
             match (output.length, outcome.value()) {
