@@ -5,7 +5,6 @@
 use std::io::{self, BufReader, IoSlice, Read};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
-use std::sync::{Arc, Mutex, PoisonError};
 
 use nix::errno::Errno;
 use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
@@ -14,9 +13,8 @@ use pinball_protocol::{MAX_MESSAGE, Reply, Request, frame};
 
 use crate::Error;
 
-/// Sends whole requests, from any thread.
-#[derive(Clone)]
-pub struct Sender(Arc<Mutex<UnixStream>>);
+/// Sends whole requests.
+pub struct Sender(UnixStream);
 
 pub struct Receiver {
     stream: BufReader<UnixStream>,
@@ -24,7 +22,7 @@ pub struct Receiver {
 }
 
 pub fn open(stream: UnixStream) -> io::Result<(Sender, Receiver)> {
-    let sender = Sender(Arc::new(Mutex::new(stream.try_clone()?)));
+    let sender = Sender(stream.try_clone()?);
     Ok((
         sender,
         Receiver { stream: BufReader::with_capacity(64 << 10, stream), message: Vec::new() },
@@ -35,14 +33,13 @@ impl Sender {
     pub fn send(&self, request: &Request, attached: Option<BorrowedFd>) -> Result<(), Error> {
         let mut bytes = Vec::new();
         frame(request, &mut bytes);
-        let stream = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let fd = attached.map(|fd| [fd.as_raw_fd()]);
         let (mut rights, mut unsent) =
             (fd.as_ref().map(|fd| ControlMessage::ScmRights(fd)), &bytes[..]);
         while !unsent.is_empty() {
             let data = [IoSlice::new(unsent)];
             match sendmsg::<()>(
-                stream.as_raw_fd(),
+                self.0.as_raw_fd(),
                 &data,
                 rights.as_slice(),
                 MsgFlags::MSG_NOSIGNAL,

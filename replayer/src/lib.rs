@@ -38,7 +38,7 @@ pub use self::mark::Mark;
 pub use self::output::Sink;
 pub use self::point::{Point, PointError};
 pub use self::recording::Recording;
-pub use self::session::{Interrupter, Listener, ReadError, Session, SliceCounts};
+pub use self::session::{Listener, ReadError, Session, SliceCounts};
 pub use self::symbols::Symbols;
 pub use self::terminal::TerminalFilter;
 pub use self::tree::{replay_all, replay_one};

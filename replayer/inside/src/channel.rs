@@ -19,7 +19,6 @@ pub struct Channel {
     unsent: Vec<u8>,
     /// Some of that should not wait for long.
     is_awaited: bool,
-    interrupted: bool,
 }
 
 /// A request, and the descriptor that came with it.
@@ -53,7 +52,7 @@ pub fn fail(why: &str) -> ! {
 
 impl Channel {
     pub fn new() -> Self {
-        Self { unsent: Vec::new(), is_awaited: false, interrupted: false }
+        Self { unsent: Vec::new(), is_awaited: false }
     }
 
     pub fn send(&mut self, reply: &Reply) {
@@ -86,16 +85,10 @@ impl Channel {
         self.is_awaited = false;
     }
 
-    /// Waits for the next message that is no interrupt. Ends the process if the caller has left.
+    /// Waits for the next message. Ends the process if the caller has left.
     pub fn receive(&mut self) -> Message {
         self.flush();
-        loop {
-            let message = read_message();
-            match message.request() {
-                Request::Interrupt => self.interrupted = true,
-                _ => return message,
-            }
-        }
+        read_message()
     }
 
     pub fn ask(&mut self, need: &Reply) -> Message {
@@ -103,12 +96,9 @@ impl Channel {
         self.receive()
     }
 
-    pub fn forget_interrupt(&mut self) {
-        self.interrupted = false;
-    }
-
-    /// Whether the caller wants the run to end. Nothing else can arrive during one.
-    pub fn is_interrupted(&mut self) -> bool {
+    /// For a long run: sends what the caller awaits, and ends the process if the caller has left.
+    /// Nothing else can make the channel readable during a run.
+    pub fn poll(&mut self) {
         if self.is_awaited {
             self.flush();
         }
@@ -116,9 +106,7 @@ impl Channel {
         // SAFETY: the kernel writes to `watched`.
         if unsafe { sys::call(Sysno::poll, [sys::output(&mut watched), 1, 0]) } == Ok(1) {
             read_message();
-            self.interrupted = true;
         }
-        self.interrupted
     }
 }
 

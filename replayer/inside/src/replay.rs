@@ -108,7 +108,6 @@ impl Replay {
     }
 
     pub fn run(&mut self, goal: Goal) -> Reason {
-        self.channel.forget_interrupt();
         self.is_past_breakpoint |= goal.passes_breakpoint;
         let mut frame = core::mem::take(&mut self.frame);
         let reason = loop {
@@ -285,9 +284,7 @@ impl Replay {
         self.until_poll = self.until_poll.saturating_sub(ran + 256);
         if self.until_poll == 0 {
             self.until_poll = POLL_INTERVAL;
-            if self.channel.is_interrupted() {
-                return Err(Reason::Interrupted);
-            }
+            self.channel.poll();
         }
         Ok(())
     }

@@ -67,8 +67,6 @@ pub enum Request<'a> {
     Supply(#[serde(serialize_with = "bytes")] &'a [u8]),
     /// Replays, and ends with [`Reply::Halted`].
     Run(Goal),
-    /// Ends a run soon. Ignored, and not answered, at any other time.
-    Interrupt,
     /// Copies the sandbox. The copy serves the attached channel, and answers [`Reply::Forked`] there.
     Fork,
     /// Drops the events that are left: the next ones are another stream's.
@@ -303,7 +301,7 @@ pub enum Reason {
     Output,
     /// In a diversion: the next instruction raises this signal, for this address.
     Fault(u8, GuestAddr),
-    /// The caller asked.
+    /// In a diversion: the debugger asked.
     Interrupted,
     /// This process starts from the present state.
     Forked(u32),

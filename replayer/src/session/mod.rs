@@ -18,23 +18,10 @@ use pinball_protocol::{Difference, Goal, Halt, Reason, Reply, Request};
 
 pub use self::listener::{Listener, SliceCounts};
 pub use self::memory::ReadError;
-use crate::channel::Sender;
 use crate::recording::{Translations, memory_file, seal};
 use crate::sandbox::Sandbox;
 use crate::symbols::describe;
 use crate::{Divergence, Error, Recording};
-
-/// Ends a session's run from another thread.
-#[derive(Clone)]
-pub struct Interrupter(Sender);
-
-impl Interrupter {
-    /// The run in progress, if any, soon ends with [`Reason::Interrupted`].
-    pub fn interrupt(&self) {
-        // A sandbox that has gone needs no interrupting.
-        let _ = self.0.send(&Request::Interrupt, None);
-    }
-}
 
 /// A sandbox that replays one process.
 pub struct Session {
@@ -161,7 +148,7 @@ impl Session {
         self.recording.pinball().manifest().process(process).is_some_and(|it| it.has_stream)
     }
 
-    /// Replays until the goal, a breakpoint, a watchpoint, an interrupt or the end; with
+    /// Replays until the goal, a breakpoint, a watchpoint or the end; with
     /// [`Goal::code`], also until the program is replaced.
     pub fn run(&mut self, mut goal: Goal, listener: &mut dyn Listener) -> Result<Halt, Error> {
         loop {
@@ -297,10 +284,5 @@ impl Session {
             program,
             last,
         })
-    }
-
-    /// A handle for ending this session's runs.
-    pub fn interrupter(&self) -> Interrupter {
-        Interrupter(self.sandbox.sender.clone())
     }
 }
