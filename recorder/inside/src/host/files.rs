@@ -152,6 +152,20 @@ pub fn read_link(directory: i32, link: &CStr) -> Vec<u8> {
     path[..length.unwrap_or(0) as usize].to_vec()
 }
 
+/// The entries that `getdents` has returned, each with its name if it has one. An entry has its
+/// length at byte 16 and its name at `name_at`. A malformed one is `None`, and the last.
+pub fn entries(
+    mut listed: &[u8],
+    name_at: usize,
+) -> impl Iterator<Item = Option<(&[u8], Option<&CStr>)>> {
+    core::iter::from_fn(move || {
+        let &[low, high] = listed.get(16..18)? else { return None };
+        let split = listed.split_at_checked(u16::from_le_bytes([low, high]).max(24).into());
+        listed = split.map_or(&[], |(_, rest)| rest);
+        Some(split.map(|(entry, _)| (entry, CStr::from_bytes_until_nul(&entry[name_at..]).ok())))
+    })
+}
+
 /// Moves a file's position forwards, and returns it.
 pub fn advance(fd: i32, by: u64) -> Result {
     // SAFETY: no memory is involved.

@@ -125,7 +125,8 @@ impl MappedFile {
             return Stamp::Unreachable;
         };
         let was_unsure = self.has_just_changed.get();
-        let differs = self.version.replace(version_of(&status)) != version_of(&status);
+        let version = version_of(&status);
+        let differs = self.version.replace(version) != version;
         if differs {
             self.note_change();
         }

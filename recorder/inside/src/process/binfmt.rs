@@ -71,15 +71,9 @@ pub fn find(name: &[u8], start: &[u8]) -> Option<Rule> {
     // SAFETY: the kernel writes at most that much.
     let length = unsafe { sys::call(Sysno::getdents64, arguments) }.ok()?;
     // The newest rule is listed first, and is the first that the kernel tries.
-    let mut rest = &listing[..length as usize];
-    while let Some(&[low, high]) = rest.get(16..18) {
-        let text = read_whole(folder.0, CStr::from_bytes_until_nul(&rest[19..]).ok()?);
-        if let Some(rule) = Rule::parse(&text).filter(|rule| rule.matches(name, start)) {
-            return Some(rule);
-        }
-        rest = rest.get(usize::from(u16::from_le_bytes([low, high])).max(24)..)?;
-    }
-    None
+    let names = files::entries(&listing[..length as usize], 19).map_while(|entry| entry?.1);
+    let mut rules = names.filter_map(|file| Rule::parse(&read_whole(folder.0, file)));
+    rules.find(|rule| rule.matches(name, start))
 }
 
 /// Nothing, if the file cannot be read.

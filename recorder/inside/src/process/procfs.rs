@@ -4,7 +4,6 @@ use alloc::ffi::CString;
 use alloc::format;
 use alloc::string::String;
 use alloc::vec::Vec;
-use core::ffi::CStr;
 use core::ops::Range;
 
 use linux_raw_sys::general as k;
@@ -128,19 +127,16 @@ fn describe(mapping: &Mapping, parts: impl Iterator<Item = (Range<GuestAddr>, u8
     text
 }
 
-/// What `getdents` returned, without the entries whose names are among `hidden`. Each entry has its
-/// length at byte 16 and its name at `name_at`. `None` if the entries are malformed.
-pub fn without_descriptors(mut listed: &[u8], name_at: usize, hidden: &[i32]) -> Option<Vec<u8>> {
+/// What `getdents` returned, without the [`files::entries`] whose names are among `hidden`. `None` if
+/// they are malformed.
+pub fn without_descriptors(listed: &[u8], name_at: usize, hidden: &[i32]) -> Option<Vec<u8>> {
     let mut kept = Vec::with_capacity(listed.len());
-    while let Some(&[low, high]) = listed.get(16..18) {
-        let (entry, rest) =
-            listed.split_at_checked(u16::from_le_bytes([low, high]).max(24).into())?;
-        let name = CStr::from_bytes_until_nul(&entry[name_at..]).ok();
+    for entry in files::entries(listed, name_at) {
+        let (entry, name) = entry?;
         let number = name.and_then(|name| name.to_str().ok()?.parse().ok());
         if number.is_none_or(|number| !hidden.contains(&number)) {
             kept.extend_from_slice(entry);
         }
-        listed = rest;
     }
     Some(kept)
 }

@@ -20,8 +20,6 @@ pub struct Process {
     pub live_threads: u32,
     pub limits: Limits,
     pub filters: SharedFilters,
-    /// The thread that last shared its filters could gain no privileges, and so now none can.
-    pub spreads_no_new_privileges: bool,
     /// It is a `vfork` child in its parent's memory.
     pub borrows_memory: bool,
     /// By signal number.
@@ -38,7 +36,6 @@ impl Process {
             live_threads: 1,
             limits,
             filters: SharedFilters::default(),
-            spreads_no_new_privileges: false,
             borrows_memory: false,
             actions,
         }

@@ -61,6 +61,8 @@ impl Filters {
 pub struct SharedFilters {
     /// Each thread takes these on at its next call.
     pub for_all: Filters,
+    /// The thread that shared them could gain no privileges, and so now none can.
+    pub spreads_no_new_privileges: bool,
     /// The filters that a thread has added for itself, with its id.
     private: Vec<(u32, Weak<Filter>)>,
 }

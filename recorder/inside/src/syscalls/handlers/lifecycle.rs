@@ -149,13 +149,27 @@ pub fn execve(task: &mut Task, call: &Call) -> Reply {
 
 /// `exit` and `exit_group`.
 pub fn exit(task: &mut Task, call: &Call) -> Reply {
-    let status = call.arguments[0] as u8;
+    let (status, only_thread) = (call.arguments[0] as u8, call.row.number != Sysno::exit_group);
+    end_at_call(task, call, only_thread.then_some(status), |task| {
+        ending::exit_process(task, status)
+    })
+}
+
+/// Ends the thread with `thread_status`, if there is one and other threads go on. Otherwise
+/// `end_process` ends them all. Returns only if a signal must be delivered first.
+pub(super) fn end_at_call(
+    task: &mut Task,
+    call: &Call,
+    thread_status: Option<u8>,
+    end_process: impl FnOnce(&mut Task) -> Reply,
+) -> Reply {
     if !task.thread.mailbox.close() {
         return Ok(Outcome::NotStarted);
-    } else if call.row.number == Sysno::exit_group || task.space.process.live_threads == 1 {
-        log_exited(task.guest(), call);
-        ending::exit_process(task, status);
     }
+    let Some(status) = thread_status.filter(|_| task.space.process.live_threads != 1) else {
+        log_exited(task.guest(), call);
+        return end_process(task);
+    };
     ending::release_futexes(&mut task.space.guest, task.thread);
     log_exited(task.guest(), call);
     ending::exit_thread(task, status)

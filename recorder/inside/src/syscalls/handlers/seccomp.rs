@@ -6,6 +6,7 @@ use pinball_engine::sys::{Errno, Sysno};
 use pinball_guest::GuestAddr;
 use zerocopy::IntoBytes;
 
+use super::lifecycle::end_at_call;
 use crate::host::ids;
 use crate::host::outcome::Outcome;
 use crate::host::signals::bare_info;
@@ -13,7 +14,7 @@ use crate::process::exit;
 use crate::signals;
 use crate::state::Task;
 use crate::state::bpf::{Input, Program};
-use crate::syscalls::finish::{SYSCALL_LENGTH, finish, log_exited};
+use crate::syscalls::finish::{SYSCALL_LENGTH, finish};
 use crate::syscalls::perform::perform;
 use crate::syscalls::reply::{Reply, deny};
 use crate::syscalls::row::Call;
@@ -103,7 +104,7 @@ fn add_filter(task: &mut Task, flags: u32, address: GuestAddr) -> Reply {
         return if wants_errno { Err(Errno::ESRCH.into()) } else { Ok(Outcome::of(tid.into())) };
     } else {
         shared.for_all = filters.clone();
-        task.space.process.spreads_no_new_privileges = ids::has_no_new_privileges();
+        shared.spreads_no_new_privileges = ids::has_no_new_privileges();
     }
     task.thread.filters = filters;
     Ok(Outcome::ZERO)
@@ -124,7 +125,7 @@ pub fn intercept(task: &mut Task, call: &Call) -> Option<Reply> {
     let (thread, process) = (&mut *task.thread, &task.space.process);
     if process.filters.is_ahead_of(&thread.filters) {
         thread.filters = process.filters.for_all.clone();
-        if process.spreads_no_new_privileges {
+        if process.filters.spreads_no_new_privileges {
             ids::set_no_new_privileges();
         }
     }
@@ -159,13 +160,5 @@ pub fn intercept(task: &mut Task, call: &Call) -> Option<Reply> {
 }
 
 fn kill(task: &mut Task, call: &Call, signal: u32, only_thread: bool) -> Reply {
-    if !task.thread.mailbox.close() {
-        return Ok(Outcome::NotStarted);
-    } else if only_thread && task.space.process.live_threads > 1 {
-        exit::release_futexes(&mut task.space.guest, task.thread);
-        log_exited(task.guest(), call);
-        exit::exit_thread(task, 0)
-    }
-    log_exited(task.guest(), call);
-    exit::kill_process(task, signal)
+    end_at_call(task, call, only_thread.then_some(0), |task| exit::kill_process(task, signal))
 }
