@@ -33,6 +33,8 @@ pub(crate) struct Context {
     pub fragments: usize,
     /// The budget that a preemption took away.
     pub forfeited: u64,
+    /// The count at which the counter reaches 0, for [`crate::handlers::locate`].
+    pub origin: u64,
     pub fault: Fault,
     pub fault_host: u64,
     /// The index of the exit that was taken, or one of the constants below.

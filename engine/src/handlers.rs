@@ -1,5 +1,5 @@
 //! What the caller's signal handlers must ask of the engine: to take over a fault of translated
-//! code, and to end a run early.
+//! code, to end a run early, and to say where the guest is.
 //!
 //! A handler has no reference to the engine's parts, so these functions find the context and the
 //! cache's tables by their fixed addresses. They touch them only while translated code is running.
@@ -7,7 +7,7 @@
 use core::slice::from_raw_parts;
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use pinball_guest::{GuestAddr, PAGE};
+use pinball_guest::{Count, GuestAddr, PAGE};
 
 use crate::cache::{Fixup, Fragment, Site};
 use crate::context::{Context, FAULTED};
@@ -62,25 +62,64 @@ pub unsafe fn intercept_fault(info: &SignalInfo, interrupted: &mut UserContext) 
 /// # Safety
 /// `interrupted` must be what the kernel gave to the running signal handler.
 pub unsafe fn preempt(interrupted: &mut UserContext) {
-    let area = LOW_AREA.load(Relaxed);
-    if area == 0 || !is_translated(area, interrupted.rip) {
-        return;
-    }
-    // SAFETY: this thread is running translated code, so it has lent that code the context, with
-    // the lengths of the two tables, and nothing is changing them.
-    let (context, sites, fragments) = unsafe {
-        let context = &mut *((area + low::CONTEXT) as *mut Context);
-        let sites = from_raw_parts((area + low::SITES.start) as *const Site, context.sites);
-        let fragments = (area + low::FRAGMENTS.start) as *const Fragment;
-        let fragments = from_raw_parts(fragments, context.fragments);
-        (context, sites, fragments)
-    };
+    // SAFETY: the caller's promise.
+    let Some((context, sites, fragments)) = (unsafe { lent_state(interrupted) }) else { return };
     let Some(counter) = counter_at(interrupted.rip as Host, sites, fragments) else { return };
     let slots = UserContext::GENERAL_ORDER.iter().zip(&mut interrupted.general);
     for (_, value) in slots.filter(|&(&number, _)| number == usize::from(counter)) {
         if (*value as i64) < 0 {
             context.forfeited = core::mem::take(value).wrapping_neg();
         }
+    }
+}
+
+/// About where the guest is, if a signal has interrupted translated code: the last instruction that
+/// has a site, and the count there unless the counter is moving to another register.
+///
+/// # Safety
+/// `interrupted` must be what the kernel gave to the running signal handler.
+pub unsafe fn locate(interrupted: &UserContext) -> Option<(GuestAddr, Option<Count>)> {
+    /// A register with such a value is the counter, and hardly the guest's own.
+    const COUNTER_VALUES: core::ops::Range<i64> = -(1 << 31)..-256;
+    // SAFETY: the caller's promise.
+    let (context, sites, fragments) = unsafe { lent_state(interrupted) }?;
+    let host = interrupted.rip as Host;
+    let index = fragments.partition_point(|it| it.host <= host).checked_sub(1)?;
+    let (fragment, end) = (fragments[index], fragments.get(index + 1).map(|next| next.host));
+    let own = fragment.host..end.unwrap_or(Host::MAX);
+    let (before, after) = sites.split_at(sites.partition_point(|site| site.host <= host));
+    let Some(site) =
+        before.last().into_iter().chain(after.first()).find(|it| own.contains(&it.host))
+    else {
+        return Some((fragment.pc, None));
+    };
+    let counter = usize::from(site.unpack().0.counter());
+    let slot = UserContext::GENERAL_ORDER.iter().position(|&number| number == counter)?;
+    let value = Some(interrupted.general[slot] as i64).filter(|it| COUNTER_VALUES.contains(it));
+    let count = value.map(|it| context.origin.wrapping_add_signed(it + i64::from(site.pending)));
+    Some((fragment.pc.page_start() + u64::from(site.offset), count.map(Count)))
+}
+
+/// The context and the cache's tables, if a signal has interrupted translated code.
+///
+/// # Safety
+/// `interrupted` must be what the kernel gave to the running signal handler, which must not keep
+/// the result.
+unsafe fn lent_state<'a>(
+    interrupted: &UserContext,
+) -> Option<(&'a mut Context, &'a [Site], &'a [Fragment])> {
+    let area = LOW_AREA.load(Relaxed);
+    if area == 0 || !is_translated(area, interrupted.rip) {
+        return None;
+    }
+    // SAFETY: this thread is running translated code, so it has lent that code the context, with
+    // the lengths of the two tables, and nothing is changing them.
+    unsafe {
+        let context = &mut *((area + low::CONTEXT) as *mut Context);
+        let sites = from_raw_parts((area + low::SITES.start) as *const Site, context.sites);
+        let fragments = (area + low::FRAGMENTS.start) as *const Fragment;
+        let fragments = from_raw_parts(fragments, context.fragments);
+        Some((context, sites, fragments))
     }
 }
 

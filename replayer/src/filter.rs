@@ -1,4 +1,4 @@
-//! The seccomp filter of the sandbox. It allows only calls on the sandbox's own memory and its open
+//! The seccomp filter of the sandbox. It allows only calls on the sandbox's own memory, timer and open
 //! descriptors, and a `clone` that copies it; any other call kills it.
 
 use std::collections::BTreeMap;
@@ -9,7 +9,7 @@ use seccompiler::{
     SeccompRule, TargetArch,
 };
 
-const ALLOWED: [i64; 15] = [
+const ALLOWED: [i64; 16] = [
     libc::SYS_arch_prctl,
     libc::SYS_close,
     libc::SYS_dup2,
@@ -24,6 +24,7 @@ const ALLOWED: [i64; 15] = [
     libc::SYS_pwrite64,
     libc::SYS_recvmsg,
     libc::SYS_rt_sigreturn,
+    libc::SYS_setitimer,
     libc::SYS_write,
 ];
 

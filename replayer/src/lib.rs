@@ -4,6 +4,7 @@
 //! Above it stand [`tool`], [`slice`] and [`history`], which goes backwards; [`gdb`] serves that.
 #![deny(missing_docs)]
 
+mod backtrace;
 mod channel;
 mod choice;
 mod clock;
@@ -27,10 +28,13 @@ mod tree;
 
 pub use pinball_guest::{Count, GuestAddr};
 pub use pinball_protocol::{
-    Blocks, Goal, Halt, Mapping, Moment, Observation, Output, Reason, Thread, Touches, Translation,
-    Watchpoint,
+    Blocks, Goal, Halt, Mapping, Moment, Observation, Output, Reason, SAMPLE_MICROSECONDS, Thread,
+    Touches, Translation, Watchpoint,
 };
 
+pub use pinball_symbols::Frame;
+
+pub use self::backtrace::backtrace;
 pub use self::choice::{ChoiceError, ProcessChoice};
 pub use self::clock::ThreadClock;
 pub use self::error::{Divergence, Error};

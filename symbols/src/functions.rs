@@ -6,13 +6,13 @@ use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use gimli::{BaseAddresses, CieOrFde, EhFrame, UnwindSection};
 use object::{Object, ObjectSection, SectionKind};
 use rangemap::RangeMap;
 
 use crate::Elf;
 use crate::names::{Symbol, Version};
 use crate::spelling::demangle;
+use crate::unwind::UnwindTable;
 
 pub struct Function {
     /// As linked.
@@ -44,6 +44,7 @@ impl Functions {
         elf: &Elf,
         executable: impl Iterator<Item = Range<u64>>,
         symbols: &[Symbol],
+        unwind: &UnwindTable,
         image: &str,
         base: u64,
     ) -> Self {
@@ -63,7 +64,7 @@ impl Functions {
         let whole = best.iter().map(|(&start, symbol)| sized(start, symbol.size));
         let layers = executable.chain(sections.clone());
         let mut functions = Self::default();
-        for range in layers.chain(labels).chain(unwind_ranges(elf)).chain(whole) {
+        for range in layers.chain(labels).chain(unwind.functions()).chain(whole) {
             let start = range.start;
             functions.assign(range, || match best.get(&start) {
                 Some(symbol) => (symbol.name.clone(), symbol.version == Version::Stub),
@@ -112,21 +113,4 @@ impl Functions {
 
 fn sized(start: u64, size: u64) -> Range<u64> {
     start..start.saturating_add(size)
-}
-
-/// The functions that `.eh_frame` describes, which stripping leaves in place.
-fn unwind_ranges(elf: &Elf) -> Vec<Range<u64>> {
-    let Some(section) = elf.section_by_name(".eh_frame") else { return Vec::new() };
-    let table = EhFrame::new(section.data().unwrap_or(&[]), gimli::LittleEndian);
-    let bases = BaseAddresses::default().set_eh_frame(section.address());
-    let mut entries = table.entries(&bases);
-    let mut ranges = Vec::new();
-    while let Ok(Some(entry)) = entries.next() {
-        if let CieOrFde::Fde(partial) = entry
-            && let Ok(function) = partial.parse(EhFrame::cie_from_offset)
-        {
-            ranges.push(sized(function.initial_address(), function.len()));
-        }
-    }
-    ranges
 }

@@ -12,6 +12,8 @@ use crate::functions::{Function, Functions};
 use crate::names::{self, Entry, Symbol};
 use crate::query::{Query, source_line};
 use crate::spelling::{Name, Role, demangle, split_suffix};
+use crate::unwind::UnwindTable;
+use crate::variables::Variables;
 use crate::{Elf, plt};
 
 const PAGE: u64 = 4096;
@@ -41,6 +43,8 @@ pub struct Image {
     /// By address.
     symbols: Vec<Symbol>,
     functions: Functions,
+    pub(crate) variables: Variables,
+    pub(crate) unwind: UnwindTable,
     dwarf: Dwarf,
 }
 
@@ -56,16 +60,19 @@ impl Image {
         let separate = if has_dwarf { None } else { DebugFile::find(Path::new(path), &bytes) };
         let mini = separate.is_none().then(|| mini_debug_info(&elf)).flatten();
         let more = separate.as_ref().map(|file| &file.bytes).or(mini.as_ref());
-        symbols
-            .extend(more.and_then(|bytes| Elf::parse(&**bytes).ok()).iter().flat_map(names::read));
+        let more = more.and_then(|bytes| Elf::parse(&**bytes).ok());
+        symbols.extend(more.iter().flat_map(names::read));
+        let (mut variables, unwind) = (Variables::default(), UnwindTable::new(&elf));
+        more.iter().for_each(|more| variables.add_from(more));
+        variables.add_from(&elf);
         symbols.extend(plt::stubs(&elf, &symbols));
         symbols.sort_by_key(|symbol| symbol.entry.address);
         let base = segments.first().map_or(0, |first| first.addresses.start / PAGE * PAGE);
         let executable = segments.iter().filter(|it| it.executable).map(|it| it.addresses.clone());
-        let functions = Functions::new(&elf, executable, &symbols, name, base);
+        let functions = Functions::new(&elf, executable, &symbols, &unwind, name, base);
         let dwarf =
             Dwarf::new(separate.or(has_dwarf.then(|| DebugFile { path: path.into(), bytes })));
-        Ok(Self { name: name.into(), segments, symbols, functions, dwarf })
+        Ok(Self { name: name.into(), segments, symbols, functions, variables, unwind, dwarf })
     }
 
     /// Stands in for a file that cannot be read or is not ELF: all of it is one function.
@@ -76,6 +83,8 @@ impl Image {
             segments: vec![Segment { addresses: 0..u64::MAX, offset: 0, executable: true }],
             symbols: Vec::new(),
             functions: Functions::whole_file(name),
+            variables: Variables::default(),
+            unwind: UnwindTable::default(),
             dwarf: Dwarf::default(),
         }
     }

@@ -1,4 +1,4 @@
-//! Names and source lines for guest addresses, from the bytes of ELF files. Internal to `pinball`.
+//! Names, source lines and stack frames for guest addresses, from the bytes of ELF files. Internal to `pinball`.
 //!
 //! An [`Image`] is one file, with the addresses that its linker gave it. An [`AddressSpace`]
 //! follows where files are mapped as a run goes on. The files are a stranger's, and may have holes:
@@ -16,6 +16,8 @@ mod query;
 mod space;
 mod spelling;
 mod tables;
+mod unwind;
+mod variables;
 
 pub use debug_file::{DebugFile, link_name};
 pub use dwarf::{Inlined, SourceLine};
@@ -25,5 +27,6 @@ pub use names::Entry;
 pub use query::source_line;
 pub use space::{AddressSpace, FunctionId, Location};
 pub use tables::{is_table, tables};
+pub use unwind::Frame;
 
 type Elf<'data> = object::read::elf::ElfFile64<'data, object::LittleEndian>;

@@ -72,7 +72,8 @@ impl<'a> Query<'a> {
         };
         let is_piece = self.text.contains("[clone") || split_suffix(self.text).1 != Role::Entry;
         let (mut entries, mut remainders) = (Vec::new(), Vec::new());
-        for symbol in symbols.iter().filter(has_version) {
+        let telltale = if is_piece { "" } else { self.name.telltale() };
+        for symbol in symbols.iter().filter(|it| it.name.contains(telltale)).filter(has_version) {
             match split_suffix(&symbol.name).1 {
                 _ if symbol.name == self.text => entries.push(symbol.entry),
                 _ if is_piece => {

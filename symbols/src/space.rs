@@ -9,6 +9,7 @@ use std::ops::Range;
 
 use rangemap::RangeMap;
 
+use crate::unwind::{Frame, ReadWord};
 use crate::{Entry, Function, Image, Inlined, SourceLine};
 
 /// A function of a file. It stays valid when the file is unmapped, or mapped again elsewhere.
@@ -122,6 +123,45 @@ impl<'a, K: Clone + Eq + Hash> AddressSpace<'a, K> {
         let function = self.image(file).function_at(linked)?;
         let entry = self.entry(FunctionId { file, function });
         Some(Location { offset: linked - entry.function.address, ..entry })
+    }
+
+    /// The global or static variable at an address, as `name` or `name+0x10`.
+    pub fn variable_at(&self, address: u64) -> Option<String> {
+        // Zeroed variables lie past the file's last mapping, so the file's start gives the bias.
+        let before = 0..address.saturating_add(1);
+        let mut below = self.mappings.overlapping(&before).rev().peekable();
+        let file = below.peek()?.1.file;
+        let (_, first) = below.take_while(|(_, mapping)| mapping.file == file).last()?;
+        let image = self.image(file);
+        image.variables.name_at(address.wrapping_sub(first.origin).wrapping_add(image.base()))
+    }
+
+    /// The frame that has called `frame`; `None` at the outermost, or where nothing says.
+    ///
+    /// `is_code` tells which addresses can run. A frame that is elsewhere has come by a bad call.
+    pub fn caller(
+        &self,
+        frame: &Frame,
+        is_code: impl Fn(u64) -> bool,
+        read: ReadWord,
+    ) -> Option<Frame> {
+        let described = self.linked(frame.address()).and_then(|(file, linked)| {
+            let table = &self.image(file).unwind;
+            table.entry_at(linked).map(|_| (table, linked))
+        });
+        let is_stub =
+            || self.locate(frame.pc).is_some_and(|it| it.offset == 0 || it.function.is_stub);
+        let caller = match described {
+            _ if !is_code(frame.address()) && frame.has_called => return None,
+            Some((table, linked)) if is_code(frame.address()) => {
+                return table.caller(linked, frame, read).filter(|caller| caller.pc != 0);
+            }
+            _ if !frame.has_called && (!is_code(frame.pc) || is_stub()) => {
+                frame.caller_at_entry(read)
+            }
+            _ => frame.caller_by_frame_pointer(read),
+        };
+        caller.filter(|caller| is_code(caller.pc))
     }
 
     /// Where the functions that reach into `range` begin and end, in rising order.

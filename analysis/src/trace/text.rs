@@ -11,21 +11,29 @@ use super::tracer::{Tracer, Written};
 use crate::by_code::ByCode;
 use crate::disassembly::formatter;
 
+/// The parts of an instruction's lines that never change: before an access's columns, and after.
+struct Text {
+    head: String,
+    tail: String,
+}
+
 pub struct Lines<'a> {
     is_memory: bool,
     filter: &'a Filter,
     buffer: Buffer<'a>,
     formatter: IntelFormatter,
-    /// By code and instruction: the part of a line that never changes, unless it is filtered out.
-    texts: ByCode<Vec<Option<String>>>,
+    /// By code and instruction, unless it is filtered out.
+    texts: ByCode<Vec<Option<Text>>>,
     written: Written,
 }
 
 impl<'a> Lines<'a> {
     /// With `is_memory` each access has a line, and otherwise each instruction.
     pub fn new(is_memory: bool, filter: &'a Filter, mut buffer: Buffer<'a>) -> Self {
-        let columns = if is_memory { "address\tsize\tkind" } else { "image\tsymbol\tcode" };
-        buffer.bytes.extend(format!("# count\tthread\tinstruction\t{columns}\n").bytes());
+        let columns = if is_memory { "address\tsize\tkind\timage" } else { "image\tsymbol\tcode" };
+        buffer
+            .bytes
+            .extend(format!("# count\tthread\tinstruction\t{columns}\tfile address\n").bytes());
         let (formatter, texts, written) = (formatter(), ByCode::default(), Written::default());
         Self { is_memory, filter, buffer, formatter, texts, written }
     }
@@ -74,32 +82,39 @@ fn push_hex(out: &mut Vec<u8>, number: u64) {
 }
 
 impl Lines<'_> {
-    fn describe(&mut self, instruction: &Instruction, guest: &Guest) -> Option<String> {
+    fn describe(&mut self, instruction: &Instruction, guest: &Guest) -> Option<Text> {
         let ip = instruction.ip();
         if !self.filter.admits_code(guest, ip) {
             return None;
-        } else if self.is_memory {
-            return Some(format!("{ip:#x}\t0x"));
         }
-        let image = guest.symbol(ip).map_or("?".into(), |symbol| escape(symbol.image()));
+        let symbol = guest.symbol(ip);
+        let image = symbol.map_or("?".into(), |symbol| escape(symbol.image()));
+        let in_file = symbol.map_or("?".into(), |symbol| format!("{:#x}", symbol.file_address()));
+        if self.is_memory {
+            return Some(Text {
+                head: format!("{ip:#x}\t0x"),
+                tail: format!("\t{image}\t{in_file}\n"),
+            });
+        }
         let mut text = format!("{ip:#x}\t{image}\t{}\t", name(guest, ip).unwrap_or("?".into()));
         self.formatter.format(instruction, &mut text);
         if let Some(target) = name(guest, instruction.near_branch_target()) {
             text += &format!(" <{target}>");
         }
-        self.filter.admits_bytes(ip, 1).then(|| text + "\n")
+        self.filter.admits_bytes(ip, 1).then(|| Text { head: text, tail: format!("\t{in_file}\n") })
     }
 
-    /// Begins the line of one of the block's instructions, if it is to have one.
+    /// Writes a line for one of the block's instructions, unless that is filtered out.
     #[inline]
-    fn begin(&mut self, block: &Block, index: usize) -> bool {
-        let Some(text) = &self.texts[block.id][index] else { return false };
+    fn write(&mut self, block: &Block, index: usize, middle: impl FnOnce(&mut Vec<u8>)) {
+        let Some(text) = &self.texts[block.id][index] else { return };
         self.buffer.drain_if_full(block.count);
         push_decimal(&mut self.buffer.bytes, block.count + index as u64);
         push_decimal(&mut self.buffer.bytes, block.thread.into());
-        self.buffer.bytes.extend_from_slice(text.as_bytes());
+        self.buffer.bytes.extend_from_slice(text.head.as_bytes());
+        middle(&mut self.buffer.bytes);
+        self.buffer.bytes.extend_from_slice(text.tail.as_bytes());
         self.written.records += 1;
-        true
     }
 }
 
@@ -118,17 +133,16 @@ impl Tool for Lines<'_> {
             self.written.left_out += block.instructions.len() as u64;
         } else if self.is_memory {
             for access in block.accesses() {
-                if self.filter.admits_bytes(access.address, access.size.into())
-                    && self.begin(block, access.instruction)
-                {
-                    let out = &mut self.buffer.bytes;
-                    push_hex(out, access.address);
-                    push_decimal(out, access.size.into());
-                    out.extend_from_slice(if access.is_write { b"W\n" } else { b"R\n" });
+                if self.filter.admits_bytes(access.address, access.size.into()) {
+                    self.write(block, access.instruction, |out| {
+                        push_hex(out, access.address);
+                        push_decimal(out, access.size.into());
+                        out.push(if access.is_write { b'W' } else { b'R' });
+                    });
                 }
             }
         } else {
-            (0..block.instructions.len()).for_each(|index| _ = self.begin(block, index));
+            (0..block.instructions.len()).for_each(|index| self.write(block, index, |_| {}));
         }
     }
 

@@ -44,6 +44,7 @@ pub(super) fn enter(
     if observer.traces_transfers {
         observer.trace.enter(cpu.registers.pc(), cpu.count, budget);
     }
+    cpu.context().origin = cpu.count.0.wrapping_add(budget);
     let context = cpu.context();
     (context.sites, context.fragments) = (cache.sites.len(), cache.fragments.len());
     let counter = usize::from(state.counter());

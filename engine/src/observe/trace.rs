@@ -52,7 +52,7 @@ pub mod tag {
 pub enum Transfer {
     /// None.
     Jump,
-    /// The target.
+    /// The target and `rsp`.
     IndirectJump,
     /// `rsp`.
     Call,
@@ -69,7 +69,7 @@ impl Transfer {
 
     /// The size of its records.
     pub fn words(self) -> u8 {
-        [1, 2, 2, 3, 4][self as usize]
+        [1, 3, 2, 3, 4][self as usize]
     }
 }
 

@@ -12,6 +12,7 @@ mod channel;
 mod diversion;
 mod names;
 mod replay;
+mod sampler;
 mod serve;
 mod space;
 
@@ -54,6 +55,7 @@ fn image_main(start: Start) -> ! {
             .for_each(|signal| _ = Action::ours(on_fault).install(signal));
         Machine::new(layout, start.value(AT_HWCAP2)).unwrap_or_else(|_| no_address_space())
     };
+    sampler::install_handler();
     if let Err(errno) = confine(filter) {
         channel::fail(&format!("seccomp is not available ({errno})"));
     }

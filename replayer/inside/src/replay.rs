@@ -18,6 +18,7 @@ use pinball_protocol::{Difference, Goal, Moment, Observation, Output, Reason, Re
 
 use crate::channel::Channel;
 use crate::names::{Name, Renamings};
+use crate::sampler;
 use crate::space::Space;
 
 /// Instructions between two looks at the channel.
@@ -187,12 +188,20 @@ impl Replay {
     }
 
     fn send_event(&mut self, kind: &Kind, encoded: &[u8]) {
-        // A tool follows one process. Runs must reach it before a switch, or it would take them
-        // for those of a `vfork` child.
-        if matches!(kind, Kind::Switch(to) if to.process != self.task.process) {
+        // A tool counts one process, or one thread. Runs must reach it before a switch, or it would
+        // take them for another's.
+        let is_counted = |task: &Task| self.observation.thread == Some(task.thread);
+        if let Kind::Switch(to) = kind
+            && (to.process != self.task.process || is_counted(to) || is_counted(&self.task))
+        {
             self.machine.observer.tally();
         }
         self.send_trace();
+        if let Kind::Death(task) = kind
+            && let Some(thread) = self.threads.get(task)
+        {
+            self.channel.send(&Reply::LastName(*task, thread.name));
+        }
         let (task, count, rip) =
             (self.task, self.machine.cpu.count, self.machine.cpu.registers.pc());
         self.channel.send(&Reply::Event(Moment { task, count, rip }, encoded));
@@ -248,6 +257,9 @@ impl Replay {
             self.machine.run(limit)
         };
         self.machine.cpu.remarks.clear();
+        if self.observation.samples {
+            sampler::take(|at, count| self.channel.send(&Reply::Sample(self.task, at, count)));
+        }
         let ran = self.machine.cpu.count - start;
         self.ran += ran;
         self.is_past_breakpoint &= ran == 0;

@@ -14,8 +14,8 @@ use pinball_protocol::{
 use pinball_runtime::convert::name_vectors;
 
 use crate::channel::fail;
-use crate::diversion;
 use crate::replay::Replay;
+use crate::{diversion, sampler};
 
 impl Replay {
     pub fn serve(mut self) -> ! {
@@ -126,6 +126,9 @@ impl Replay {
 
     fn observe(&mut self, observation: Observation) {
         self.machine.observe(observation.blocks, observation.transfers);
+        if observation.samples != self.observation.samples {
+            sampler::set_timer(observation.samples);
+        }
         self.observation = observation;
         self.choose_counts();
     }

@@ -29,6 +29,9 @@ pub const MAX_MESSAGE: usize = 40 << 20;
 /// The most memory that one message asks for.
 pub const MOST_BYTES_AT_ONCE: usize = 1 << 20;
 
+/// The time between two samples of [`Observation::samples`].
+pub const SAMPLE_MICROSECONDS: u64 = 200;
+
 /// Appends a message to `out`.
 pub fn frame<T: Serialize>(message: &T, out: &mut Vec<u8>) {
     let start = out.len();
@@ -163,6 +166,8 @@ pub struct Observation {
     pub transfers: bool,
     /// Each event is sent, just before it is applied.
     pub events: bool,
+    /// A [`Reply::Sample`] is sent at even intervals of the time that translated code takes.
+    pub samples: bool,
     /// Only this process is counted. A trace has all tasks, and the events tell them apart.
     pub process: Option<u32>,
     /// Only this thread is.
@@ -190,6 +195,10 @@ pub enum Reply<'a> {
     Event(Moment, #[serde(serialize_with = "bytes")] &'a [u8]),
     /// A task is about to run a probed instruction.
     Probe(Task, Count, Registers),
+    /// A task was at about this address, and at about this count if that is known.
+    Sample(Task, GuestAddr, Option<Count>),
+    /// With events: the name of a task that is about to die, followed by zeros.
+    LastName(Task, [u8; 16]),
     /// The request is done.
     Done,
     /// The run has ended.

@@ -34,6 +34,12 @@ pub trait Listener {
         Ok(())
     }
 
+    /// With samples: a task was at about this address, and at about this count if that is known.
+    fn sample(&mut self, _task: Task, _address: GuestAddr, _count: Option<Count>) {}
+
+    /// With events: the name of a task that is about to die, followed by zeros.
+    fn last_name(&mut self, _task: Task, _name: [u8; 16]) {}
+
     /// A task is about to run a probed instruction.
     fn probe(&mut self, _task: Task, _count: Count, _registers: &Registers) -> Result<(), Error> {
         Ok(())

@@ -30,6 +30,8 @@ impl Session {
                     sender.send(&Request::Supply(words.as_flattened()), None)?;
                 }
                 Reply::Probe(task, count, registers) => listener.probe(task, count, &registers)?,
+                Reply::Sample(task, address, count) => listener.sample(task, address, count),
+                Reply::LastName(task, name) => listener.last_name(task, name),
                 Reply::Counts(count, packed) => listener.slice(count, SliceCounts::new(packed))?,
                 Reply::NeedEvents => {
                     let frame = events.next_frame().or_else(|problem| {

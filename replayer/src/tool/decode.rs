@@ -31,26 +31,46 @@ pub enum ExitKind {
 pub struct Exit {
     pub kind: ExitKind,
     pub from: u64,
-    pub slot: u64,
+    /// Before the instruction; 0 if it is not known.
+    pub rsp: u64,
     pub rax: u64,
 }
 
 impl Exit {
     pub fn jump(from: u64) -> Self {
-        Self { kind: ExitKind::Jump, from, slot: 0, rax: 0 }
+        Self { kind: ExitKind::Jump, from, rsp: 0, rax: 0 }
+    }
+
+    /// See [`super::Transfer::slot`].
+    #[inline]
+    pub fn slot(&self) -> u64 {
+        match self.kind {
+            ExitKind::Call => self.rsp.wrapping_sub(8),
+            ExitKind::Return => self.rsp,
+            ExitKind::Jump => 0,
+        }
+    }
+
+    /// See [`super::Transfer::stack_pointer`].
+    #[inline]
+    pub fn stack_pointer(&self) -> Option<u64> {
+        match self.kind {
+            ExitKind::Call => Some(self.slot()),
+            ExitKind::Return => Some(self.rsp.wrapping_add(8)),
+            ExitKind::Jump => Some(self.rsp).filter(|&rsp| rsp != 0),
+        }
     }
 
     #[inline]
     fn call(from: u64, rsp: u64) -> Self {
-        Self { kind: ExitKind::Call, from, slot: rsp.wrapping_sub(8), rax: 0 }
+        Self { kind: ExitKind::Call, from, rsp, rax: 0 }
     }
 
     fn of(instruction: &Instruction, rsp: u64, rax: u64) -> Self {
         match instruction.mnemonic() {
             Mnemonic::Call => Self::call(instruction.ip(), rsp),
-            Mnemonic::Ret => {
-                Self { kind: ExitKind::Return, from: instruction.ip(), slot: rsp, rax }
-            }
+            Mnemonic::Ret => Self { kind: ExitKind::Return, from: instruction.ip(), rsp, rax },
+            _ if instruction.is_jmp_near_indirect() => Self { rsp, ..Self::jump(instruction.ip()) },
             _ => Self::jump(instruction.ip()),
         }
     }
@@ -233,8 +253,8 @@ impl Trace {
         let (exit, to, rest) = match site.kind {
             SiteKind::Jump => (Exit::jump(from), to, words),
             SiteKind::IndirectJump => match numbers(words)? {
-                ([to], rest) if site.function.contains(&to) => return Some(rest),
-                ([to], rest) => (Exit::jump(from), to, rest),
+                ([to, _], rest) if site.function.contains(&to) => return Some(rest),
+                ([to, rsp], rest) => (Exit { rsp, ..Exit::jump(from) }, to, rest),
             },
             SiteKind::Call => {
                 numbers(words).map(|([rsp], rest)| (Exit::call(from, rsp), to, rest))?
@@ -243,8 +263,8 @@ impl Trace {
                 numbers(words).map(|([to, rsp], rest)| (Exit::call(from, rsp), to, rest))?
             }
             SiteKind::Return => {
-                let ([to, slot, rax], rest) = numbers(words)?;
-                (Exit { kind: ExitKind::Return, from, slot, rax }, to, rest)
+                let ([to, rsp, rax], rest) = numbers(words)?;
+                (Exit { kind: ExitKind::Return, from, rsp, rax }, to, rest)
             }
         };
         let count = self.origin.wrapping_add_signed(i64::from(counter) + i64::from(site.pending));

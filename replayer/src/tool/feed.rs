@@ -71,12 +71,12 @@ impl<T: Tool + ?Sized> Consumer for Feed<'_, T> {
             self.tool.block(&block);
         }
         if self.wants.counts {
-            self.tool.ran(block.id, block.instructions.len(), 1);
+            self.ran(block.id, block.instructions.len(), 1);
         }
     }
 
     fn ran(&mut self, id: usize, instructions: usize, times: u64) {
-        if self.is_ours() {
+        if self.is_ours() && self.wants.counted_thread.is_none_or(|it| it == self.task.thread) {
             self.tool.ran(id, instructions, times);
         }
     }
@@ -94,7 +94,7 @@ impl<T: Tool + ?Sized> Consumer for Feed<'_, T> {
     }
 
     #[inline(always)]
-    fn transfer(&mut self, exit @ Exit { kind, from, slot, .. }: Exit, to: u64, count: u64) {
+    fn transfer(&mut self, exit @ Exit { kind, from, .. }: Exit, to: u64, count: u64) {
         if !self.is_ours() {
             return;
         }
@@ -102,7 +102,8 @@ impl<T: Tool + ?Sized> Consumer for Feed<'_, T> {
         if !self.current.probes.is_empty() && kind != ExitKind::Jump {
             self.close_probes(exit);
         }
-        let transfer = Transfer { thread: self.task.thread, count, from, to, slot };
+        let (slot, stack_pointer) = (exit.slot(), exit.stack_pointer());
+        let transfer = Transfer { thread: self.task.thread, count, from, to, slot, stack_pointer };
         let guest = &Guest::running(&self.symbols);
         match kind {
             ExitKind::Call => self.tool.call(&transfer, guest),
@@ -155,10 +156,10 @@ impl<'a, T: Tool + ?Sized> Feed<'a, T> {
     /// A return through a function's slot leaves it; a call that overwrites the slot shows that
     /// it was unwound. Deeper slots may be another stack's, so they alone show nothing.
     fn close_probes(&mut self, exit: Exit) {
-        let open = &mut self.current.probes;
-        let deeper = open.iter().enumerate().rev().take_while(|(_, it)| it.slot <= exit.slot);
-        let Some((first, _)) = deeper.filter(|(_, it)| it.slot == exit.slot).last() else { return };
-        let has_returned = |it: &Probe| it.slot == exit.slot && exit.kind == ExitKind::Return;
+        let (open, slot) = (&mut self.current.probes, exit.slot());
+        let deeper = open.iter().enumerate().rev().take_while(|(_, it)| it.slot <= slot);
+        let Some((first, _)) = deeper.filter(|(_, it)| it.slot == slot).last() else { return };
+        let has_returned = |it: &Probe| it.slot == slot && exit.kind == ExitKind::Return;
         for probe in open.drain(first..).rev().filter(has_returned) {
             self.tool.leave(&probe, exit.rax, &mut Guest::running(&self.symbols));
         }
@@ -189,6 +190,13 @@ impl<'a, T: Tool + ?Sized> Feed<'a, T> {
             self.tool.enter(&probe, &mut Guest { symbols: &self.symbols, session: Some(session) });
         }
         Ok(())
+    }
+
+    pub fn last_name(&mut self, task: Task, name: &[u8]) {
+        if task.process == self.process {
+            self.tool
+                .thread_ended(task.thread, name.split(|&byte| byte == 0).next().unwrap_or(name));
+        }
     }
 
     pub fn event(&mut self, at: Moment, kind: &Kind) {

@@ -24,6 +24,11 @@ impl<'a> Guest<'a> {
         self.symbols.locate(address).map(Symbol)
     }
 
+    /// The global or static variable at an address, as `name` or `name+0x10`.
+    pub fn variable(&self, address: u64) -> Option<String> {
+        self.symbols.variable_at(address)
+    }
+
     /// Reads memory, and returns how many bytes could be read. `None` except at a function of
     /// [`Wants::stops`](super::Wants::stops): elsewhere the replay has already gone on.
     ///
@@ -55,6 +60,11 @@ impl<'a> Symbol<'a> {
     /// The name of its file, without the directory.
     pub fn image(&self) -> &'a str {
         self.0.image.name()
+    }
+
+    /// The address in its file, as `objdump` and `addr2line` have it. It is the same in every run.
+    pub fn file_address(&self) -> u64 {
+        self.0.linked_address()
     }
 
     /// Bytes from the function's first instruction.

@@ -62,6 +62,9 @@ pub trait Tool {
     /// A thread takes over, or is the first to run. `tid` was the kernel's id for it.
     fn switch(&mut self, thread: u32, tid: u32, count: u64) {}
 
+    /// A thread ends before its process does. `name` is the last that it had, or empty.
+    fn thread_ended(&mut self, thread: u32, name: &[u8]) {}
+
     /// Asked between batches of records: `true` ends the replay early.
     fn is_done(&self) -> bool {
         false
@@ -74,6 +77,7 @@ pub struct Wants {
     blocks: bool,
     accesses: bool,
     counts: bool,
+    counted_thread: Option<u32>,
     calls: bool,
     /// Each name, and whether the replay stops there.
     functions: Vec<(String, bool)>,
@@ -93,6 +97,11 @@ impl Wants {
     /// How often each block runs. This costs far less than [`blocks`](Self::blocks).
     pub fn counts(self) -> Self {
         Self { counts: true, ..self }
+    }
+
+    /// As [`counts`](Self::counts), for one thread alone.
+    pub fn counts_of(self, thread: u32) -> Self {
+        Self { counted_thread: Some(thread), ..self.counts() }
     }
 
     /// Every call and return, and every jump out of a function.
@@ -131,6 +140,8 @@ pub struct Transfer {
     /// Where the return address lies on the stack: the same for a call and its return, and 0 for
     /// a jump.
     pub slot: u64,
+    /// The stack pointer after it. A direct jump, which stays on its stack, has none.
+    pub stack_pointer: Option<u64>,
 }
 
 /// One run of a probed function.

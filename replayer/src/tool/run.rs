@@ -40,7 +40,8 @@ impl Wants {
             Self { counts: true, .. } => Blocks::Tallied,
             _ => Blocks::Ignored,
         };
-        Observation { blocks, transfers: self.calls, events: true, ..Observation::default() }
+        let (transfers, thread) = (self.calls, self.counted_thread);
+        Observation { blocks, transfers, events: true, thread, ..Observation::default() }
     }
 }
 
@@ -113,6 +114,10 @@ impl<T: Tool + ?Sized> Listener for Run<'_, T> {
         }
         self.feed.event(at, &event.kind);
         self.go_on()
+    }
+
+    fn last_name(&mut self, task: Task, name: [u8; 16]) {
+        self.feed.last_name(task, &name);
     }
 
     fn probe(&mut self, _: Task, count: Count, registers: &Registers) -> Result<(), Error> {
