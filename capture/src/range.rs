@@ -9,7 +9,7 @@ use std::path::Path;
 use pinball_format::event::Topic;
 use pinball_format::units::show_count;
 use pinball_format::{Destination, Exit, Manifest, WriteError, WriteOptions};
-use pinball_recorder::{Logged, Options, Recorded};
+use pinball_recorder::{Logged, Options, Recorded, Recorder};
 use pinball_replayer::slice::{self, SliceError};
 use pinball_replayer::{Point, Recording};
 
@@ -67,14 +67,16 @@ pub enum NoRegion {
     Slice(#[from] SliceError),
 }
 
-/// Runs a command, and writes the region to `dir`. Returns how the program ended, and the region.
+/// Runs a command, and writes the region to `dir`. Unless it `keeps_passed`, a run that passes gives
+/// `None`.
 pub fn record_range(
     command: &[OsString],
     range: &Range,
     dir: &Path,
     options: Options,
+    keeps_passed: bool,
     notify: Notify,
-) -> Result<(Exit, Manifest), RangeError> {
+) -> Result<Option<Recorded>, RangeError> {
     // A place that cannot be used is refused before the program runs.
     let destination = Destination::reserve(dir, options.write.force);
     let scratch = destination.and_then(|it| it.scratch()).map_err(pinball_recorder::Error::from)?;
@@ -84,12 +86,20 @@ pub fn record_range(
         _ => String::new(),
     };
     let options = Options { logged: range.logged(), symbol, ..options };
-    let recorded = pinball_recorder::record(command, &log, &options, notify)?;
+    let recorder = Recorder::new(&options)?;
+    let run = recorder.run(command, &log, &options, &[], notify)?;
+    if run.has_passed() && !keeps_passed {
+        run.discard();
+        return Ok(None);
+    }
+    let recorded = run.keep();
+    // From here on, a signal is meant for us.
+    drop(recorder);
     // The recorder has filled in any `%p`.
     let name = recorded.path.file_name().filter(|_| dir.file_name().is_some());
     let dir = name.map_or(dir.into(), |name| dir.with_file_name(name));
     match range.cut(&recorded, &dir, options.write) {
-        Ok(region) => Ok((recorded.exit, region)),
+        Ok(region) => Ok(Some(Recorded { path: dir, manifest: Ok(region), ..recorded })),
         Err(why) => Err(RangeError::NoRegion(recorded.exit, why.into())),
     }
 }

@@ -12,20 +12,12 @@ pub fn capturer(prints_json: bool) -> Capturer<'static> {
     Capturer { stdout_to_stderr: prints_json, notify: &show }
 }
 
-/// For a command that has nothing more to do with its stdin and stdout once the program runs.
-pub fn show_and_release_streams(notice: Notice) {
-    match notice {
-        Notice::Started => pinball_recorder::release_standard_streams(),
-        other => show(other),
-    }
-}
-
 pub fn show(notice: Notice) {
     match notice {
         Notice::Attached if io::stderr().is_terminal() => {
             say("recording; Ctrl-C ends that, and the process goes on")
         }
-        Notice::Started | Notice::Attached => {}
+        Notice::Attached => {}
         Notice::Stopped => say("the process is stopped; the recording starts when it is continued"),
         Notice::LeftStopped => {
             say("the process is stopped; the recorder leaves it when it is continued")
@@ -34,9 +26,9 @@ pub fn show(notice: Notice) {
             "warning: at this rate the disk is full in {seconds} s; free some space, or record elsewhere"
         )),
         Notice::WritingFailed(error) => say(format!("{error}. The program runs on, unrecorded")),
-        Notice::WaitingFor(pids) if io::stderr().is_terminal() => {
-            say(format!("the program has ended; waiting for the processes that it left: {pids:?}"))
-        }
+        Notice::WaitingFor(pids) if io::stderr().is_terminal() => say(format!(
+            "the program has ended; waiting for the processes that it left, {pids:?}, which --wait first would not"
+        )),
         Notice::WaitingFor(_) => {}
     }
 }

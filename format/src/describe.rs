@@ -79,7 +79,7 @@ impl fmt::Display for Description {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let shown = self.fields.iter().filter(|(key, value)| *key != "digest" && *value != "");
         let details = match self.kind {
-            "syscall" => self.call_as_text(),
+            "syscall" | "waiting" => self.call_as_text(),
             _ => shown.map(|(key, value)| format!(" {key}={}", plain(value))).collect(),
         };
         let Task { process, thread } = self.task;
@@ -143,13 +143,16 @@ pub fn syscall_name(number: u64) -> &'static str {
     usize::try_from(number).ok().and_then(Sysno::new).map_or("unknown", |call| call.name())
 }
 
+fn call_fields(number: u64, arguments: &[u64]) -> Fields {
+    vec![
+        ("name", syscall_name(number).into()),
+        ("number", (number as i64).into()),
+        ("arguments", arguments.iter().copied().map(hex).collect()),
+    ]
+}
+
 fn syscall(call: &Syscall) -> Fields {
-    let arguments = call.arguments.into_iter().take(call.arity.into()).map(hex).collect();
-    let mut fields = vec![
-        ("name", syscall_name(call.number).into()),
-        ("number", (call.number as i64).into()),
-        ("arguments", arguments),
-    ];
+    let mut fields = call_fields(call.number, &call.arguments[..call.arity.min(6).into()]);
     fields.extend((!call.path.is_empty()).then(|| ("path", text(call.path))));
     match call.outcome {
         Outcome::Returned { result, .. } => {
@@ -209,6 +212,7 @@ fn describe(kind: &Kind) -> (&'static str, Fields) {
         }
         Kind::Load { range, source: from } => ("load", span(range, source(from))),
         Kind::Syscall(ref call) => ("syscall", syscall(call)),
+        Kind::Waiting(call) => ("waiting", call_fields(call.number, &call.arguments)),
         Kind::Instruction { name, results, .. } => {
             ("instruction", vec![("name", name.into()), assignments(results.into_iter().flatten())])
         }

@@ -8,7 +8,7 @@
 
 pub use pinball_guest::PAGE;
 pub use pinball_guest::registers::NAMES as REGISTER_NAMES;
-use pinball_guest::registers::{RIP, RSP};
+use pinball_guest::registers::{RAX, RIP, RSP};
 use pinball_guest::{GuestAddr, GuestRange};
 use serde::{Deserialize, Serialize};
 
@@ -182,6 +182,9 @@ pub enum Kind<'a> {
     },
     /// The digest goes on from this value: a region joins two streams here.
     Chain(u64),
+    /// The task stands at a system call that has not returned. It is logged only where the call's own
+    /// event cannot come next: before a [`Kind::Switch`], and at the end of a stream.
+    Waiting(Waiting),
 }
 
 impl Kind<'_> {
@@ -367,6 +370,23 @@ pub struct Syscall<'a> {
     pub path: &'a [u8],
     /// How it ended.
     pub outcome: Outcome,
+}
+
+/// A system call that a task has arrived at.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Waiting {
+    /// `rax`.
+    pub number: u64,
+    /// `rdi`, `rsi`, `rdx`, `r10`, `r8` and `r9`, whether or not the call uses them.
+    pub arguments: [u64; 6],
+}
+
+impl Waiting {
+    /// The call that a task with these registers stands at.
+    #[inline]
+    pub fn of(registers: &pinball_guest::Registers) -> Self {
+        Self { number: registers.general[RAX], arguments: registers.syscall_arguments() }
+    }
 }
 
 /// What a system call leaves in the registers.

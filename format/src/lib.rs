@@ -41,7 +41,8 @@ pub use self::tracker::Tracker;
 pub use self::{
     compression::Compression,
     manifest::{
-        Cause, Cpu, Exit, FORMAT_VERSION, FileRecord, Header, Manifest, Note, Process, Region, Stop,
+        ARCHITECTURE, Cause, Cpu, Cutoff, Exit, FORMAT_VERSION, FileRecord, Header, Manifest, Note,
+        Process, Region, Stop,
     },
     name::FileName,
     problem::{Code, OpenError, Problem},

@@ -12,7 +12,9 @@ use crate::problem::{Code, Problem};
 use crate::units::show_count;
 
 /// The version that this build writes, and the newest that it reads.
-pub const FORMAT_VERSION: u32 = 1;
+pub const FORMAT_VERSION: u32 = 2;
+/// The only architecture so far. Format 1 does not name it.
+pub const ARCHITECTURE: &str = "x86-64";
 
 /// The manifest starts with this, and then the hash of all that follows the hash.
 const OPENING: &str = "{\n  \"checksum\": \"";
@@ -190,6 +192,21 @@ impl Stop {
     }
 }
 
+/// Why `record` ended a recording while processes were alive.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "cause", rename_all = "kebab-case")]
+pub enum Cutoff {
+    /// `--timeout` has killed them.
+    Timeout {
+        /// Its value.
+        seconds: f64,
+        /// The numbers of those processes, in ascending order.
+        alive: Vec<u32>,
+    },
+    /// `--wait first` has left them running.
+    FirstProcessEnded,
+}
+
 /// A file as it was written.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FileRecord {
@@ -204,6 +221,9 @@ pub struct FileRecord {
 pub struct Manifest {
     /// See [`FORMAT_VERSION`].
     pub format_version: u32,
+    /// See [`ARCHITECTURE`].
+    #[serde(default = "first_architecture")]
+    pub architecture: String,
     /// 32 random hex digits, which every other file repeats.
     pub id: String,
     /// What was known at the start.
@@ -212,6 +232,9 @@ pub struct Manifest {
     pub complete: bool,
     /// The first process's status.
     pub exit: Option<Exit>,
+    /// `None` unless `record` ended the recording while processes were alive.
+    #[serde(default)]
+    pub cutoff: Option<Cutoff>,
     /// The failed write that ended the recording, if one did.
     pub stopped: Option<Stop>,
     /// Each different note, once.
@@ -222,7 +245,24 @@ pub struct Manifest {
     pub files: BTreeMap<String, FileRecord>,
 }
 
+fn first_architecture() -> String {
+    ARCHITECTURE.into()
+}
+
 impl Manifest {
+    /// The processes that `--timeout` has killed, in ascending order; `None` if it did not end the run.
+    pub fn timed_out(&self) -> Option<&[u32]> {
+        match &self.cutoff {
+            Some(Cutoff::Timeout { alive, .. }) => Some(alive),
+            _ => None,
+        }
+    }
+
+    /// Whether a child that has left no trace may have gone on. Otherwise it was killed.
+    pub(crate) fn leaves_children_out(&self) -> bool {
+        self.header.region.is_some() || self.cutoff == Some(Cutoff::FirstProcessEnded)
+    }
+
     /// The process with this number.
     pub fn process(&self, index: u32) -> Option<&Process> {
         let position = self.processes.binary_search_by_key(&index, |process| process.index);
@@ -299,7 +339,13 @@ impl Manifest {
             .ok_or_else(|| problem(Code::ChecksumMismatch, "does not match its own checksum"))?;
         let manifest: Self = serde_json::from_slice(bytes)
             .map_err(|error| problem(Code::Malformed, &format!("cannot be decoded: {error}")))?;
-        if manifest.processes.len() > MAX_PROCESSES {
+        if manifest.architecture != ARCHITECTURE {
+            let what = format!(
+                "is for {}, and this build knows only {ARCHITECTURE}",
+                manifest.architecture
+            );
+            return Err(problem(Code::NewerFormat, &what));
+        } else if manifest.processes.len() > MAX_PROCESSES {
             return Err(problem(Code::OverLimit, &format!("lists over {MAX_PROCESSES} processes")));
         }
         manifest.check().map_err(|what| problem(Code::Malformed, what))?;
@@ -309,7 +355,7 @@ impl Manifest {
     fn check(&self) -> Result<(), &'static str> {
         let require = |holds: bool, otherwise| holds.then_some(()).ok_or(otherwise);
         let is_hex = self.id.bytes().all(|digit| digit.is_ascii_hexdigit());
-        require(self.format_version == FORMAT_VERSION, "has a format that never existed")?;
+        require(self.format_version != 0, "has a format that never existed")?;
         require(self.id.len() == 32 && is_hex, "has no valid id")?;
         require(self.complete == self.shortcomings().is_empty(), "is wrong about being complete")?;
         let ascending = self.processes.is_sorted_by(|a, b| a.index < b.index);

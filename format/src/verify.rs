@@ -168,7 +168,7 @@ fn check_addresses(pinball: &Pinball, process: u32) -> Result<(), Problem> {
 
 /// What the manifest says that the events do not.
 fn contradiction(manifest: &Manifest, scan: &Scan) -> Option<String> {
-    let found = scan.summary.processes(&manifest.header, manifest.exit, true);
+    let found = scan.summary.processes(manifest, true);
     let listed = &manifest.processes;
     if found.len() != listed.len() {
         return Some(format!(

@@ -88,7 +88,8 @@ fn a_manifest_with_a_good_checksum_is_still_checked() {
         fs::write(dir.join("manifest.json"), manifest.to_bytes()).unwrap();
         verify(&dir).unwrap().problems[0].code
     };
-    assert_eq!(altered(|it| it.format_version = 2), Code::NewerFormat);
+    assert_eq!(altered(|it| it.format_version += 1), Code::NewerFormat);
+    assert_eq!(altered(|it| it.architecture = "aarch64".into()), Code::NewerFormat);
     assert_eq!(altered(|it| it.exit = None), Code::SummaryMismatch);
     assert_eq!(altered(|it| it.processes[1].instructions += 1), Code::SummaryMismatch);
     let escape = |it: &mut pinball_format::Manifest| {

@@ -4,10 +4,11 @@
 //! instead, and we kill every member but ourselves.
 
 use std::collections::BTreeSet;
-use std::fs;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, getpgid, getpgrp};
+
+use crate::tree::all_processes;
 
 /// `sender` goes last, so that nobody sees its end and acts on that.
 pub fn kill_other_members(sender: Pid) {
@@ -15,10 +16,8 @@ pub fn kill_other_members(sender: Pid) {
     let mut seen = BTreeSet::from([Pid::this(), sender]);
     // A member can fork before it is killed, so we look again until there is no new one.
     loop {
-        let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-        let all = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
         let found: Vec<_> =
-            all.map(Pid::from_raw).filter(|pid| is_member(pid) && seen.insert(*pid)).collect();
+            all_processes().filter(|pid| is_member(pid) && seen.insert(*pid)).collect();
         if found.is_empty() {
             break;
         }

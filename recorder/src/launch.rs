@@ -2,7 +2,7 @@
 
 use std::ffi::{CString, OsStr, OsString};
 use std::io::{self, IsTerminal};
-use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
@@ -10,7 +10,7 @@ use std::{env, ptr};
 
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use nix::sys::signal::{Signal, kill};
+use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::socket::{
     AddressFamily, MsgFlags, SockFlag, SockType, recv, send, setsockopt, socketpair, sockopt,
 };
@@ -25,7 +25,7 @@ use pinball_link::places::hidden_descriptors;
 use pinball_link::{Descriptors, Handoff, Identity, Message, Refusal, Settings};
 
 use crate::shared::ControlPage;
-use crate::signals::Signals;
+
 use crate::{Error, Options, inherited};
 
 /// In the order of `EMULATED_LIMITS`.
@@ -117,10 +117,12 @@ pub fn handoff(
 }
 
 impl Launch {
+    /// The program starts with `mask`, and finds each of `inputs` at its number.
     pub fn start(
         command: &[OsString],
         options: &Options,
-        signals: &Signals,
+        mask: SigSet,
+        inputs: &[(RawFd, OwnedFd)],
     ) -> Result<Self, Error> {
         let name = command.first().cloned().unwrap_or_default();
         let program = name.to_string_lossy().into_owned();
@@ -160,10 +162,11 @@ impl Launch {
                     let _ = setrlimit(LIMITS[at], handoff.limits[at][1], handoff.limits[at][1]);
                 }
                 hidden_numbers.into_iter().for_each(|fd| _ = libc::fcntl(fd, libc::F_SETFD, 0));
+                inputs.iter().for_each(|(fd, input)| _ = libc::dup2(input.as_raw_fd(), *fd));
                 closed.iter().for_each(|&fd| _ = libc::close(fd));
                 // Rust's runtime ignores it.
                 libc::signal(libc::SIGPIPE, libc::SIG_DFL);
-                let _ = signals.inherited.thread_set_mask();
+                let _ = mask.thread_set_mask();
                 libc::syscall(
                     libc::SYS_execveat,
                     image_fd,

@@ -11,13 +11,17 @@ mod group;
 mod inherited;
 mod launch;
 mod locate;
+mod pipes;
 mod shared;
 mod signals;
 mod supervisor;
+mod tree;
 mod writing;
 
 use std::ffi::OsString;
+use std::os::fd::{OwnedFd, RawFd};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::Duration;
@@ -25,14 +29,16 @@ use std::time::Duration;
 use nix::unistd::Pid;
 use pinball_engine::cpuid;
 pub use pinball_engine::cpuid::Level;
-use pinball_format::{Cpu, Exit, Header, Manifest, Region, WriteError, WriteOptions, Writer};
+use pinball_format::{
+    Cpu, Cutoff, Exit, Header, Manifest, Region, WriteError, WriteOptions, Writer,
+};
 pub use pinball_link::Logged;
 
 use self::attach::Attachment;
 pub use self::error::Error;
 use self::launch::Launch;
-use self::signals::Signals;
-use self::supervisor::Supervisor;
+use self::signals::{Blocked, Signals};
+use self::supervisor::{Outcome, Subject, Supervisor};
 
 /// How to record.
 #[derive(Clone, Default)]
@@ -52,13 +58,17 @@ pub struct Options {
     /// The calling process stands in for the program, as `pinball record` does: it passes on the
     /// signals that it is sent, and stops when the program is stopped from a terminal.
     pub stands_in: bool,
+    /// The caller has no further use for its stdin, its stdout and the pipes that it has inherited.
+    pub releases_pipes: bool,
+    /// Kills every process after this time.
+    pub timeout: Option<Duration>,
+    /// The recording ends with the first process, and the others run on.
+    pub ends_with_first: bool,
 }
 
 /// What happens during a recording that its user should hear at once.
 #[derive(Debug)]
 pub enum Notice<'a> {
-    /// The program has started.
-    Started,
     /// The running process is stopped, and will be recorded when it is continued.
     Stopped,
     /// Its state has been logged, and it runs again.
@@ -83,6 +93,8 @@ pub struct Recorded {
     pub manifest: Result<Manifest, WriteError>,
     /// The user or a scheduler has asked for an end.
     pub was_interrupted: bool,
+    /// The timeout has ended it.
+    pub timed_out: bool,
     /// Whether any file had the symbol of [`Logged::From`].
     pub had_symbol: bool,
     /// How often its instruction was reached, up to the time at which the log began.
@@ -102,23 +114,96 @@ pub fn record(
     options: &Options,
     notify: &(dyn Fn(Notice) + Sync),
 ) -> Result<Recorded, Error> {
-    let missing = cpuid::missing_for(options.level);
-    if !missing.is_empty() {
-        return Err(Error::MissingFeatures { level: level_name(options.level), missing });
+    let recorder = Recorder::new(options)?;
+    recorder.run(command, dir, options, &[], notify).map(Run::keep)
+}
+
+/// Runs programs, one after another or side by side in threads that are started after it was made.
+/// It must be dropped in the thread that made it, which has its signals blocked until then.
+pub struct Recorder {
+    blocked: Blocked,
+    is_cancelled: AtomicBool,
+}
+
+/// A run that has ended, and whose pinball is still to be kept or discarded.
+#[must_use]
+pub struct Run {
+    writer: Writer,
+    path: PathBuf,
+    exit: Exit,
+    outcome: Outcome,
+    had_symbol: bool,
+    hits: u64,
+}
+
+impl Recorder {
+    /// Every run must have the same [`Options::stands_in`] and [`Options::level`] as `options`.
+    pub fn new(options: &Options) -> Result<Self, Error> {
+        let missing = cpuid::missing_for(options.level);
+        if !missing.is_empty() {
+            return Err(Error::MissingFeatures { level: level_name(options.level), missing });
+        }
+        Ok(Self { blocked: Blocked::new(options.stands_in)?, is_cancelled: AtomicBool::new(false) })
     }
-    let words = command.iter().map(|word| word.to_string_lossy().into_owned()).collect();
-    let signals = Signals::catch(options.stands_in)?;
-    let launch = Launch::start(command, options, &signals)?;
-    let path = with_process_id(dir, launch.pid.as_raw());
-    let writer =
-        launch.begin(|| Ok(Writer::create(&path, header(words, options), options.write)?))?;
-    notify(Notice::Started);
-    let (writer, exit, was_interrupted) = supervise(&launch, None, signals, writer, notify)?;
-    let exit = exit.expect("the supervisor waits for its child");
-    let (had_symbol, hits) =
-        (launch.control.has_places.load(Relaxed), launch.control.hits.load(Relaxed));
-    let manifest = writer.finish(Some(exit));
-    Ok(Recorded { path, exit, manifest, was_interrupted, had_symbol, hits })
+
+    /// As [`record`]. The program finds each of `inputs` at its number, in place of our own descriptor.
+    pub fn run(
+        &self,
+        command: &[OsString],
+        dir: &Path,
+        options: &Options,
+        inputs: &[(RawFd, OwnedFd)],
+        notify: &(dyn Fn(Notice) + Sync),
+    ) -> Result<Run, Error> {
+        let words = command.iter().map(|word| word.to_string_lossy().into_owned()).collect();
+        let signals = self.blocked.signals()?;
+        let launch = Launch::start(command, options, self.blocked.inherited, inputs)?;
+        let path = with_process_id(dir, launch.pid.as_raw());
+        let writer =
+            launch.begin(|| Ok(Writer::create(&path, header(words, options), options.write)?))?;
+        let subject = Subject::Children(options, &self.is_cancelled);
+        let (writer, outcome) = supervise(&launch, subject, signals, writer, notify)?;
+        let exit = outcome.exit.expect("the supervisor waits for its child");
+        let (had_symbol, hits) =
+            (launch.control.has_places.load(Relaxed), launch.control.hits.load(Relaxed));
+        Ok(Run { writer, path, exit, outcome, had_symbol, hits })
+    }
+
+    /// Kills the programs that are running, and any that is started later. Returns false if that
+    /// had been asked for before.
+    pub fn cancel(&self) -> bool {
+        !self.is_cancelled.swap(true, Relaxed)
+    }
+
+    /// Whether [`Self::cancel`] has been called.
+    pub fn is_cancelled(&self) -> bool {
+        self.is_cancelled.load(Relaxed)
+    }
+}
+
+impl Run {
+    /// Whether the program exited with 0, in time, and nobody has asked for an end.
+    pub fn has_passed(&self) -> bool {
+        self.exit == Exit::Code(0) && !self.timed_out() && !self.outcome.was_interrupted
+    }
+
+    fn timed_out(&self) -> bool {
+        matches!(self.outcome.cutoff, Some(Cutoff::Timeout { .. }))
+    }
+
+    /// Finishes the pinball.
+    pub fn keep(self) -> Recorded {
+        let timed_out = self.timed_out();
+        let Self { mut writer, path, exit, outcome, had_symbol, hits } = self;
+        outcome.cutoff.into_iter().for_each(|cutoff| writer.set_cutoff(cutoff));
+        let (manifest, was_interrupted) = (writer.finish(Some(exit)), outcome.was_interrupted);
+        Recorded { path, exit, manifest, was_interrupted, timed_out, had_symbol, hits }
+    }
+
+    /// Removes the pinball. One that it was to replace stays.
+    pub fn discard(self) {
+        self.writer.abandon();
+    }
 }
 
 /// Records a running process for a time, or until we are asked to end or it ends, and lets it go on.
@@ -131,13 +216,15 @@ pub fn attach(
     options: &Options,
     notify: &(dyn Fn(Notice) + Sync),
 ) -> Result<(PathBuf, Result<Manifest, WriteError>), Error> {
-    let (mut signals, path) = (Signals::catch(options.stands_in)?, with_process_id(dir, pid));
+    let blocked = Blocked::new(options.stands_in)?;
+    let (mut signals, path) = (blocked.signals()?, with_process_id(dir, pid));
     let (launch, mut attachment) = Attachment::start(Pid::from_raw(pid), duration, options)?;
     let region = Region { start: 0, warmup: 0, length: 0, weight: None };
     let header = Header { region: Some(region), ..header(attachment.command(), options) };
     let create = || Ok(Writer::create(&path, header, options.write)?);
     let writer = attachment.begin(&launch, &mut signals, notify, create)?;
-    let (mut writer, ..) = supervise(&launch, Some(&mut attachment), signals, writer, notify)?;
+    let (mut writer, _) =
+        supervise(&launch, Subject::Attached(&mut attachment), signals, writer, notify)?;
     // `finish` reports a failure.
     let _ = writer.flush();
     writer.set_region(Region { length: writer.reached(), ..region });
@@ -150,22 +237,22 @@ fn header(command: Vec<String>, options: &Options) -> Header {
     Header { command, cpu, region: None, chaos_seed: options.chaos, origin: "record".into() }
 }
 
-/// Writes all that is logged. Returns the writer, and what [`Supervisor::run`] does.
+/// Writes all that is logged.
 fn supervise(
     launch: &Launch,
-    attachment: Option<&mut Attachment>,
+    subject: Subject,
     signals: Signals,
     writer: Writer,
     notify: &(dyn Fn(Notice) + Sync),
-) -> Result<(Writer, Option<Exit>, bool), Error> {
+) -> Result<(Writer, Outcome), Error> {
     let (jobs, queue) = crossbeam::channel::bounded(writing::QUEUE_LENGTH);
     thread::scope(|scope| {
         let control = &launch.control;
         let writing = scope.spawn(move || writing::run(writer, &queue, control, notify));
-        let supervised = Supervisor::new(launch, signals, jobs, notify).run(attachment);
+        let supervised = Supervisor::new(launch, signals, jobs, notify).run(subject);
         let writer = writing.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
         match supervised {
-            Ok((exit, was_interrupted)) => Ok((writer, exit, was_interrupted)),
+            Ok(outcome) => Ok((writer, outcome)),
             Err(error @ Error::Refused { .. }) => {
                 writer.abandon();
                 Err(error)
@@ -181,15 +268,5 @@ fn with_process_id(dir: &Path, pid: i32) -> PathBuf {
             dir.with_file_name(name.replace("%p", &pid.to_string()))
         }
         _ => dir.into(),
-    }
-}
-
-/// Lets go of the caller's stdin and stdout, so that the other ends of their pipes learn when the
-/// program closes them.
-pub fn release_standard_streams() {
-    // Without `/dev/null` they learn it when the recording ends.
-    if let Ok(null) = std::fs::File::options().read(true).write(true).open("/dev/null") {
-        let _ = nix::unistd::dup2_stdin(&null);
-        let _ = nix::unistd::dup2_stdout(&null);
     }
 }

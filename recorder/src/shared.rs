@@ -9,6 +9,7 @@ use std::sync::atomic::AtomicU32;
 
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
+use pinball_format::event::Event;
 use pinball_link::Control;
 use pinball_link::ring::{HEADER_SIZE, Ring};
 
@@ -80,6 +81,11 @@ impl RingView {
             ring.read(out);
             wake(&ring.header().read);
         }
+    }
+
+    /// See [`Ring::arrival`].
+    pub fn arrival(&self) -> Option<Event<'static>> {
+        self.ring().arrival()
     }
 
     /// Wakes a writer that waits until its request has been carried out.

@@ -22,18 +22,15 @@ const SPREAD: Duration = Duration::from_millis(20);
 const JUST_NOW: u64 = 1 << 28;
 
 /// While it lives, this thread and those that it starts have the signals blocked.
-pub struct Signals {
-    /// The mask before, which the program inherits.
+pub struct Blocked {
+    set: SigSet,
+    /// The mask before, which a program inherits.
     pub inherited: SigSet,
-    caught: SignalFd,
-    pub stands_in: bool,
-    pub wants_end: bool,
-    /// A terminal or a user has just asked for a stop.
-    pub wants_stop: bool,
+    stands_in: bool,
 }
 
-impl Signals {
-    pub fn catch(stands_in: bool) -> Result<Self, Error> {
+impl Blocked {
+    pub fn new(stands_in: bool) -> Result<Self, Error> {
         // At the file size limit a write must fail, not kill us.
         let mut set = SigSet::from(Signal::SIGXFSZ);
         // Nor may any signal that the program sends to its process group.
@@ -42,11 +39,37 @@ impl Signals {
             set.remove(Signal::SIGTTIN);
             set.remove(Signal::SIGTTOU);
         }
-        let caught = SignalFd::with_flags(&set, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
-        let inherited = set.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
-        Ok(Self { inherited, caught, stands_in, wants_end: false, wants_stop: false })
+        Ok(Self { set, inherited: set.thread_swap_mask(SigmaskHow::SIG_BLOCK)?, stands_in })
     }
 
+    /// A reader of them, for one recording. Of several readers, only one gets each signal.
+    pub fn signals(&self) -> Result<Signals, Error> {
+        let caught =
+            SignalFd::with_flags(&self.set, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
+        Ok(Signals { caught, stands_in: self.stands_in, wants_end: false, wants_stop: false })
+    }
+}
+
+impl Drop for Blocked {
+    fn drop(&mut self) {
+        // Those that are still pending were meant for a program that has ended.
+        if let Ok(signals) = self.signals() {
+            while let Ok(Some(_)) = signals.caught.read_signal() {}
+        }
+        // Nothing can be done about a failure.
+        let _ = self.inherited.thread_set_mask();
+    }
+}
+
+pub struct Signals {
+    caught: SignalFd,
+    pub stands_in: bool,
+    pub wants_end: bool,
+    /// A terminal or a user has just asked for a stop.
+    pub wants_stop: bool,
+}
+
+impl Signals {
     pub fn as_fd(&self) -> BorrowedFd<'_> {
         self.caught.as_fd()
     }
@@ -78,13 +101,5 @@ impl Signals {
                 }
             }
         }
-    }
-}
-
-impl Drop for Signals {
-    fn drop(&mut self) {
-        while let Ok(Some(_)) = self.caught.read_signal() {}
-        // Nothing can be done about a failure.
-        let _ = self.inherited.thread_set_mask();
     }
 }

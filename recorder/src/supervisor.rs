@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::IoSliceMut;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd};
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
@@ -13,8 +14,8 @@ use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::signal::{Signal, kill, raise};
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, UnixCredentials, recvmsg, send};
 use nix::unistd::Pid;
-use pinball_format::event::{Ending, Event, Kind, ObjectId};
-use pinball_format::{Exit, wire};
+use pinball_format::event::ObjectId;
+use pinball_format::{Cutoff, Exit, wire};
 use pinball_link::ring::{BLOB, EVENT, take_record};
 use pinball_link::{Message, Refusal};
 
@@ -23,11 +24,29 @@ use crate::launch::Launch;
 use crate::shared::RingView;
 use crate::signals::Signals;
 use crate::writing::{Job, MappedFile};
-use crate::{Error, Notice, group, locate};
+use crate::{Error, Notice, Options, group, locate, pipes, tree};
 
 /// How often all that has been logged is brought to the disk.
 const FLUSH_INTERVAL: Duration = Duration::from_millis(500);
 const LONGEST_MESSAGE: usize = 8 << 10;
+/// How long we wait for processes that we have killed. Those of another user outlive that.
+const TIME_TO_DIE: Duration = Duration::from_secs(2);
+
+/// What is recorded.
+pub enum Subject<'a> {
+    /// A program that we have started. It is killed when the flag is set.
+    Children(&'a Options, &'a AtomicBool),
+    Attached(&'a mut Attachment),
+}
+
+/// How a recording has ended.
+pub struct Outcome {
+    /// How the first process ended, if it is our child.
+    pub exit: Option<Exit>,
+    pub cutoff: Option<Cutoff>,
+    /// We were asked to end.
+    pub was_interrupted: bool,
+}
 
 /// An address space that logs.
 struct Stream {
@@ -44,6 +63,9 @@ pub struct Supervisor<'a> {
     notify: &'a dyn Fn(Notice),
     streams: BTreeMap<u32, Stream>,
     exit: Option<Exit>,
+    cutoff: Option<Cutoff>,
+    /// When `--timeout` ends the run.
+    deadline: Option<Instant>,
     refusal: Option<Refusal>,
     /// A running process has just logged its first state.
     has_started: bool,
@@ -63,24 +85,25 @@ impl<'a> Supervisor<'a> {
             notify,
             streams: BTreeMap::new(),
             exit: None,
+            cutoff: None,
+            deadline: None,
             refusal: None,
             has_started: false,
         }
     }
 
-    /// Returns how the first process ended, if it is our child, and whether we were asked to end.
-    pub fn run(
-        mut self,
-        attachment: Option<&mut Attachment>,
-    ) -> Result<(Option<Exit>, bool), Error> {
-        match attachment {
-            Some(attachment) => self.follow_attached(attachment)?,
-            None => self.follow_children()?,
+    pub fn run(mut self, subject: Subject) -> Result<Outcome, Error> {
+        match subject {
+            Subject::Attached(attachment) => self.follow_attached(attachment)?,
+            Subject::Children(options, is_cancelled) => {
+                self.follow_children(options, is_cancelled)?
+            }
         }
         let open: Vec<_> = self.streams.keys().copied().collect();
         open.into_iter().for_each(|process| self.close(process));
+        let (exit, cutoff, was_interrupted) = (self.exit, self.cutoff, self.signals.wants_end);
         match self.refusal {
-            None => Ok((self.exit, self.signals.wants_end)),
+            None => Ok(Outcome { exit, cutoff, was_interrupted }),
             Some(refusal) => Err(Error::Refused { program: self.launch.program.clone(), refusal }),
         }
     }
@@ -109,7 +132,8 @@ impl<'a> Supervisor<'a> {
                 flushed = Instant::now();
                 self.sweep();
                 if attachment.is_held_up() && self.receive_all()? {
-                    self.end_while_stopped();
+                    self.leave_running()?;
+                    (self.notify)(Notice::LeftStopped);
                     return Ok(());
                 }
             }
@@ -119,32 +143,50 @@ impl<'a> Supervisor<'a> {
         Ok(())
     }
 
-    /// Ends the stream of a stopped process at its last event.
-    fn end_while_stopped(&mut self) {
+    /// Ends every stream at its last event. The processes go on, and log nothing more.
+    fn leave_running(&mut self) -> Result<(), Error> {
         self.launch.control.abandoned.store(true, Relaxed);
-        self.drain(0);
-        if self.streams.contains_key(&0) {
-            let (kind, mut bytes) = (Kind::End(Ending::Unrecorded), Vec::new());
-            wire::encode(&Event { ran: 0, at_call: false, digest: None, kind }, &mut bytes);
-            self.send(Job::Events(0, bytes));
+        self.receive_all()?;
+        for (process, pid) in self.processes() {
+            let ending = if tree::has_ended(pid) { Job::Close } else { Job::Cut };
+            self.end_stream(process, ending(process));
         }
-        (self.notify)(Notice::LeftStopped);
+        Ok(())
     }
 
-    fn follow_children(&mut self) -> Result<(), Error> {
+    fn follow_children(
+        &mut self,
+        options: &Options,
+        is_cancelled: &AtomicBool,
+    ) -> Result<(), Error> {
         let (mut flushed, mut has_told, mut is_open) = (Instant::now(), false, true);
+        let mut stderr = options.releases_pipes.then(pipes::release).flatten();
+        let mut killed_at = None::<Instant>;
+        self.deadline = options.timeout.and_then(|timeout| flushed.checked_add(timeout));
         while is_open || self.exit.is_none() {
             // With the socket closed only the first process's end is left, which may send us no signal.
-            self.wait(is_open, if is_open { FLUSH_INTERVAL.as_millis() as u16 } else { 1 })?;
+            self.wait(is_open, if is_open && killed_at.is_none() { self.patience() } else { 1 })?;
             is_open = is_open && self.receive_all()?;
             self.watch_first_process()?;
-            let live: Vec<_> = self.streams.values().map(|stream| stream.pid).collect();
+            let live = Vec::from_iter(self.processes().into_iter().map(|(_, pid)| pid));
             let first = [self.launch.pid];
             let targets = if self.exit.is_none() { &first[..] } else { &live };
             self.signals.pass_on(&self.launch.control, targets, &live);
-            if flushed.elapsed() >= FLUSH_INTERVAL {
+            if self.exit.is_some() && is_open {
+                match killed_at {
+                    Some(at) if at.elapsed() > TIME_TO_DIE => return self.leave_running(),
+                    None if options.ends_with_first => return self.end_with_first(),
+                    _ => {}
+                }
+            }
+            let is_late = self.deadline.is_some_and(|deadline| deadline <= Instant::now());
+            if (is_late || is_cancelled.load(Relaxed)) && (is_open || self.exit.is_none()) {
+                self.kill_all(options.timeout.filter(|_| is_late));
+                killed_at.get_or_insert_with(Instant::now);
+            } else if flushed.elapsed() >= FLUSH_INTERVAL {
                 flushed = Instant::now();
                 self.sweep();
+                stderr = stderr.and_then(|stderr| stderr.release_if_unused(&live));
                 if self.exit.is_some()
                     && !live.is_empty()
                     && !std::mem::replace(&mut has_told, true)
@@ -156,6 +198,45 @@ impl<'a> Supervisor<'a> {
             }
         }
         Ok(())
+    }
+
+    /// How many milliseconds may pass before the next flush or the deadline.
+    fn patience(&self) -> u16 {
+        let left = self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        left.map_or(FLUSH_INTERVAL, |left| left.min(FLUSH_INTERVAL)).as_micros().div_ceil(1000)
+            as u16
+    }
+
+    /// The number and the id of each process that has a stream, parents first.
+    fn processes(&self) -> Vec<(u32, Pid)> {
+        self.streams.iter().map(|(&process, stream)| (process, stream.pid)).collect()
+    }
+
+    fn end_with_first(&mut self) -> Result<(), Error> {
+        // The socket can close a moment after the first process has ended, with no other one left.
+        if self.receive_all()? {
+            self.cutoff = Some(Cutoff::FirstProcessEnded);
+            self.leave_running()?;
+        }
+        Ok(())
+    }
+
+    /// Kills every recorded process and its descendants. `timeout` is the cause, if it is given.
+    fn kill_all(&mut self, timeout: Option<Duration>) {
+        let mut alive = self.processes();
+        alive.retain(|&(_, pid)| !tree::has_ended(pid));
+        // The first process has no stream any more if it runs a program natively.
+        if self.exit.is_none()
+            && !self.streams.contains_key(&0)
+            && !tree::has_ended(self.launch.pid)
+        {
+            alive.insert(0, (0, self.launch.pid));
+        }
+        let (alive, roots): (Vec<_>, Vec<_>) = alive.into_iter().unzip();
+        tree::kill_stopped(&tree::stop(&roots));
+        if let Some(timeout) = timeout.filter(|_| !alive.is_empty()) {
+            self.cutoff.get_or_insert(Cutoff::Timeout { seconds: timeout.as_secs_f64(), alive });
+        }
     }
 
     fn send(&self, job: Job) {
@@ -181,16 +262,17 @@ impl<'a> Supervisor<'a> {
         } else if self.signals.stands_in
             && (libc::WSTOPSIG(status) != libc::SIGSTOP || self.signals.wants_stop)
         {
+            // The time in which a user has the job stopped does not count towards the timeout.
+            let stopped = Instant::now();
             raise(Signal::SIGSTOP)?;
+            self.deadline = self.deadline.and_then(|it| it.checked_add(stopped.elapsed()));
         }
         Ok(())
     }
 
     /// Empties every ring, and closes those of processes that were killed.
     fn sweep(&mut self) {
-        for (process, pid) in
-            self.streams.iter().map(|(&process, stream)| (process, stream.pid)).collect::<Vec<_>>()
-        {
+        for (process, pid) in self.processes() {
             // What it sent before it died must come first, so its end waits for an empty socket.
             let is_gone = kill(pid, None) == Err(Errno::ESRCH) && self.receive_all().is_ok();
             if is_gone { self.close(process) } else { self.drain(process) }
@@ -303,10 +385,19 @@ impl<'a> Supervisor<'a> {
     }
 
     fn close(&mut self, process: u32) {
+        self.end_stream(process, Job::Close(process));
+    }
+
+    /// A process that is in a system call gets its arrival there as the last event.
+    fn end_stream(&mut self, process: u32, ending: Job) {
         self.drain(process);
-        if self.streams.remove(&process).is_some() {
-            self.send(Job::Close(process));
+        let Some(stream) = self.streams.remove(&process) else { return };
+        if let Some(arrival) = stream.ring.arrival() {
+            let mut bytes = Vec::new();
+            arrival.encode(&mut bytes);
+            self.send(Job::Events(process, bytes));
         }
+        self.send(ending);
     }
 
     fn drain(&mut self, process: u32) {

@@ -40,6 +40,8 @@ pub struct MappedFile {
 pub enum Job {
     Events(u32, Vec<u8>),
     Close(u32),
+    /// The stream ends here, and its process goes on.
+    Cut(u32),
     Blob(ObjectId, Vec<u8>),
     File(MappedFile),
     /// A piece of a file has been used.
@@ -119,6 +121,7 @@ impl Writing<'_> {
                 self.writer.append_events(stream, &events)
             }
             Job::Close(stream) => self.writer.close_stream(stream),
+            Job::Cut(stream) => self.writer.cut_stream(stream),
             Job::Blob(id, bytes) => self.writer.store_piece(id, 0, &bytes),
             Job::File(file) => self.add_file(file),
             Job::Need(id, offset) if self.sources.contains_key(&id) => {

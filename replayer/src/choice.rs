@@ -1,5 +1,6 @@
 //! A process of a pinball, as users name it: by its number, its program, or as the one that failed.
 
+use std::collections::HashSet;
 use std::convert::Infallible;
 use std::str::FromStr;
 
@@ -9,6 +10,8 @@ use pinball_format::{Manifest, Process};
 /// The signals that a program's own fault raises: those that dump core.
 const CRASHES: [u8; 7] = [4, 5, 6, 7, 8, 11, 31];
 const SIGPIPE: u8 = 13;
+/// The highest [`severity`].
+const CRASH: u8 = 4;
 const MOST_LISTED: usize = 10;
 
 /// The value of `--process`.
@@ -57,7 +60,7 @@ impl ProcessChoice {
     pub fn resolve(&self, manifest: &Manifest) -> Result<u32, ChoiceError> {
         let (fitting, none) = match self {
             Self::Number(number) => return Ok(*number),
-            Self::Failed => (failed(manifest), ChoiceError::NoneFailed),
+            Self::Failed => (Vec::from_iter(failed(manifest)), ChoiceError::NoneFailed),
             Self::Name(name) => (named(manifest, name), ChoiceError::NoneNamed(name.clone())),
         };
         match fitting[..] {
@@ -74,7 +77,7 @@ impl ProcessChoice {
 /// A crash says more than another signal, and that more than a status. A broken pipe is routine.
 fn severity(process: &Process) -> u8 {
     match process.ending {
-        Some(Ending::Signal(number)) if CRASHES.contains(&number) => 4,
+        Some(Ending::Signal(number)) if CRASHES.contains(&number) => CRASH,
         Some(Ending::Signal(SIGPIPE)) => 1,
         Some(Ending::Signal(_)) => 3,
         Some(Ending::Code(1..)) => 2,
@@ -82,12 +85,26 @@ fn severity(process: &Process) -> u8 {
     }
 }
 
-/// The worst failures, without the parents that only passed one on.
-fn failed(manifest: &Manifest) -> Vec<u32> {
-    let worst = manifest.processes.iter().map(severity).max().filter(|&worst| worst > 0);
-    let all = || manifest.processes.iter().filter(move |it| Some(severity(it)) == worst);
-    let parents = std::collections::HashSet::<u32>::from_iter(all().filter_map(|it| it.parent));
-    all().map(|it| it.index).filter(|index| !parents.contains(index)).collect()
+/// The first process that crashed; else the youngest that a timeout killed; else the first of the worst
+/// failures, where one that reached the first process comes before one that a parent got over.
+fn failed(manifest: &Manifest) -> Option<u32> {
+    let has_crashed = manifest.processes.iter().any(|it| severity(it) == CRASH);
+    if let (false, Some([.., youngest])) = (has_crashed, manifest.timed_out()) {
+        return Some(*youngest);
+    }
+    // Parents are listed before their children.
+    let mut passed_on = HashSet::new();
+    for process in manifest.processes.iter().filter(|it| severity(it) > 0) {
+        if process.parent.is_none_or(|parent| passed_on.contains(&parent)) {
+            passed_on.insert(process.index);
+        }
+    }
+    let rank = |it: &Process| (severity(it) == CRASH, passed_on.contains(&it.index), severity(it));
+    let worst = manifest.processes.iter().filter(|it| severity(it) > 0).map(rank).max()?;
+    let all = || manifest.processes.iter().filter(move |it| rank(it) == worst);
+    // A parent that ends as its child did has only passed the failure on.
+    let parents = HashSet::<u32>::from_iter(all().filter_map(|it| it.parent));
+    all().map(|it| it.index).find(|index| !parents.contains(index))
 }
 
 /// The processes that run `name`, without their forked copies.

@@ -8,6 +8,7 @@ mod divergence;
 mod endings;
 mod exporting;
 mod guests;
+mod hangs;
 mod importing;
 mod outputs;
 mod parallel;

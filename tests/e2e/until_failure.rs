@@ -40,3 +40,27 @@ fn the_run_that_fails_replaces_a_pinball() {
     scratch.shell(&record).assert_exit(1).assert_says("run 2 of 5 failed");
     assert_eq!(scratch.shell("$PINBALL replay run; ls").stdout(), "in\nmark\nrun\n");
 }
+
+#[test]
+fn runs_side_by_side_get_the_same_input() {
+    let scratch = Scratch::new();
+    let sum = scratch.shell("seq 30000 | tee in | cksum").stdout();
+    let record = "$PINBALL record -o run --until-failure 5 --jobs 3 cksum";
+    for line in [format!("{record} <in | cat"), format!("seq 30000 | {record}")] {
+        assert_eq!(scratch.shell(&line).assert_exit(0).stdout(), sum.repeat(5), "{line}");
+    }
+}
+
+#[test]
+fn a_failure_ends_the_other_jobs_and_a_hang_is_one() {
+    let scratch = Scratch::new();
+    let one_fails = "sh -c 'mkdir mark 2>&- && exec sleep 1000; exit 7'";
+    let record = format!("$PINBALL record -o run --until-failure 9 --jobs 2 -- {one_fails}");
+    scratch.shell(&record).assert_exit(7);
+    assert_eq!(
+        scratch.shell("$PINBALL verify run --expect-exit 7 >&2 && ls").stdout(),
+        "mark\nrun\n"
+    );
+    let hangs = "$PINBALL record -o hung --until-failure 9 --timeout 0.3 sleep 1000";
+    scratch.shell(hangs).assert_exit(124).assert_says("run 1 of 9 failed");
+}

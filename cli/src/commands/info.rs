@@ -8,7 +8,9 @@ use pinball_format::describe::topic_name;
 use pinball_format::event::Ending;
 use pinball_format::text::escape;
 use pinball_format::units::{show_count, show_size};
-use pinball_format::{Exit, Manifest, Note, Pinball, Problem, Process, Region, check_sizes};
+use pinball_format::{
+    Cutoff, Exit, Manifest, Note, Pinball, Problem, Process, Region, check_sizes,
+};
 use pinball_import::pinplay::{self, Survey};
 use serde_json::{Value, json};
 
@@ -73,6 +75,7 @@ fn to_json(facts: &Facts) -> Value {
         |it: &Note| json!({"topic": topic_name(it.topic), "text": it.text, "count": it.count});
     json!({
         "format_version": manifest.format_version,
+        "architecture": manifest.architecture,
         "pinplay_version": facts.pinplay_version,
         "kind": if header.region.is_some() { "region" } else { "whole" },
         "complete": facts.problems.is_empty(),
@@ -80,6 +83,7 @@ fn to_json(facts: &Facts) -> Value {
         "instructions": manifest.instructions(),
         "bytes": facts.bytes,
         "exit": manifest.exit,
+        "cutoff": manifest.cutoff,
         "region": header.region,
         "origin": header.origin,
         "cpu": header.cpu,
@@ -104,6 +108,7 @@ fn rows(facts: &Facts) -> Vec<(&'static str, String)> {
         ("size", show_size(facts.bytes)),
         ("made by", format!("{}, format {version}", header.origin)),
     ];
+    rows.extend(manifest.cutoff.as_ref().map(|cutoff| ("cut off", describe_cutoff(cutoff))));
     rows.extend(header.region.map(|region| ("region", describe_region(region))));
     if !header.cpu.features.is_empty() {
         rows.push(("cpu", format!("{} ({})", header.cpu.vendor, header.cpu.level)));
@@ -118,6 +123,15 @@ fn rows(facts: &Facts) -> Vec<(&'static str, String)> {
         rows.push(("problem", format!("{}: {problem}", problem.code.name_and_remedy().0)));
     }
     rows
+}
+
+fn describe_cutoff(cutoff: &Cutoff) -> String {
+    match cutoff {
+        Cutoff::Timeout { seconds, alive } => {
+            format!("by --timeout after {seconds} s, which killed the processes {alive:?}")
+        }
+        Cutoff::FirstProcessEnded => "by --wait first; other processes went on".into(),
+    }
 }
 
 fn describe_region(region: Region) -> String {

@@ -10,7 +10,7 @@ use pinball_capture::{LastRun, Range, RangeError};
 use pinball_format::event::{RAN_NATIVELY, Topic};
 use pinball_format::units::{parse_size, show_count};
 use pinball_format::{Compression, Exit, Manifest, WriteError, WriteOptions};
-use pinball_recorder::{Level, Options, Recorded};
+use pinball_recorder::{Level, Options, Recorded, Recorder};
 use pinball_replayer::Point;
 
 use crate::arguments::{self, positive_count};
@@ -18,13 +18,16 @@ use crate::failure::{Failure, RECORDING_FAILED};
 use crate::output::{say, warn};
 use crate::{cleanup, notices};
 
+const TIMED_OUT: u8 = 124;
+const MOST_JOBS: u64 = 1024;
+
 /// Run a program, or attach to a running one, and log all that it does into a pinball
 #[derive(clap::Args)]
 #[command(
-    after_help = "Exit status: the program's own (128 + N for signal N); 125 the recording failed;\n\
-126 the program cannot be run; 127 it is not found.
+    after_help = "Exit status: the program's own (128 + N for signal N); 124 --timeout ended it;\n\
+125 the recording failed; 126 the program cannot be run; 127 it is not found.
 
-Examples:\n  pinball record -o run -- python3 script.py\n  pinball record -o busy --attach 4242 --duration 2"
+Examples:\n  pinball record -o run -- python3 script.py\n  pinball record -o failed --keep failure --timeout 600 -- make check\n  pinball record -o busy --attach 4242 --duration 2"
 )]
 pub struct Args {
     /// Where the pinball goes; %p stands for the program's process id [default: PROGRAM.pinball, or PID.pinball]
@@ -48,6 +51,18 @@ pub struct Args {
     /// Record with one new chaos seed after another, at most RUNS times, and keep the first run that fails
     #[arg(long, value_name = "RUNS", value_parser = clap::value_parser!(u64).range(1..))]
     until_failure: Option<u64>,
+    /// With --until-failure: make this many runs at a time [default: 1]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..=MOST_JOBS), requires = "until_failure")]
+    jobs: Option<u64>,
+    /// Kill all recorded processes after this time, keep the pinball, and exit 124
+    #[arg(long, value_name = "SECONDS", value_parser = parse_seconds)]
+    timeout: Option<Duration>,
+    /// End the recording with the last process, or with the first and let the others run on
+    #[arg(long, value_name = "WHOM", default_value = "all", ignore_case = true)]
+    wait: Wait,
+    /// Keep the pinball always, or only if the program fails or times out
+    #[arg(long, value_name = "WHEN", default_value = "always", ignore_case = true)]
+    keep: Keep,
     /// Keep only the range of the first process from a COUNT, SYMBOL[:N] or 0xADDRESS[:N] on
     #[arg(long, value_name = "POINT", conflicts_with = "until_failure")]
     start: Option<Point>,
@@ -62,7 +77,7 @@ pub struct Args {
     whole_files: bool,
     /// Record a process that is already running until Ctrl-C, and then let it go on
     #[arg(long, value_name = "PID", value_parser = clap::value_parser!(i32).range(1..),
-        conflicts_with_all = ["command", "cpu", "until_failure", "start", "length", "end"])]
+        conflicts_with_all = ["command", "cpu", "until_failure", "start", "length", "end", "timeout", "wait", "keep"])]
     attach: Option<i32>,
     /// With --attach: let it go after this time
     #[arg(long, value_name = "SECONDS", value_parser = parse_seconds, requires = "attach", conflicts_with = "command")]
@@ -70,6 +85,18 @@ pub struct Args {
     /// The program and its arguments
     #[arg(value_name = "PROGRAM", trailing_var_arg = true, required_unless_present_any = ["attach", "duration"])]
     command: Vec<OsString>,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Wait {
+    All,
+    First,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Keep {
+    Always,
+    Failure,
 }
 
 fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
@@ -91,6 +118,10 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
         chaos: args.chaos,
         whole_files: args.whole_files,
         stands_in: true,
+        // Later runs need the pipes.
+        releases_pipes: args.until_failure.is_none(),
+        timeout: args.timeout,
+        ends_with_first: args.wait == Wait::First,
         ..Options::default()
     };
     if let Some(pid) = args.attach {
@@ -99,28 +130,45 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
         let exit = manifest.as_ref().ok().and_then(|manifest| manifest.exit);
         conclude(&path, exit, &manifest)?;
         return Ok(exit.map_or(0, Exit::status).into());
-    } else if args.start.is_some() || args.length.is_some() || args.end.is_some() {
-        let range = Range {
-            start: args.start.unwrap_or(Point::Count(0)),
-            length: args.length,
-            end: args.end,
-        };
-        return record_range(&args.command, &range, &dir, options);
     }
-    let recorded = match args.until_failure {
-        None => pinball_recorder::record(
-            &args.command,
-            &dir,
-            &options,
-            &notices::show_and_release_streams,
-        )?,
-        Some(runs) => match until_failure(&args.command, &dir, options, runs)? {
-            Some(recorded) => recorded,
-            None => return Ok(ExitCode::SUCCESS),
-        },
+    let keeps_passed = args.keep == Keep::Always;
+    let recorded = if args.start.is_some() || args.length.is_some() || args.end.is_some() {
+        let start = args.start.unwrap_or(Point::Count(0));
+        let range = Range { start, length: args.length, end: args.end };
+        record_range(&args.command, &range, &dir, options, keeps_passed)?
+    } else if let Some(runs) = args.until_failure {
+        until_failure(&args.command, &dir, &options, (runs, args.jobs.unwrap_or(1)))?
+    } else {
+        record_once(&args.command, &dir, &options, keeps_passed)?
     };
-    conclude(&recorded.path, Some(recorded.exit), &recorded.manifest)?;
-    Ok(recorded.exit.status().into())
+    let Some(Recorded { path, exit, manifest, timed_out, .. }) = recorded else {
+        return Ok(ExitCode::SUCCESS);
+    };
+    conclude(&path, Some(exit), &manifest)?;
+    if let Some(timeout) = args.timeout.filter(|_| timed_out) {
+        let (seconds, path) = (timeout.as_secs_f64(), path.display());
+        say(format!(
+            "timed out after {seconds} s, and killed what still ran; `pinball explain {path}` shows where it was"
+        ));
+        return Ok(TIMED_OUT.into());
+    }
+    Ok(exit.status().into())
+}
+
+fn record_once(
+    command: &[OsString],
+    dir: &Path,
+    options: &Options,
+    keeps_passed: bool,
+) -> Result<Option<Recorded>, Failure> {
+    // While it lives, no signal can end us before the pinball is finished.
+    let recorder = Recorder::new(options)?;
+    let run = recorder.run(command, dir, options, &[], &notices::show)?;
+    if run.has_passed() && !keeps_passed {
+        run.discard();
+        return Ok(None);
+    }
+    Ok(Some(run.keep()))
 }
 
 fn record_range(
@@ -128,38 +176,43 @@ fn record_range(
     range: &Range,
     dir: &Path,
     options: Options,
-) -> Result<ExitCode, Failure> {
+    keeps_passed: bool,
+) -> Result<Option<Recorded>, Failure> {
     cleanup::on_signals();
-    let notify = &notices::show_and_release_streams;
-    let (exit, region) = match pinball_capture::record_range(command, range, dir, options, notify) {
+    let recorded = match pinball_capture::record_range(
+        command,
+        range,
+        dir,
+        options,
+        keeps_passed,
+        &notices::show,
+    ) {
         Err(RangeError::Record(error)) => return Err(error.into()),
         other => other.map_err(|error| Failure::new(RECORDING_FAILED, error))?,
     };
-    if let Some(problem) = region.shortcomings().first() {
-        return Err(Failure::new(RECORDING_FAILED, problem));
+    if let Some(Recorded { manifest: Ok(region), .. }) = &recorded {
+        notices::warn_if_short(region, range.length.unwrap_or(0));
     }
-    notices::warn_if_short(&region, range.length.unwrap_or(0));
-    Ok(exit.status().into())
+    Ok(recorded)
 }
 
 fn until_failure(
     command: &[OsString],
     dir: &Path,
-    options: Options,
-    runs: u64,
+    options: &Options,
+    (runs, jobs): (u64, u64),
 ) -> Result<Option<Recorded>, Failure> {
-    cleanup::on_signals();
-    let last = pinball_capture::until_failure(command, dir, options, runs, &notices::show)?;
+    let last = pinball_capture::until_failure(command, dir, options, (runs, jobs), &notices::show)?;
     say(match &last {
-        Some(LastRun {
-            number,
-            seed,
-            recorded: Recorded { exit, was_interrupted: false, path, manifest, .. },
-        }) if *exit != Exit::Code(0) => {
-            let path = path.display();
-            let kept =
-                if manifest.is_ok() { format!("; its pinball is {path}") } else { "".into() };
-            format!("run {number} of {runs} failed, with --chaos {seed}: the program {exit}{kept}")
+        Some(LastRun { number, seed, recorded }) if !recorded.was_interrupted => {
+            let Recorded { exit, timed_out, path, manifest, .. } = recorded;
+            let how = if *timed_out { "timed out".into() } else { exit.to_string() };
+            let kept = if manifest.is_ok() {
+                format!("; its pinball is {}", path.display())
+            } else {
+                "".into()
+            };
+            format!("run {number} of {runs} failed, with --chaos {seed}: the program {how}{kept}")
         }
         Some(LastRun { number, .. }) => format!("stopped in run {number} of {runs}"),
         None => format!("no failure in {runs} runs, so no pinball is kept; try more runs"),

@@ -96,7 +96,7 @@ impl Pinball {
         }
         self.derived.get_or_init(|| {
             let Scan { summary, notes, .. } = self.scan();
-            let processes = summary.processes(&self.stored.header, None, false);
+            let processes = summary.processes(&self.stored, false);
             Manifest { processes, notes: notes.clone(), ..self.stored.clone() }
         })
     }

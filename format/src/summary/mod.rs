@@ -14,10 +14,10 @@ pub use self::notes::Notes;
 use self::stream::Member;
 pub use self::stream::StreamSummary;
 use crate::event::Ending;
-use crate::manifest::{Exit, Header, Process};
+use crate::manifest::{Exit, Manifest, Process};
 
 const SIGKILL: u8 = 9;
-const KILLED: Ending = Ending::Signal(SIGKILL);
+pub const KILLED: Ending = Ending::Signal(SIGKILL);
 const MAX_COMMAND_BYTES: usize = 4096;
 /// With very many processes, their commands are cut shorter still to share this.
 const ALL_COMMANDS_BYTES: usize = 64 << 20;
@@ -48,7 +48,8 @@ impl Summary {
 
     /// Every process. The header's command is the first one's until it executes another program. Unless the
     /// recording is `finished`, a child that has left no trace may yet be alive.
-    pub fn processes(&self, header: &Header, exit: Option<Exit>, finished: bool) -> Vec<Process> {
+    pub fn processes(&self, manifest: &Manifest, finished: bool) -> Vec<Process> {
+        let Manifest { ref header, exit, .. } = *manifest;
         let indices = self.streams.keys().chain(self.born_in.keys());
         let mut all: BTreeMap<_, _> = indices.map(|&index| (index, Process::default())).collect();
         if all.is_empty() && exit == Some(Exit::Signal(SIGKILL)) {
@@ -57,8 +58,7 @@ impl Summary {
         let command_bytes = MAX_COMMAND_BYTES.min(ALL_COMMANDS_BYTES / all.len().max(1));
         let first_command: Vec<u8> =
             header.command.iter().flat_map(|argument| argument.bytes().chain([0])).collect();
-        // A region does not follow its children.
-        let vanished = if header.region.is_some() { Ending::Unrecorded } else { KILLED };
+        let vanished = if manifest.leaves_children_out() { Ending::Unrecorded } else { KILLED };
         let mut first_commands = BTreeMap::new();
         for (&index, process) in &mut all {
             *process = self.process(index);

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use super::MAX_COMMAND_BYTES;
 use super::ranges::{Mark, RangeHistory};
-use super::{KILLED, MAX_COMMAND_BYTES};
 use crate::event::{
     Assignment, Ending, Event, Kind, MAX_EVENT_DATA, OutputData, PAGE, REGISTER_NAMES, Span, Start,
     Task,
@@ -196,14 +196,14 @@ impl StreamSummary {
         first.copied().filter(|task| task.process == process)
     }
 
-    /// The events that close a stream whose process vanished.
-    pub fn epitaph(&self) -> Vec<Kind<'static>> {
+    /// The events that close a stream whose process has logged no end.
+    pub fn epitaph(&self, ending: Ending) -> Vec<Kind<'static>> {
         let Some(start) = self.start.filter(|_| !self.ended) else { return Vec::new() };
         if self.current_can_run && self.tracker.task().process == self.owner {
-            return vec![Kind::End(KILLED)];
+            return vec![Kind::End(ending)];
         }
         let last = self.live_task(self.owner).unwrap_or(start.task);
-        vec![Kind::Switch(last), Kind::End(KILLED)]
+        vec![Kind::Switch(last), Kind::End(ending)]
     }
 }
 

@@ -49,7 +49,7 @@ impl Writer {
     fn write_last_files(&mut self) -> Result<Manifest, Stop> {
         let summary = self.streams.finish(&mut self.sink)?;
         self.sink.close(&self.store.file);
-        let processes = summary.processes(&self.manifest.header, self.manifest.exit, true);
+        let processes = summary.processes(&self.manifest, true);
         if processes.len() > MAX_PROCESSES {
             return Err(too_many_processes(FileName::Manifest));
         }

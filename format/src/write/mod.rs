@@ -22,10 +22,11 @@ use self::sink::{Growing, Sink};
 use self::store::StoreWriter;
 use self::streams::StreamsWriter;
 use crate::compression::{Compression, Packer};
-use crate::event::{Event, ObjectId, Source, Topic};
+use crate::event::{Ending, Event, ObjectId, Source, Topic};
 use crate::frame::Preamble;
-use crate::manifest::{FORMAT_VERSION, Header, Manifest, Stop};
+use crate::manifest::{ARCHITECTURE, Cutoff, FORMAT_VERSION, Header, Manifest, Stop};
 use crate::name::FileName;
+use crate::summary::KILLED;
 
 /// What a manifest needs, beyond the first one, to say why the writer stopped.
 const ROOM_FOR_STOP: usize = 1024;
@@ -121,8 +122,13 @@ impl Writer {
         let id = format!("{:032x}", u128::from_le_bytes(random));
         let mut sink = Sink::new(disk, id.clone(), Packer::new(options.compression)?);
         let preamble = Preamble::new(&id, FileName::Pages);
-        let manifest =
-            Manifest { format_version: FORMAT_VERSION, id, header, ..Default::default() };
+        let manifest = Manifest {
+            format_version: FORMAT_VERSION,
+            architecture: ARCHITECTURE.into(),
+            id,
+            header,
+            ..Default::default()
+        };
         let first = manifest.to_bytes();
         let reserve = vec![b' '; first.len() + ROOM_FOR_STOP];
         let mut store = StoreWriter::new();
@@ -180,7 +186,12 @@ impl Writer {
 
     /// The stream's process is gone. If it has logged no end, SIGKILL was its end.
     pub fn close_stream(&mut self, stream: u32) -> Result<(), WriteError> {
-        self.attempt(|this| this.streams.close(&mut this.sink, stream))
+        self.attempt(|this| this.streams.close(&mut this.sink, stream, KILLED))
+    }
+
+    /// Ends a stream at its last event. If its process has logged no end, it goes on unrecorded.
+    pub fn cut_stream(&mut self, stream: u32) -> Result<(), WriteError> {
+        self.attempt(|this| this.streams.close(&mut this.sink, stream, Ending::Unrecorded))
     }
 
     /// Says that an object is a file. A repeat is ignored.
@@ -236,6 +247,11 @@ impl Writer {
     /// Replaces the header's region, for a recording whose extent is known only at its end.
     pub fn set_region(&mut self, region: crate::manifest::Region) {
         self.manifest.header.region = Some(region);
+    }
+
+    /// Says why the recording ends while processes are alive.
+    pub fn set_cutoff(&mut self, cutoff: Cutoff) {
+        self.manifest.cutoff = Some(cutoff);
     }
 
     /// Adds CPU features that a replay needs to the header.

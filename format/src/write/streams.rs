@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use super::sink::{Growing, Sink};
-use crate::event::{Event, Kind, Topic};
+use crate::event::{Ending, Event, Kind, Topic};
 use crate::limits::{MAX_EVENT_BYTES, MAX_FRAME_BYTES, MAX_PROCESSES};
 use crate::manifest::{Cause, Stop};
 use crate::name::FileName;
-use crate::summary::{Notes, StreamSummary, Summary};
+use crate::summary::{KILLED, Notes, StreamSummary, Summary};
 
 /// A frame is cut once it has this much, which leaves room for the event that crosses the line.
 const FRAME_BYTES: usize = MAX_FRAME_BYTES - MAX_EVENT_BYTES;
@@ -92,10 +92,10 @@ impl StreamsWriter {
         Ok(())
     }
 
-    pub fn close(&mut self, sink: &mut Sink, stream: u32) -> Result<(), Stop> {
+    pub fn close(&mut self, sink: &mut Sink, stream: u32, ending: Ending) -> Result<(), Stop> {
         let Some(open) = self.open.get(&stream) else { return Ok(()) };
         let mut epitaph = Vec::new();
-        for kind in open.summary.epitaph() {
+        for kind in open.summary.epitaph(ending) {
             Event { kind, ..Event::BLANK }.encode(&mut epitaph);
         }
         self.append(sink, stream, &epitaph)?;
@@ -110,7 +110,7 @@ impl StreamsWriter {
     /// Closes every stream.
     pub fn finish(&mut self, sink: &mut Sink) -> Result<Summary, Stop> {
         while let Some(&stream) = self.open.keys().next() {
-            self.close(sink, stream)?;
+            self.close(sink, stream, KILLED)?;
         }
         Ok(Summary::join(std::mem::take(&mut self.closed).into_values()))
     }

@@ -4,8 +4,10 @@
 //! The bytes are records: a 32-bit word, `length << 2 | kind`, and that many bytes.
 
 use alloc::vec::Vec;
-use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::sync::atomic::{AtomicU32, AtomicU64, fence};
+
+use pinball_format::event::{Event, Kind, Waiting};
 
 /// A record: an encoded event.
 pub const EVENT: u32 = 0;
@@ -23,7 +25,10 @@ pub const CAPACITY: usize = 1 << 20;
 #[repr(C)]
 pub struct Header {
     written: AtomicU32,
-    _apart: [u32; 31],
+    /// The last system call that the writer has begun: 1 more than `written` was then, the
+    /// instructions since the last event, the number, and the arguments.
+    arrival: [AtomicU64; 9],
+    _apart: [u32; 12],
     /// The bytes read so far. A writer with no room waits on it as a futex.
     pub read: AtomicU32,
     /// Rises when the supervisor has done something that the writer waits for. Also a futex.
@@ -87,6 +92,33 @@ impl Ring {
         }
         self.header().written.store(position.wrapping_add(length as u32), Release);
         length
+    }
+
+    /// Notes a system call that may never return, `ran` instructions after the last event. The next
+    /// record takes the note back, so a call that returns costs no room in the log.
+    #[inline]
+    pub fn note_arrival(&self, ran: u64, call: Waiting) {
+        let Header { written, arrival: [position, rest @ ..], .. } = self.header();
+        let [a, b, c, d, e, f] = call.arguments;
+        let words = [ran, call.number, a, b, c, d, e, f];
+        rest.iter().zip(words).for_each(|(place, word)| place.store(word, Release));
+        position.store(u64::from(written.load(Relaxed)) + 1, Release);
+    }
+
+    /// The event for the call that the writer is in, if all that it has written has been read.
+    pub fn arrival(&self) -> Option<Event<'static>> {
+        let Header { written, arrival, read, .. } = self.header();
+        let [position, ran, number, arguments @ ..] = arrival.each_ref().map(|it| it.load(Acquire));
+        // The writer changes the note only after it has written another record.
+        fence(Acquire);
+        let read = read.load(Relaxed);
+        let kind = Kind::Waiting(Waiting { number, arguments });
+        (position == u64::from(read) + 1 && written.load(Relaxed) == read).then_some(Event {
+            ran,
+            at_call: true,
+            digest: None,
+            kind,
+        })
     }
 
     /// Appends all that has been written to `out`.

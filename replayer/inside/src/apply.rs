@@ -16,7 +16,7 @@ use pinball_engine::sys;
 use pinball_engine::vector::VectorState;
 use pinball_format::digest::Chain;
 use pinball_format::event::{
-    Assignment, Event, Kind, Outcome, OutputData, Source, Span, Start, Syscall, Task,
+    Assignment, Event, Kind, Outcome, OutputData, Source, Span, Start, Syscall, Task, Waiting,
 };
 use pinball_format::wire;
 use pinball_guest::registers::{RAX, RCX, Registers};
@@ -98,6 +98,15 @@ impl Replay {
                 Err(diverged(&subject, format!("{recorded:#x}"), format!("{actual:#x}")))
             },
         )
+    }
+
+    fn check_waiting(&self, recorded: Waiting) -> Progress {
+        let actual = Waiting::of(&self.machine.cpu.registers);
+        let show = |it: Waiting| format!("{} with {:x?}", it.number, it.arguments);
+        match recorded == actual {
+            true => Ok(()),
+            false => Err(diverged("the system call that waits", show(recorded), show(actual))),
+        }
     }
 
     fn gather(&mut self, data: OutputData) -> Progress<Vec<u8>> {
@@ -232,6 +241,7 @@ impl Replay {
             Kind::Load { range, source } => self.load(range.addresses(), source)?,
             Kind::PartialRepeat { remaining } => self.repeat_partly(remaining)?,
             Kind::Signal { number, .. } if goal.signals => return Err(Reason::Signal(number)),
+            Kind::Waiting(call) => self.check_waiting(call)?,
             Kind::Signal { .. }
             | Kind::Unborn { .. }
             | Kind::Output { .. }

@@ -8,6 +8,7 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use linux_raw_sys::general::MAP_SHARED;
 use pinball_engine::sys::{self, Errno};
+use pinball_format::event::Waiting;
 use pinball_format::wire;
 use pinball_link::ring::{self, Ring};
 use pinball_link::{Control, LONGEST_PLACES, Message, Places};
@@ -122,6 +123,14 @@ impl Channel {
             }
         }
         self.is_on()
+    }
+
+    /// See [`Ring::note_arrival`].
+    #[inline]
+    pub fn note_arrival(&self, ran: u64, call: Waiting) {
+        if let Some(ring) = self.ring.as_ref().filter(|_| self.is_on()) {
+            ring.note_arrival(ran, call);
+        }
     }
 
     /// Sends a record of one of the ring's kinds. `fill` appends its contents.

@@ -8,7 +8,7 @@ use alloc::string::String;
 
 use pinball_engine::Cpu;
 use pinball_format::digest::Chain;
-use pinball_format::event::{Event, Kind, ObjectId, Start, Task, Topic};
+use pinball_format::event::{Event, Kind, ObjectId, Start, Task, Topic, Waiting};
 use pinball_guest::{Count, Registers};
 use pinball_link::{Control, ring};
 
@@ -70,6 +70,9 @@ impl Log {
 
     /// Makes another task the current one. `count` is that of its process.
     pub fn switch(&mut self, cpu: &Cpu, to: Task, count: Count) {
+        if self.at_call {
+            self.event(cpu, Kind::Waiting(Waiting::of(&cpu.registers)));
+        }
         self.event(cpu, Kind::Switch(to));
         (self.count, self.at_call) = (count, false);
     }
@@ -81,6 +84,14 @@ impl Log {
         self.early_event(cpu, Kind::Switch(to));
         self.early_event(cpu, Kind::Chain(self.chain.0));
         self.count = count;
+    }
+
+    /// Must come before a call that may block. If it never returns, the log still gets up to it.
+    #[inline]
+    pub fn note_arrival(&self, cpu: &Cpu) {
+        if self.at_call && !self.is_muted {
+            self.channel.note_arrival(cpu.count - self.count, Waiting::of(&cpu.registers));
+        }
     }
 
     /// Logs an event at the CPU's count.
