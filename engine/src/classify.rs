@@ -175,8 +175,27 @@ pub(crate) fn general_number(register: Register) -> Option<u8> {
     register.is_gpr().then(|| register.full_register() as u8 - Register::RAX as u8)
 }
 
+#[inline]
 pub(crate) fn uses_gs(instruction: &Instruction) -> bool {
     instruction.segment_prefix() == Register::GS
+}
+
+/// Whether a ModRM byte names its memory, so that any register could hold the address instead.
+pub(crate) fn has_modrm_operand(instruction: &Instruction) -> bool {
+    let has_only_offset =
+        (Code::Mov_AL_moffs8..=Code::Mov_moffs64_RAX).contains(&instruction.code());
+    instruction.op_kinds().any(|kind| kind == OpKind::Memory)
+        && !(has_only_offset || instruction.is_vsib() || instruction.mnemonic() == Mnemonic::Xlatb)
+}
+
+/// Whether it must run alone, with the guest's base in GS.
+#[inline]
+pub(crate) fn needs_host_gs(instruction: &Instruction) -> bool {
+    // A `pop` forms its address after it has moved the stack pointer.
+    uses_gs(instruction)
+        && (!has_modrm_operand(instruction)
+            || instruction.flow_control() != FlowControl::Next
+            || instruction.mnemonic() == Mnemonic::Pop)
 }
 
 #[inline]

@@ -26,6 +26,7 @@ pub(crate) struct Context {
     /// Where an indirect branch goes.
     pub target: u64,
     pub fs_base: u64,
+    pub gs_base: u64,
     /// The end of the trace.
     pub cursor: u64,
     /// The lengths of two of the cache's tables, which [`crate::handlers::preempt`] searches.
@@ -39,6 +40,33 @@ pub(crate) struct Context {
     pub fault_host: u64,
     /// The index of the exit that was taken, or one of the constants below.
     pub exit: u32,
+    pub shared: SharedAccess,
+}
+
+/// What translated code and the [routines for shadowed memory](crate::shared_access) hand each other.
+#[repr(C)]
+pub(crate) struct SharedAccess {
+    /// Their whole stack.
+    pub return_address: u64,
+    pub guest_stack: u64,
+    pub open: u64,
+    pub commit: u64,
+    /// The operand's address for the guest, in the real memory, and in the shadow.
+    pub address: u64,
+    pub real: u64,
+    pub copy: u64,
+    /// Its size, how it is used, and the register that the instruction may exchange with it.
+    pub request: [u8; 8],
+    /// What the operand and that register held before the instruction.
+    pub old: [u8; 16],
+    pub exchanged: u64,
+    /// `rax`, the flags, `rdx`, `rsi` and `rdi` during `open` and during `commit`.
+    pub before: [u64; 5],
+    pub after: [u64; 5],
+    pub spare: [u64; 2],
+    /// The address of a word. A locked instruction leaves translated code unless that is 0.
+    pub lock_guard: u64,
+    pub ignores_guards: bool,
 }
 
 pub(crate) const FAULTED: u32 = u32::MAX;
@@ -48,6 +76,10 @@ pub(crate) const JUMP_MISSED: u32 = u32::MAX - 1;
 pub(crate) const CALL_MISSED: u32 = u32::MAX - 2;
 /// `r10` is the target of a branch that was not to be followed.
 pub(crate) const BRANCHED: u32 = u32::MAX - 3;
+/// The instruction at `fault_host` cannot use its shadow as it is.
+pub(crate) const SHARED_MISSED: u32 = u32::MAX - 4;
+/// It has run on its shadow, but the real memory has changed meanwhile.
+pub(crate) const SHARED_UNDONE: u32 = u32::MAX - 5;
 
 /// The addresses that translated code uses.
 #[derive(Clone, Copy, Default)]
@@ -142,6 +174,15 @@ impl Routines {
 
     pub fn fs_base(&self) -> Mem {
         self.field(offset_of!(Context, fs_base))
+    }
+
+    pub fn gs_base(&self) -> Mem {
+        self.field(offset_of!(Context, gs_base))
+    }
+
+    /// A field of the [`SharedAccess`].
+    pub fn shared(&self, offset: usize) -> Mem {
+        self.field(offset_of!(Context, shared) + offset)
     }
 
     pub fn cursor(&self) -> Mem {

@@ -12,7 +12,6 @@ pub(crate) type Host = u32;
 pub(crate) type Reg = u8;
 pub(crate) const RAX: Reg = registers::RAX as Reg;
 pub(crate) const RCX: Reg = registers::RCX as Reg;
-pub(crate) const RBX: Reg = registers::RBX as Reg;
 pub(crate) const RSP: Reg = registers::RSP as Reg;
 pub(crate) const RSI: Reg = registers::RSI as Reg;
 pub(crate) const RDI: Reg = registers::RDI as Reg;

@@ -15,6 +15,7 @@ use crate::emit::{Host, Reg};
 use crate::fault::{Fault, SYNCHRONOUS, SignalInfo, UserContext};
 use crate::layout::low;
 use crate::memory::copy_routine;
+use crate::shared_access;
 
 /// Where the low area starts, once there is an engine.
 pub(crate) static LOW_AREA: AtomicU64 = AtomicU64::new(0);
@@ -34,6 +35,10 @@ pub unsafe fn intercept_fault(info: &SignalInfo, interrupted: &mut UserContext) 
     }
     if copy_routine().contains(&interrupted.rip) {
         interrupted.rip = copy_routine().end;
+        return true;
+    }
+    if let Some(next) = shared_access::way_out(interrupted.rip) {
+        interrupted.rip = next;
         return true;
     }
     let area = LOW_AREA.load(Relaxed);
@@ -64,7 +69,9 @@ pub unsafe fn intercept_fault(info: &SignalInfo, interrupted: &mut UserContext) 
 pub unsafe fn preempt(interrupted: &mut UserContext) {
     // SAFETY: the caller's promise.
     let Some((context, sites, fragments)) = (unsafe { lent_state(interrupted) }) else { return };
-    let Some(counter) = counter_at(interrupted.rip as Host, sites, fragments) else { return };
+    let is_in_routine = shared_access::is_in_open(interrupted.rip);
+    let host = if is_in_routine { context.shared.return_address } else { interrupted.rip };
+    let Some(counter) = counter_at(host as Host, sites, fragments) else { return };
     let slots = UserContext::GENERAL_ORDER.iter().zip(&mut interrupted.general);
     for (_, value) in slots.filter(|&(&number, _)| number == usize::from(counter)) {
         if (*value as i64) < 0 {
@@ -109,7 +116,8 @@ unsafe fn lent_state<'a>(
     interrupted: &UserContext,
 ) -> Option<(&'a mut Context, &'a [Site], &'a [Fragment])> {
     let area = LOW_AREA.load(Relaxed);
-    if area == 0 || !is_translated(area, interrupted.rip) {
+    let rip = interrupted.rip;
+    if area == 0 || !(is_translated(area, rip) || shared_access::is_in_open(rip)) {
         return None;
     }
     // SAFETY: this thread is running translated code, so it has lent that code the context, with

@@ -38,7 +38,8 @@ pub mod high {
     pub const SPARE: Range<u64> = 16 << 32..super::HIGH_SIZE;
 }
 
-/// The parts of the low area, from its start.
+/// The parts of the low area, from its start. Only what is in use can be accessed, so that a guest's
+/// wild pointer is likely to fault there as it would without us.
 pub(crate) mod low {
     use core::ops::Range;
 
@@ -48,6 +49,7 @@ pub(crate) mod low {
     /// A page that cannot be read, after one that can.
     pub const GUARD: u64 = 2 * PAGE;
     pub const WATCH_FILTERS: Range<u64> = 0x1_0000..0x3_0000;
+    pub const SHADOW_LOOKUP: Range<u64> = 0x3_0000..0x5_0000;
     pub const JUMP_TABLE: Range<u64> = MIB..3 * MIB / 2;
     pub const CALL_TABLE: Range<u64> = 3 * MIB / 2..2 * MIB;
     pub const CODE: Range<u64> = 2 * MIB..82 * MIB;

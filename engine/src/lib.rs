@@ -9,7 +9,7 @@
 //! |---|---|
 //! | the host | `layout`, `sys`, `pagemap`, `table`, `emit` |
 //! | the instruction set | `classify`, `vector`, `cpuid`, `access` |
-//! | the guest's state | `memory`, `fault`, `stop`, `context`, `cpu` |
+//! | the guest's state | `memory`, `fault`, `stop`, `context`, `shared_access`, `cpu` |
 //! | translations | `cache`, `observe`, `translate` |
 //! | running them | `handlers`, `dispatch`, `machine` |
 #![no_std]
@@ -31,6 +31,7 @@ mod machine;
 pub mod memory;
 pub mod observe;
 pub mod pagemap;
+mod shared_access;
 mod stop;
 mod symbol_breakpoints;
 pub mod sys;
@@ -41,7 +42,7 @@ pub mod vector;
 pub use iced_x86::{Instruction, Mnemonic};
 
 pub use self::cache::{CodeCache, Snapshot};
-pub use self::cpu::Cpu;
+pub use self::cpu::{Cpu, LockGuard};
 pub use self::machine::Machine;
 pub use self::stop::{Limit, Remark, Stop};
 pub use self::symbol_breakpoints::SymbolBreakpoints;

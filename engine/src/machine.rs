@@ -9,6 +9,7 @@ use iced_x86::Instruction;
 use pinball_guest::GuestAddr;
 
 use crate::cache::CodeCache;
+use crate::classify::Addresses;
 use crate::cpu::Cpu;
 use crate::dispatch::Dispatcher;
 use crate::handlers::LOW_AREA;
@@ -79,6 +80,24 @@ impl Machine {
     /// Lets the host run `instruction`, which is at `rip`, and counts it if it completes.
     pub fn run_natively(&mut self, instruction: &Instruction) -> Result<(), Stop> {
         self.dispatcher().run_natively(instruction)
+    }
+
+    /// Takes note that `instruction`, which is at `rip`, uses the shadowed memory at `address`, so
+    /// that translated code does so without a fault from now on. Returns whether
+    /// [`Self::run_on_shadow`] can run it.
+    pub fn learn_sharing(&mut self, instruction: &Instruction, address: GuestAddr) -> bool {
+        let Some(usage) = self.translator.usage_of(instruction) else { return false };
+        self.memory.list_shadow(address);
+        if self.translator.sharing.insert(instruction.pc()) {
+            self.cache.invalidate_page(instruction.pc().page_start());
+        }
+        !usage.leaves()
+    }
+
+    /// As [`Self::run_natively`], for such an instruction, and with no regard to guards. It stops
+    /// with [`Stop::Hidden`] if what it reads differs between the shadow and the real memory.
+    pub fn run_on_shadow(&mut self, instruction: &Instruction) -> Result<(), Stop> {
+        self.dispatcher().run_on_shadow(instruction)
     }
 
     /// Counts the instruction at `rip`, whose work the caller is about to do.

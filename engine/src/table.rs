@@ -3,21 +3,57 @@
 
 use core::ops::{Deref, DerefMut, Range};
 
+use linux_raw_sys::general::PROT_EXEC;
 use zerocopy::FromBytes;
+
+use crate::layout::pages_of;
+use crate::sys;
 
 pub(crate) struct Table<T> {
     start: *mut T,
     length: usize,
+    /// How many elements lie in memory that can be accessed.
+    accessible: usize,
     capacity: usize,
+    protection: u32,
 }
+
+/// Memory is made accessible in multiples of this.
+const LEAST_STEP: usize = 256 << 10;
+const HUGE_PAGE: usize = 2 << 20;
 
 impl<T: Copy + FromBytes> Table<T> {
     /// # Safety
-    /// While the table lives, `memory` must stay mapped and writable, and be used for nothing else.
+    /// While the table lives, `memory` must stay mapped, with any protection, and be used for nothing else.
     /// It must start on a page.
     pub unsafe fn new(memory: Range<u64>) -> Self {
         let capacity = (memory.end - memory.start) as usize / size_of::<T>();
-        Self { start: memory.start as *mut T, length: 0, capacity }
+        let start = memory.start as *mut T;
+        Self { start, length: 0, accessible: 0, capacity, protection: sys::READ_WRITE }
+    }
+
+    /// # Safety
+    /// As for [`Self::new`].
+    pub unsafe fn executable(memory: Range<u64>) -> Self {
+        // SAFETY: the caller's promise.
+        Self { protection: sys::READ_WRITE | PROT_EXEC, ..unsafe { Self::new(memory) } }
+    }
+
+    /// For a table that translated code writes beyond its length.
+    pub fn make_all_accessible(&mut self) {
+        self.make_accessible(self.capacity);
+    }
+
+    #[cold]
+    fn make_accessible(&mut self, length: usize) {
+        assert!(length <= self.capacity, "the cache is flushed before a table fills");
+        let bytes = length * size_of::<T>();
+        let bytes = bytes.next_multiple_of(if bytes > HUGE_PAGE { HUGE_PAGE } else { LEAST_STEP });
+        self.accessible = self.capacity.min(bytes / size_of::<T>());
+        let end = self.address() + (self.accessible * size_of::<T>()) as u64;
+        // SAFETY: the memory is ours, and gains rights.
+        unsafe { sys::protect(&pages_of(&(self.address()..end)), self.protection) }
+            .expect("no memory for translations; raise vm.max_map_count, or ulimit -d");
     }
 
     /// Appends a value and returns its index.
@@ -39,7 +75,9 @@ impl<T: Copy + FromBytes> Table<T> {
     /// New elements hold whatever the memory does.
     #[inline]
     pub fn set_length(&mut self, length: usize) {
-        assert!(length <= self.capacity, "the cache is flushed before a table fills");
+        if length > self.accessible {
+            self.make_accessible(length);
+        }
         self.length = length;
     }
 
@@ -57,7 +95,7 @@ impl<T> Deref for Table<T> {
 
     #[inline]
     fn deref(&self) -> &[T] {
-        // SAFETY: `length` never exceeds the memory promised to `new`.
+        // SAFETY: `length` never exceeds the part of the memory that is accessible.
         unsafe { core::slice::from_raw_parts(self.start, self.length) }
     }
 }
@@ -87,7 +125,7 @@ impl<T: Copy + FromBytes> RawTable for Table<T> {
         let length = bytes as usize / size_of::<T>();
         let fits = length <= self.capacity;
         if fits {
-            self.length = length;
+            self.set_length(length);
         }
         fits
     }

@@ -6,14 +6,14 @@ use crate::support::Scratch;
 fn random_code_ends_as_it_does_on_the_cpu() {
     let scratch = Scratch::new();
     let guest = scratch.guest("differential/random_code.c");
-    for seed in ["1", "2", "3", "4", "5"] {
-        let native = scratch.run(&guest, &[seed]).assert_exit(0).stdout();
-        let translated = scratch.round_trip(&[&guest, seed], 0);
+    for arguments in [&["1"][..], &["2"], &["3"], &["4", "shared"], &["5", "shared"]] {
+        let native = scratch.run(&guest, arguments).assert_exit(0).stdout();
+        let translated = scratch.round_trip(&[&[&*guest], arguments].concat(), 0);
         assert_eq!(native.lines().count(), 800);
         assert_eq!(
             native.lines().zip(translated.lines()).find(|(cpu, ours)| cpu != ours),
             None,
-            "seed {seed}"
+            "{arguments:?}"
         );
     }
 }

@@ -7,7 +7,7 @@
 use pinball_guest::{GuestAddr, PAGE};
 use zerocopy::FromBytes;
 
-use crate::emit::{Host, R11, RBX, RCX, RDI, RSI, Reg};
+use crate::emit::{Host, R11, RCX, RDI, RSI, Reg};
 
 /// The end of a list.
 pub(super) const NONE: u32 = u32::MAX;
@@ -47,12 +47,11 @@ pub(crate) enum Fixup {
 }
 
 impl Fixup {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 7] = [
         Self::None,
         Self::Spilled(RCX),
         Self::Spilled(RSI),
         Self::Spilled(RDI),
-        Self::Spilled(RBX),
         Self::Returning,
         Self::BudgetProbe,
         Self::WatchProbe,
@@ -81,6 +80,12 @@ impl EntryKind {
     pub const BLOCK: Self = Self(36);
     /// One instruction, linked to nothing and not observed.
     pub const SINGLE: Self = Self(37);
+    /// The same, made to use shadowed memory.
+    pub const SINGLE_SHARED: Self = Self(38);
+
+    pub fn is_single(self) -> bool {
+        self == Self::SINGLE || self == Self::SINGLE_SHARED
+    }
 
     pub fn state(self) -> Option<Allocation> {
         (self.0 < 32).then_some(Allocation(self.0))

@@ -63,22 +63,22 @@ impl CodeCache {
     pub(crate) unsafe fn new(layout: Layout) -> sys::Result<Self> {
         let [area, _] = layout.areas();
         let part = |part| layout.in_low(part);
-        let guard = part(low::GUARD..low::GUARD + PAGE);
         // SAFETY: the caller's promise. Each table gets a part of its own, and holds plain integers.
         let mut cache = unsafe {
-            sys::map_over(&area, sys::READ_WRITE, sys::FRESH, None)?;
+            sys::map_over(&area, 0, sys::FRESH, None)?;
             sys::map_over(&layout.in_high(high::SHADOW_STACK), sys::READ_WRITE, sys::FRESH, None)?;
-            sys::protect(&guard, 0)?;
-            sys::protect(&part(low::CODE.start..low::STUBS.end), 7)?;
+            let tables = part(low::JUMP_TABLE.start..low::CALL_TABLE.end);
+            for open in [&part(low::CONTEXT..low::GUARD), &part(low::SHADOW_LOOKUP), &tables] {
+                sys::protect(open, sys::READ_WRITE)?;
+            }
             // Huge pages pay only for a large program, so the start of the code does without.
             let _ = sys::advise(&part(low::CODE.start * 2..low::CODE.end), MADV_HUGEPAGE);
-            let tables = part(low::JUMP_TABLE.start..low::CALL_TABLE.end);
             let _ = sys::advise(&tables, MADV_POPULATE_WRITE);
             Self {
                 layout,
                 routines: Routines::default(),
-                code: Table::new(part(low::CODE)),
-                stubs: Table::new(part(low::STUBS)),
+                code: Table::executable(part(low::CODE)),
+                stubs: Table::executable(part(low::STUBS)),
                 exits: Table::new(part(low::EXITS)),
                 entries: Table::new(part(low::ENTRIES)),
                 buckets: Table::new(part(low::BUCKETS)),
@@ -178,7 +178,7 @@ impl CodeCache {
             host: self.code.here(),
             first_entry: self.entries.len() as u32,
             next_in_page: page.last_fragment,
-            is_observed: (kind != EntryKind::SINGLE).into(),
+            is_observed: (!kind.is_single()).into(),
         });
     }
 

@@ -10,12 +10,13 @@ use core::ptr::NonNull;
 
 use iced_x86::{Decoder, DecoderError, DecoderOptions, Instruction, InstructionInfoFactory};
 use pinball_guest::registers::flags;
-use pinball_guest::{Count, Registers};
+use pinball_guest::{Count, GuestAddr, Registers};
 
 use crate::access::{self, Access, Gather};
 use crate::context::Context;
 use crate::layout::{Layout, high, low};
 use crate::memory::Memory;
+use crate::shared_access;
 use crate::stop::{Remark, Stop};
 use crate::sys::{self, Sysno};
 use crate::vector::VectorState;
@@ -23,6 +24,16 @@ use crate::vector::VectorState;
 const ARCH_SET_GS: u64 = 0x1001;
 const ARCH_SET_FS: u64 = 0x1002;
 const HWCAP2_FSGSBASE: u64 = 2;
+
+/// When a locked instruction on shadowed memory stops the guest with [`Stop::Hidden`].
+#[derive(Clone, Copy)]
+#[expect(missing_docs, reason = "the names say it")]
+pub enum LockGuard {
+    Never,
+    Always,
+    /// Unless the guest's word at this address is 0.
+    WhileSet(GuestAddr),
+}
 
 /// What a running guest thread has to itself.
 pub struct Cpu {
@@ -55,7 +66,7 @@ impl Cpu {
     /// neither FS nor GS, nor floating point, nor more vector state than `xmm0` to `xmm15`.
     pub(crate) unsafe fn new(layout: Layout, hardware_capabilities: u64) -> Self {
         let context = NonNull::new((layout.low + low::CONTEXT) as *mut Context);
-        let cpu = Self {
+        let mut cpu = Self {
             registers: Registers { rflags: flags::ALWAYS, ..Registers::default() },
             count: Count::ZERO,
             components: 3,
@@ -68,6 +79,9 @@ impl Cpu {
             host_fs_base: None,
             factory: InstructionInfoFactory::new(),
         };
+        let shared = &mut cpu.context().shared;
+        [shared.open, shared.commit] = shared_access::routines();
+        cpu.guard_locks(LockGuard::Never);
         cpu.reset_host_gs();
         cpu
     }
@@ -92,6 +106,17 @@ impl Cpu {
     /// Replaces the thread's x87, vector and mask registers.
     pub fn set_vectors(&mut self, state: &VectorState) {
         vectors::write(state, self.xmm());
+    }
+
+    /// Chooses when locked instructions on shadowed memory leave translated code.
+    #[inline]
+    pub fn guard_locks(&mut self, guard: LockGuard) {
+        static WORDS: [u64; 2] = [0, 1];
+        self.context().shared.lock_guard = match guard {
+            LockGuard::Never => sys::input(&WORDS[0]),
+            LockGuard::Always => sys::input(&WORDS[1]),
+            LockGuard::WhileSet(word) => word.0,
+        };
     }
 
     /// Must be called when another host thread than the last is about to run on this CPU.

@@ -6,7 +6,9 @@ use pinball_guest::registers::{R10, RCX, RSP, flags};
 use pinball_guest::{Count, GuestAddr, PAGE, Registers};
 
 use crate::cache::{Allocation, CodeCache, EntryKind, ExitReason, Fixup};
-use crate::context::{BRANCHED, CALL_MISSED, Context, FAULTED, JUMP_MISSED};
+use crate::context::{
+    BRANCHED, CALL_MISSED, Context, FAULTED, JUMP_MISSED, SHARED_MISSED, SHARED_UNDONE,
+};
 use crate::cpu::Cpu;
 use crate::emit::Host;
 use crate::fault::Fault;
@@ -40,7 +42,7 @@ pub(super) fn enter(
     budget: u64,
 ) -> Next {
     cpu.sync_fs_base();
-    let Registers { general, rflags, .. } = cpu.registers;
+    let Registers { general, rflags, gs_base, .. } = cpu.registers;
     if observer.traces_transfers {
         observer.trace.enter(cpu.registers.pc(), cpu.count, budget);
     }
@@ -54,6 +56,7 @@ pub(super) fn enter(
     context.home[R10] = general[R10];
     context.flags = rflags & flags::LIVE | flags::ALWAYS;
     context.entry = host.into();
+    context.gs_base = gs_base;
     context.cursor = observer.trace.cursor();
     // SAFETY: the context is filled in. The code behind `host` writes only to the context, the
     // observer's tables, the shadow stack and the guest's memory.
@@ -67,6 +70,7 @@ pub(super) fn enter(
     cpu.count += budget - forfeited;
     match exit {
         FAULTED => after_fault(cpu, memory, cache, observer),
+        SHARED_MISSED | SHARED_UNDONE => after_shared(cpu, memory, cache, exit),
         BRANCHED | JUMP_MISSED | CALL_MISSED => after_indirect(cpu, exit),
         _ => after_stub(cpu, cache, observer, exit),
     }
@@ -128,6 +132,22 @@ fn after_indirect(cpu: &mut Cpu, exit: u32) -> Next {
     next
 }
 
+/// Takes the guest back to before an instruction that could not use its shadow.
+#[inline(never)]
+fn after_shared(cpu: &mut Cpu, memory: &mut Memory, cache: &CodeCache, exit: u32) -> Next {
+    let Context { raw, shared, fault_host, .. } = cpu.context();
+    let (address, [size, _, exchanged, ..]) = (GuestAddr(shared.address), shared.request);
+    raw[RSP] = shared.guest_stack;
+    if exit == SHARED_UNDONE {
+        raw[usize::from(exchanged)] = shared.exchanged;
+        // A shadow can always be written.
+        let _ = memory.poke(address, &shared.old[..size.into()]);
+    }
+    let (rip, site) = cache.site_at(*fault_host as Host);
+    recover(cpu, rip, site.unpack().0, site.pending);
+    Next::Stop(Stop::Hidden(address))
+}
+
 /// A return has found an empty slot in the shadow stack. This does what
 /// [`any_landing`](crate::context::Routines::any_landing) does, and points the slot there.
 fn after_empty_slot(cpu: &mut Cpu, any_landing: Host) -> Next {
@@ -185,6 +205,12 @@ fn attribute(fault: Fault, rip: GuestAddr, memory: &mut Memory) -> Next {
             Err(Denied::Hidden(address)) => Next::Stop(Stop::Hidden(address)),
             _ => Next::Stop(Stop::Fault(fault)),
         };
+    }
+    // A store to the real memory behind a shadow has gone past the end of its file.
+    if fault.signal == kernel::SIGBUS
+        && let Some(address) = memory.shadows.guest_address_of(fault.address.0)
+    {
+        return Next::Stop(Stop::Hidden(address));
     }
     let names_code = matches!(fault.signal, kernel::SIGILL | kernel::SIGFPE | kernel::SIGTRAP);
     Next::Stop(Stop::Fault(Fault {

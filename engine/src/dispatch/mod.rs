@@ -16,7 +16,7 @@ use pinball_guest::registers::{RAX, RCX, RSP, flags};
 use self::exits::Next;
 use crate::access;
 use crate::cache::{Allocation, CodeCache, EntryKind};
-use crate::classify::{Addresses, Class, classify, uses_gs};
+use crate::classify::{Addresses, Class, classify, needs_host_gs};
 use crate::cpu::Cpu;
 use crate::emit::Host;
 use crate::fault::Fault;
@@ -249,14 +249,25 @@ impl Dispatcher<'_> {
     }
 
     pub fn run_natively(&mut self, instruction: &Instruction) -> Result<(), Stop> {
+        self.run_alone(instruction, EntryKind::SINGLE)
+    }
+
+    pub fn run_on_shadow(&mut self, instruction: &Instruction) -> Result<(), Stop> {
+        self.cpu.context().shared.ignores_guards = true;
+        let ran = self.run_alone(instruction, EntryKind::SINGLE_SHARED);
+        self.cpu.context().shared.ignores_guards = false;
+        ran.map(|()| self.note_features(instruction))
+    }
+
+    fn run_alone(&mut self, instruction: &Instruction, kind: EntryKind) -> Result<(), Stop> {
         loop {
-            let entry = self.entry(EntryKind::SINGLE)?;
+            let entry = self.entry(kind)?;
             // One instruction does not need the shadow stack, so the guest can have GS.
-            if uses_gs(instruction) {
+            if needs_host_gs(instruction) {
                 self.cpu.load_guest_gs();
             }
             let next = self.enter(self.cache.entries[entry as usize].host, Allocation::USUAL, 0);
-            if uses_gs(instruction) {
+            if needs_host_gs(instruction) {
                 self.cpu.reset_host_gs();
             }
             match next {

@@ -5,8 +5,8 @@
 use core::arch::global_asm;
 use core::ops::Range;
 
-// Short copies, which are most, avoid the start-up cost of `rep`, and move a word of shared memory
-// in one piece. Returns the bytes not copied.
+// Short copies, which are most, avoid the start-up cost of `rep`, and move up to 16 bytes of shared
+// memory in one piece. Returns the bytes not copied.
 global_asm!(
     ".globl pinball_copy, pinball_copy_failed",
     ".hidden pinball_copy, pinball_copy_failed",
@@ -14,14 +14,21 @@ global_asm!(
     "    mov rcx, rdx",
     "    cmp rcx, 256",
     "    ja 4f",
-    "2:  cmp rcx, 8",
-    "    jb 3f",
+    "2:  cmp rcx, 16",
+    "    jb 8f",
+    "    movups xmm0, [rsi]",
+    "    movups [rdi], xmm0",
+    "    add rsi, 16",
+    "    add rdi, 16",
+    "    sub rcx, 16",
+    "    jmp 2b",
+    "8:  test cl, 8",
+    "    jz 3f",
     "    mov rax, [rsi]",
     "    mov [rdi], rax",
     "    add rsi, 8",
     "    add rdi, 8",
-    "    sub rcx, 8",
-    "    jmp 2b",
+    "    sub ecx, 8",
     "3:  test cl, 4",
     "    jz 6f",
     "    mov eax, [rsi]",

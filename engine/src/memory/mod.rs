@@ -2,12 +2,14 @@
 //!
 //! The host's protection of a page can be tighter than the guest's. A *hidden* page allows nothing,
 //! so that our caller learns of its first use. A writable page that holds translated code is
-//! write-protected, so that we learn when the code changes.
+//! write-protected, so that we learn when the code changes. The contents of a hidden page that is
+//! [shadowed](Shadows) lie elsewhere.
 //!
 //! Every change that can make a translation stale is queued in `stale_code`, which the dispatcher
 //! empties before it enters translated code.
 
 mod copy;
+mod shadows;
 
 use alloc::collections::BTreeSet;
 use alloc::vec::Vec;
@@ -20,7 +22,9 @@ use rangemap::RangeMap;
 
 pub use self::copy::copy_or_fault;
 pub(crate) use self::copy::copy_routine;
-use crate::layout::Layout;
+pub(crate) use self::shadows::{Lookup, Span};
+pub use self::shadows::{Shadow, Shadows};
+use crate::layout::{Layout, low};
 use crate::sys::{self, Errno};
 
 /// The guest may read.
@@ -68,6 +72,8 @@ pub enum Denied {
 
 /// The guest's mappings.
 pub struct Memory {
+    /// The ranges that others write.
+    pub shadows: Shadows,
     layout: Layout,
     areas: RangeMap<GuestAddr, Area>,
     /// The start and end of the areas last found open to reading and writing. A search of `areas`
@@ -83,11 +89,18 @@ pub struct Memory {
 impl Memory {
     /// # Safety
     /// The process must keep nothing that Rust code relies on outside the layout's areas, since
-    /// any other range can be mapped over, unmapped and written.
+    /// any other range can be mapped over, unmapped and written. The low area must be mapped, and
+    /// there must be no other `Memory` for it.
     pub(crate) unsafe fn new(layout: Layout) -> Self {
         let (areas, origins) = (RangeMap::new(), RangeMap::new());
         let open = Cell::default();
+        const {
+            assert!(size_of::<Lookup>() as u64 <= low::SHADOW_LOOKUP.end - low::SHADOW_LOOKUP.start)
+        };
+        // SAFETY: the caller's promise. Zeros are a valid lookup, which translated code only reads.
+        let lookup = unsafe { &mut *(layout.in_low(low::SHADOW_LOOKUP).start as *mut Lookup) };
         Self {
+            shadows: Shadows::new(lookup),
             layout,
             areas,
             open,
@@ -172,6 +185,7 @@ impl Memory {
         self.note_change(range);
         self.write_protected.extract_if(range.clone(), |_| true).for_each(drop);
         self.areas.remove(range.clone());
+        self.shadows.release(range);
         self.open.take();
     }
 
@@ -187,6 +201,7 @@ impl Memory {
         for (part, area) in self.areas(range) {
             if area.protection != protection {
                 self.release_code(&part);
+                self.shadows.unlist(&part);
                 self.set(part, Area { protection, ..area })?;
             }
         }
@@ -198,10 +213,64 @@ impl Memory {
         for (part, area) in self.areas(range) {
             if area.hidden != hidden {
                 self.unprotect_code(&part);
-                self.set(part, Area { hidden, ..area })?;
+                if hidden {
+                    self.exchange_with_shadows(&part, true);
+                }
+                self.set(part.clone(), Area { hidden, ..area })?;
+                if !hidden {
+                    self.exchange_with_shadows(&part, false);
+                }
             }
         }
         Ok(())
+    }
+
+    /// Moves the contents of shadowed pages that are not hidden into their shadow, or out of it.
+    fn exchange_with_shadows(&self, range: &Range<GuestAddr>, inwards: bool) {
+        for (part, shadow) in self.shadows.parts(range) {
+            let (own, copy) = (part.start.0, part.start.0.wrapping_add(shadow.copy));
+            let (to, from) = if inwards { (copy, own) } else { (own, copy) };
+            let _ = self.opened(&part, sys::READ_WRITE, || {
+                // SAFETY: both are the guest's memory. A long range must not be kept twice.
+                unsafe {
+                    let _ = copy_or_fault(to, from, part.length() as usize);
+                    if inwards && part.length() > 2 * PAGE {
+                        let _ = sys::advise(&part.raw(), kernel::MADV_DONTNEED);
+                    }
+                }
+                Ok(())
+            });
+        }
+    }
+
+    /// The first part of `range` whose contents lie together, and the host's address of them.
+    pub fn locate(&self, range: &Range<GuestAddr>) -> (Range<GuestAddr>, u64) {
+        let Some((part, shadow)) = self.shadows.parts(range).next() else {
+            return (range.clone(), range.start.0);
+        };
+        match self.area(range.start).filter(|_| part.start == range.start) {
+            Some((run, area)) => {
+                let distance = if area.hidden { shadow.copy } else { 0 };
+                (overlap(run, &part), range.start.0.wrapping_add(distance))
+            }
+            None => (range.start..part.start, range.start.0),
+        }
+    }
+
+    /// Lets translated code use the shadowed memory around an address.
+    pub(crate) fn list_shadow(&mut self, address: GuestAddr) {
+        if !self.shadows.is_listed(address)
+            && let Some((range, area)) = self.areas.get_key_value(&address)
+            && area.hidden
+            && area.allows(READ)
+        {
+            self.shadows.list(address, range, area.allows(WRITE));
+        }
+    }
+
+    /// Drops the translations of the shadowed pages of `range`, and hides their code again.
+    pub fn stop_running(&mut self, range: &Range<GuestAddr>) {
+        self.stale_code.extend(self.shadows.stop_running(range).into_iter().map(GuestAddr::page));
     }
 
     fn set(&mut self, range: Range<GuestAddr>, area: Area) -> sys::Result<()> {
@@ -219,12 +288,21 @@ impl Memory {
             return Err(Errno::EFAULT);
         }
         self.release_code(range);
+        let by = to.0.wrapping_sub(range.start.0);
         for (part, area) in self.areas(range) {
-            let moved = (to + (part.start - range.start)).span(part.length());
+            let moved = part.start.wrapping_add(by).span(part.length());
             // SAFETY: both ranges are the guest's, by the check above.
             unsafe { sys::move_pages(part.raw(), moved.start.0) }?;
+            let shadowed = self.shadows.take(&part);
             self.forget(&part);
             self.insert(moved, area);
+            for (run, Shadow { real, copy }) in shadowed {
+                let shadow = Shadow { real: real.wrapping_sub(by), copy: copy.wrapping_sub(by) };
+                // SAFETY: the same memory stands behind the new addresses.
+                unsafe {
+                    self.shadows.insert(run.start.wrapping_add(by).span(run.length()), shadow)
+                };
+            }
         }
         Ok(())
     }
@@ -250,7 +328,10 @@ impl Memory {
 
     /// Makes writes to a page of translated code fault, if the guest can write it.
     pub(crate) fn protect_code(&mut self, page: GuestAddr) {
-        if self.is_writable(page) && self.write_protected.insert(page) {
+        if self.is_writable(page)
+            && self.shadows.get(page).is_none()
+            && self.write_protected.insert(page)
+        {
             // SAFETY: as in `set`.
             unsafe { sys::protect(&page.page().raw(), kernel::PROT_READ) }.expect(
                 "too many mappings to write-protect a page of code; raise vm.max_map_count",
@@ -334,21 +415,36 @@ impl Memory {
         if self.read(address, buffer).is_ok() {
             return Ok(());
         }
-        self.opened(&span(address, buffer.len())?, kernel::PROT_READ, || copy_out(address, buffer))
+        let mut rest = span(address, buffer.len())?;
+        while !rest.is_empty() {
+            let (part, host) = self.locate(&rest);
+            let bytes = &mut buffer[(part.start - address) as usize..(part.end - address) as usize];
+            match host == part.start.0 {
+                true => self.opened(&part, kernel::PROT_READ, || copy_out(part.start, bytes)),
+                false => copy_out(GuestAddr(host), bytes),
+            }?;
+            rest.start = part.end;
+        }
+        Ok(())
     }
 
     /// Writes mapped memory whatever its rights, hidden or not.
     #[inline]
     pub fn poke(&mut self, address: GuestAddr, bytes: &[u8]) -> Result<(), Denied> {
-        if self.write(address, bytes).is_ok() {
+        if self.shadows.runnable().is_empty() && self.write(address, bytes).is_ok() {
             return Ok(());
         }
-        let range = span(address, bytes.len())?;
-        self.release_code(&range.pages());
-        self.opened(&range, sys::READ_WRITE, || {
-            // SAFETY: `opened` has checked that the destination is the guest's.
-            unsafe { copy_in(address, bytes) }
-        })
+        let mut rest = span(address, bytes.len())?;
+        self.release_code(&rest.pages());
+        while !rest.is_empty() {
+            let (part, host) = self.locate(&rest);
+            let bytes = &bytes[(part.start - address) as usize..(part.end - address) as usize];
+            // SAFETY: the destination is a shadow, or `opened` has checked that it is the guest's.
+            let copy = || unsafe { copy_in(GuestAddr(host), bytes) };
+            if host == part.start.0 { self.opened(&part, sys::READ_WRITE, copy) } else { copy() }?;
+            rest.start = part.end;
+        }
+        Ok(())
     }
 
     /// Runs `access` while the host grants the `needed` rights to all of `range`.
@@ -378,18 +474,19 @@ impl Memory {
     /// The page of code that holds `address`, and a little of the next page if that is code too;
     /// otherwise why not.
     pub(crate) fn fetch(&self, address: GuestAddr) -> Result<(&[u8], Result<(), Denied>), Denied> {
-        let fetchable = |at: GuestAddr| {
-            self.check(&span(at, 1)?, EXECUTE)?;
-            copy_out(at, &mut [0])
+        let distance_of = |at: GuestAddr| match self.check(&span(at, 1)?, EXECUTE) {
+            Err(Denied::Hidden(_)) if self.shadows.runnable().contains(&at.page_start()) => {
+                Ok(self.shadows.get(at).map_or(0, |shadow| shadow.copy))
+            }
+            checked => checked.and_then(|()| copy_out(at, &mut [0])).map(|()| 0),
         };
-        fetchable(address)?;
-        let page_end = address.page_end();
-        let next_page = fetchable(page_end);
+        let (distance, page_end) = (distance_of(address)?, address.page_end());
+        let next_page = distance_of(page_end)
+            .and_then(|next| if next == distance { Ok(()) } else { Err(Denied::Hidden(page_end)) });
+        let start = address.page_start().0.wrapping_add(distance);
         let length = PAGE + if next_page.is_ok() { 16 } else { 0 };
-        // SAFETY: both pages have just been read, and the guest does not run while `self` is borrowed.
-        let code = unsafe {
-            core::slice::from_raw_parts(address.page_start().0 as *const u8, length as usize)
-        };
+        // SAFETY: both pages can be read there, and the guest does not run while `self` is borrowed.
+        let code = unsafe { core::slice::from_raw_parts(start as *const u8, length as usize) };
         Ok((code, next_page))
     }
 }

@@ -174,6 +174,7 @@ impl Observer {
     /// numbers would mean nothing now.
     pub(crate) fn set_mode(&mut self, mode: Blocks, traces_transfers: bool) {
         self.trace.take(|_| {});
+        self.trace.open();
         self.models = (mode == Blocks::Modelled).then(Models::new);
         (self.mode, self.traces_transfers) = (mode, traces_transfers);
     }

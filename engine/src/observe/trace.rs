@@ -96,6 +96,11 @@ impl Trace {
         Self { earlier: Vec::new(), table, sites: 0 }
     }
 
+    /// Must come before translated code writes any record.
+    pub fn open(&mut self) {
+        self.table.make_all_accessible();
+    }
+
     /// Where translated code writes its next record.
     #[inline]
     pub fn cursor(&self) -> u64 {

@@ -9,6 +9,7 @@ use iced_x86::{OpKind, Register};
 use pinball_guest::GuestAddr;
 
 use super::item::Item;
+use super::shared::emit_choice;
 use super::writer::Writer;
 use crate::cache::{Allocation, Entry, EntryKind, ExitReason, Fixup};
 use crate::classify::{Addresses, Class, general_number};
@@ -137,21 +138,28 @@ fn load_target(writer: &mut Writer, item: &Item) {
         writer.out().lea(RSP, Mem::based(RSP, 8 + i32::from(popped)));
     } else if instruction.op0_kind() == OpKind::Register {
         writer.out().copy(R10, general_number(instruction.op0_register()).unwrap_or_default());
+    } else if let Some(usage) = item.shared {
+        let through = |it: &mut Writer, base| it.out().load(R10, Mem::based(base, 0));
+        emit_choice(writer, item, usage, load_from_operand, through);
     } else {
-        let operand = writer.address_form(
-            instruction.memory_base(),
-            instruction.memory_index(),
-            instruction.memory_index_scale(),
-            instruction.memory_displacement64(),
-        );
-        match instruction.segment_prefix() {
-            Register::FS => _ = writer.out().push(FS),
-            Register::GS => _ = writer.out().push(GS),
-            _ => {}
-        }
-        writer.out().load(R10, operand);
+        load_from_operand(writer, item);
     }
     writer.convert_to(Allocation::USUAL);
+}
+
+fn load_from_operand(writer: &mut Writer, Item { instruction, .. }: &Item) {
+    let operand = writer.address_form(
+        instruction.memory_base(),
+        instruction.memory_index(),
+        instruction.memory_index_scale(),
+        instruction.memory_displacement64(),
+    );
+    match instruction.segment_prefix() {
+        Register::FS => _ = writer.out().push(FS),
+        Register::GS => _ = writer.out().push(GS),
+        _ => {}
+    }
+    writer.out().load(R10, operand);
 }
 
 /// ```text

@@ -5,6 +5,7 @@ use super::copy::emit_copy;
 use super::counting::emit_count;
 use super::probes::{observe, open_block};
 use super::segments::Segment;
+use super::shared::emit_shared;
 use super::transfers::{record_branch, record_fall_through};
 use super::writer::Writer;
 use crate::cache::{EntryKind, Fixup};
@@ -59,7 +60,10 @@ fn emit_segment(writer: &mut Writer, segment: &Segment) {
             writer.mark(item, Fixup::None);
         }
         match item.class {
-            Class::Plain => emit_copy(writer, item),
+            Class::Plain => match item.shared {
+                Some(usage) => emit_shared(writer, item, usage, emit_copy),
+                None => emit_copy(writer, item),
+            },
             _ => emit_transfer(writer, item, segment.ends_group()),
         }
         writer.pending += 1;

@@ -3,6 +3,7 @@
 use iced_x86::Instruction;
 use pinball_guest::GuestAddr;
 
+use super::usage::Usage;
 use crate::classify::{Addresses, Class};
 
 /// The most instructions that are decoded for one fragment. Unrolling can double them.
@@ -19,6 +20,8 @@ pub(super) struct Item {
     pub named: u16,
     /// Where in it a displacement from `rip` lies; 0 if it has none.
     pub displacement_at: u8,
+    /// How it uses shadowed memory, if it has been seen to.
+    pub shared: Option<Usage>,
     /// A branch of this fragment leads here.
     pub is_label: bool,
     /// It is a branch to a label that comes before it.

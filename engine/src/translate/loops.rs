@@ -20,11 +20,14 @@ fn loop_head(items: &[Item], last: usize) -> Option<usize> {
         return None;
     };
     let ends_search = |it: &Item| {
-        it.is_label || !(it.is_followed || matches!(it.class, Class::Plain | Class::Branch))
+        it.is_label
+            || it.shared.is_some()
+            || !(it.is_followed || matches!(it.class, Class::Plain | Class::Branch))
     };
     let head = items[..=last].iter().rposition(ends_search)?;
-    let Item { instruction: first, class, .. } = &items[head];
-    (*class == Class::Plain && Some(first.pc()) == closing.exit()).then_some(head)
+    let Item { instruction: first, class, shared, .. } = &items[head];
+    (*class == Class::Plain && shared.is_none() && Some(first.pc()) == closing.exit())
+        .then_some(head)
 }
 
 /// Copies the body of each short loop. In a tight loop the budget test would cost as much as the

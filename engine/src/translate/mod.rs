@@ -10,20 +10,24 @@ mod counting;
 mod fragment;
 mod item;
 mod loops;
+mod operands;
 mod plan;
 mod probes;
 mod segments;
+mod shared;
 mod transfers;
+mod usage;
 mod writer;
 
 use alloc::collections::BTreeSet;
 use alloc::vec::Vec;
 
-use iced_x86::Mnemonic;
+use iced_x86::{Instruction, Mnemonic};
 use pinball_guest::GuestAddr;
 
 use self::plan::{Constraints, Plan};
 pub(crate) use self::segments::max_overshoot;
+use self::usage::Usage;
 use self::writer::{Target, Writer};
 use crate::cache::{CodeCache, EntryKind, Exit};
 use crate::classify::is_vendor_specific;
@@ -53,6 +57,8 @@ pub struct Translator {
     /// Features whose first use gives a [`Remark`](crate::Remark). Set it before the first run.
     pub unused_features: Features,
     pub(crate) breakpoints: BTreeSet<GuestAddr>,
+    /// The instructions that have used shadowed memory.
+    pub(crate) sharing: BTreeSet<GuestAddr>,
     target: Target,
     /// The plan of the latest fragment. Its buffers are used again.
     plan: Plan,
@@ -64,6 +70,7 @@ impl Translator {
             reports_spinning: true,
             unused_features: Features::default(),
             breakpoints: BTreeSet::new(),
+            sharing: BTreeSet::new(),
             target: Target {
                 layout,
                 has_bmi2: cpuid::host_has_bmi2(),
@@ -83,12 +90,13 @@ impl Translator {
         observer: &mut Observer,
     ) -> Result<u32, Stop> {
         let (code, next_page) = memory.fetch(pc).map_err(Stop::fetching)?;
-        let bounds = match observer.traces_transfers && kind != EntryKind::SINGLE {
+        let bounds = match observer.traces_transfers && !kind.is_single() {
             true => observer.functions.at(pc).ok_or(Stop::NeedsFunctions(pc.page_start()))?,
             false => GuestAddr::NULL..GuestAddr::MAX,
         };
         let constraints = Constraints {
             breakpoints: &self.breakpoints,
+            sharing: &self.sharing,
             counts_pauses: self.reports_spinning,
             counts_blocks: observer.counts_blocks(),
             observes_memory: observer.observes_memory(),
@@ -105,7 +113,7 @@ impl Translator {
 
         let last_page = if self.plan.straddles() { pc.page_end() } else { pc.page_start() };
         let pages = [pc.page_start(), last_page];
-        if kind != EntryKind::SINGLE {
+        if !kind.is_single() {
             pages.into_iter().for_each(|page| memory.protect_code(page));
         } else if pages.iter().any(|&page| memory.is_writable(page)) {
             // The instruction may be the one that writes to its own page. So that page stays
@@ -113,6 +121,10 @@ impl Translator {
             cache.close_entry(entry);
         }
         Ok(entry)
+    }
+
+    pub(crate) fn usage_of(&mut self, instruction: &Instruction) -> Option<Usage> {
+        Usage::of(instruction, &mut self.plan.factory)
     }
 
     /// The instructions of the latest fragment whose results differ between Intel and AMD.

@@ -7,15 +7,18 @@ use alloc::collections::BTreeSet;
 use alloc::vec::Vec;
 use core::ops::Range;
 
-use iced_x86::{Decoder, DecoderError, DecoderOptions, Instruction, Mnemonic};
+use iced_x86::{
+    Decoder, DecoderError, DecoderOptions, Instruction, InstructionInfoFactory, Mnemonic,
+};
 use pinball_guest::GuestAddr;
 
 use super::item::{Item, MAX_FRAGMENT};
 use super::loops;
 use super::segments::{self, MAX_GROUP, Segment, zone};
+use super::usage::Usage;
 use crate::access::has_fixed_operands;
 use crate::cache::{Allocation, CodeCache, EntryKind, ExitReason};
-use crate::classify::{Addresses, Class, classify, named_registers, uses_gs};
+use crate::classify::{Addresses, Class, classify, named_registers, needs_host_gs, uses_gs};
 use crate::cpuid::Features;
 use crate::emit::{R10, R11, Reg};
 use crate::observe::BranchProfile;
@@ -34,6 +37,8 @@ const COUNTER_HOMES: [Reg; 9] = [R11, 15, 14, 13, 12, 9, 8, 5, 3];
 /// What shapes a fragment, besides its code.
 pub(super) struct Constraints<'a> {
     pub breakpoints: &'a BTreeSet<GuestAddr>,
+    /// The instructions that have used shadowed memory.
+    pub sharing: &'a BTreeSet<GuestAddr>,
     pub counts_pauses: bool,
     pub counts_blocks: bool,
     pub profile: Option<&'a BranchProfile>,
@@ -50,8 +55,8 @@ impl Constraints<'_> {
     #[inline]
     fn must_step(&self, instruction: &Instruction) -> bool {
         self.breakpoints.contains(&instruction.pc())
-            || uses_gs(instruction)
-            || self.observes_memory && !has_fixed_operands(instruction)
+            || needs_host_gs(instruction)
+            || self.observes_memory && (!has_fixed_operands(instruction) || uses_gs(instruction))
             || !self.unused_features.needed_by(instruction).is_empty()
     }
 }
@@ -70,6 +75,7 @@ pub(super) struct Plan {
     /// The next instruction reaches past the bytes that could be fetched.
     pub ran_out: bool,
     pub is_guided: bool,
+    pub factory: InstructionInfoFactory,
 }
 
 impl Plan {
@@ -84,11 +90,12 @@ impl Plan {
             converts_to: None,
             ran_out: false,
             is_guided: false,
+            factory: InstructionInfoFactory::new(),
         }
     }
 
     pub fn is_linked(&self) -> bool {
-        self.kind != EntryKind::BLOCK && self.kind != EntryKind::SINGLE
+        self.kind != EntryKind::BLOCK && !self.kind.is_single()
     }
 
     pub fn straddles(&self) -> bool {
@@ -152,7 +159,7 @@ impl Plan {
         };
         let mut decoder = decoder_at(self.pc);
         let limit = match self.kind {
-            EntryKind::SINGLE => 1,
+            EntryKind::SINGLE | EntryKind::SINGLE_SHARED => 1,
             EntryKind::BLOCK => MAX_GROUP,
             _ => MAX_FRAGMENT,
         };
@@ -163,7 +170,7 @@ impl Plan {
             let is_idle = instruction.mnemonic() == Mnemonic::Pause && !constraints.counts_pauses;
             let class = if is_idle { Class::Plain } else { classify(&instruction) };
             let is_barred = constraints.must_step(&instruction);
-            if self.kind != EntryKind::SINGLE && (is_barred || !class.is_translated()) {
+            if !self.kind.is_single() && (is_barred || !class.is_translated()) {
                 let is_syscall = class == Class::Syscall && !is_barred;
                 return Some(if is_syscall { ExitReason::SYSCALL } else { ExitReason::SPECIAL });
             }
@@ -174,7 +181,14 @@ impl Plan {
                 0
             };
             let class = if class.is_translated() { class } else { Class::Plain };
+            let is_sharing = match self.kind {
+                EntryKind::SINGLE => false,
+                EntryKind::SINGLE_SHARED => true,
+                _ => constraints.sharing.contains(&instruction.pc()),
+            };
+            let shared = is_sharing.then(|| Usage::of(&instruction, &mut self.factory)).flatten();
             self.items.push(Item {
+                shared,
                 instruction,
                 class,
                 named,

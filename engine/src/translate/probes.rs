@@ -9,7 +9,7 @@ use super::item::Item;
 use super::segments::Segment;
 use super::writer::Writer;
 use crate::access::Operand;
-use crate::cache::{EntryKind, Fixup};
+use crate::cache::Fixup;
 use crate::classify::{Addresses, Class, general_number, kills_flags};
 use crate::emit::{Host, MOVZX_BYTE, MOVZX_WORD, Mem, R10, RAX, Size};
 use crate::layout::low;
@@ -51,7 +51,7 @@ fn hides_increment(instruction: &Instruction) -> bool {
 /// mov [cursor], r10
 /// ```
 pub(super) fn open_block(writer: &mut Writer, segment: &Segment) -> Option<OpenBlock> {
-    if !writer.observer.is_active() || writer.plan.kind == EntryKind::SINGLE {
+    if !writer.observer.is_active() || writer.plan.kind.is_single() {
         return None;
     }
     let (first, items) = (segment.items.start, &writer.plan.items[segment.items.clone()]);

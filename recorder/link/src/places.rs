@@ -18,7 +18,9 @@ pub const RING: u64 = CONTROL + GIB;
 pub const STACKS: Range<u64> = RING + GIB..RING + 15 * GIB;
 /// Our own mappings of what stands behind the guest's. The robust lists' nodes follow, and take as
 /// much room.
-pub const ALIASES: Range<u64> = STACKS.end..STACKS.end + (high::SPARE.end - STACKS.end) / 2;
+pub const ALIASES: Range<u64> = STACKS.end..STACKS.end + 140 * GIB;
+/// The shadows of memory that others write.
+pub const SHADOWS: Range<u64> = 2 * ALIASES.end - ALIASES.start..high::SPARE.end;
 
 /// The size and alignment of a block: a stack for our code, above it one for the signal handler,
 /// and a page for the thread's mailbox.

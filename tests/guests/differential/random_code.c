@@ -1,9 +1,10 @@
 // build: gcc -O1
 // Makes up functions of random instructions from the seed in its argument, runs them, and prints a
 // hash of the registers, flags and memory after each. The CPU and the translator must agree.
+// With a second argument the data is shared memory, and is also changed through a second mapping.
 #include "guest.h"
 
-enum { FUNCTIONS = 400, DATA = 256, RCX = 1, RSP = 4 };
+enum { FUNCTIONS = 400, DATA = 256, RCX = 1, RSP = 4, GS_BASE = 0x1230, ARCH_SET_GS = 0x1001 };
 
 // The code runs once near the code cache and once far from it. Its data follows it.
 static uint8_t *const places[] = {(uint8_t *)0x6000000, (uint8_t *)0x200000000000};
@@ -66,21 +67,33 @@ static void distance_to(const uint8_t *target, int bytes_after) {
 
 // `opcode` may have 0x0f in its second byte. The operand is a register, or else data behind rip.
 static void encode(int wide, int opcode, int reg, int in_memory, int immediate_bytes) {
-    int other = any_register();
+    int other = any_register(), is_behind_gs = in_memory && roll(8) == 0;
+    if (is_behind_gs)
+        byte(0x65);
     byte(0x40 | wide << 3 | reg >> 3 << 2 | other >> 3);
     if (opcode >> 8)
         byte(opcode >> 8);
     byte(opcode);
     byte((in_memory ? 5 : 0xc0 | (other & 7)) | (reg & 7) << 3);
     if (in_memory)
-        distance_to(data + 8 + roll(DATA - 16), immediate_bytes);
+        distance_to(data + 8 + roll(DATA - 32) - (is_behind_gs ? GS_BASE : 0), immediate_bytes);
     while (immediate_bytes--)
         byte(roll(256));
 }
 
+// movs, stos or cmps, within the data and perhaps overlapping.
+static void string(void) {
+    for (int pointer = 0x35; pointer <= 0x3d; pointer += 8)
+        byte(0x48), byte(0x8d), byte(pointer), distance_to(data + roll(DATA / 2), 0);
+    byte(0xb9), byte(roll(DATA / 16)), byte(0), byte(0), byte(0);
+    if (roll(4))
+        byte(0xf3);
+    byte(0x40 | roll(2) << 3), byte((int[]){0xa4, 0xaa, 0xa6}[roll(3)] + roll(2));
+}
+
 static void straight(void) {
     int wide = roll(2), reg = any_register(), in_memory = roll(4) == 0;
-    switch (roll(12)) {
+    switch (roll(18)) {
     case 0: return encode(wide, 0x83, roll(8), in_memory, 1);               // arithmetic with a constant
     case 1: return encode(wide, 0x0f40 + roll(16), reg, in_memory, 0);      // cmov
     case 2: return encode(0, 0x0f90 + roll(16), 0, in_memory, 0);           // set
@@ -91,6 +104,12 @@ static void straight(void) {
     case 7: return encode(wide, roll(2) ? 0xd1 : 0xd3, roll(6), 0, 0);      // shifts, also by cl
     case 8: return encode(wide, roll(2) ? 0x0fc1 : 0x0fb1, reg, in_memory, 0);  // xadd, cmpxchg
     case 9: return byte(roll(2) ? 0xf5 : 0x9f);                             // cmc, lahf
+    case 10: return byte(0xf0), encode(wide, roll(2) ? 0x0fc1 : 0x0fb1, reg, 1, 0);  // the same, locked
+    case 11: return byte(0xf0), encode(0, 8 * roll(7), reg, 1, 0);          // locked, on a byte
+    case 12: return byte(0x66), encode(0, 8 * roll(8) + 1, reg, 1, 0);      // on two bytes
+    case 13: return encode(0, 0x0f10, 0, 1, 0), encode(0, 0x0f11, 0, 1, 0);  // movups, there and back
+    case 14: return encode(0, 0xff, 6, 1, 0), encode(0, 0x8f, 0, roll(2), 0);  // push, pop
+    case 15: return string();
     default: return encode(wide, 8 * roll(8) + 1 + 2 * roll(2), reg, in_memory, 0);
     }
 }
@@ -145,10 +164,16 @@ static void block(int depth) {
 int main(int argc, char **argv) {
     const size_t size = 256 * PAGE;
     dice = argc > 1 ? atol(argv[1]) : 1;
+    CHECK(syscall(SYS_arch_prctl, ARCH_SET_GS, GS_BASE) == 0);
     for (int place = 0; place < LENGTH(places); place++) {
         uint8_t *code = mmap(places[place], size + PAGE, RW, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
         CHECK(code == places[place]);
-        data = code + size;
+        uint8_t *second_view = data = code + size;
+        if (argc > 2) {
+            int file = memfd_create("data", 0);
+            CHECK(ftruncate(file, PAGE) == 0 && mmap(data, PAGE, RW, MAP_SHARED | MAP_FIXED, file, 0) == data);
+            second_view = map(PAGE, RW, MAP_SHARED, file);
+        }
         for (int function = 0; function < FUNCTIONS; function++) {
             CHECK(mprotect(code, size, RW) == 0);
             // Often across the edge of a page.
@@ -160,6 +185,8 @@ int main(int argc, char **argv) {
                 for (int i = 0; i < 16; i++)
                     state[i] = roll(4) ? dice : roll(3);
                 state[16] = roll(4096) & STATUS_FLAGS;
+                for (int i = 0; i < 20; i++)
+                    second_view[roll(DATA)]++;
                 run(start);
             }
             SAY("%d %d: %016lx %016lx", place, function, hash_bytes(state, sizeof state), hash_bytes(data, DATA));

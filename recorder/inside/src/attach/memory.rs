@@ -149,6 +149,7 @@ pub unsafe fn give_back(guest: &mut Guest, layout: Layout, stack_start: GuestAdd
             }
         }
     }
+    change::drop_shadows(guest);
     let [low, high] = layout.areas();
     // SAFETY: no translated code runs any more. The advice changes nothing in this process, but a
     // thread that has detached can fork before the last has.

@@ -78,17 +78,26 @@ impl Guest {
                 let start = &bytes[..if bytes.len() > 8 { writable } else { 0 }];
                 return self.write(address, start).and(Err(Errno::EFAULT));
             }
-            for (part, alias) in self.map.shadowed_parts(&range) {
-                let bytes = &bytes[(part.start - address) as usize..(part.end - address) as usize];
-                // SAFETY: it is that part's alias.
-                if !unsafe { alias.write(part.start, bytes) } {
-                    return Err(Errno::EFAULT);
-                }
+            if !self.store(address, bytes) {
+                // A replay must have what the shadow has.
+                self.log_write(address, bytes);
+                return Err(Errno::EFAULT);
             }
-            self.machine.memory.poke(address, bytes).map_err(|_| Errno::EFAULT)?;
         }
         self.log_write(address, bytes);
         Ok(())
+    }
+
+    /// Writes mapped memory and what stands behind its shadowed parts, and logs nothing. Returns
+    /// false if a file has been cut short of it.
+    pub(super) fn store(&mut self, address: GuestAddr, bytes: &[u8]) -> bool {
+        let mut is_whole = self.machine.memory.poke(address, bytes).is_ok();
+        for (part, alias) in self.map.shadowed_parts(&address.span(bytes.len() as u64)) {
+            let bytes = &bytes[(part.start - address) as usize..(part.end - address) as usize];
+            // SAFETY: it is that part's alias.
+            is_whole &= unsafe { alias.write(part.start, bytes) };
+        }
+        is_whole
     }
 
     /// Writes private memory whatever its protection, as the loader and `/proc/self/mem` do.

@@ -13,6 +13,7 @@ use pinball_guest::{GuestAddr, GuestRange, PAGE, overlap};
 use rangemap::RangeSet;
 
 const HUGE_PAGE: u64 = 2 << 20;
+const LEAST_GROWTH: u64 = 64 << 30;
 
 /// The distance from a guest's mapping to our real mapping of the same thing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,6 +27,10 @@ impl Alias {
     #[inline]
     pub fn of(self, address: GuestAddr) -> u64 {
         address.0.wrapping_add(self.0)
+    }
+
+    pub fn distance(self) -> u64 {
+        self.0
     }
 
     pub fn of_range(self, range: &Range<GuestAddr>) -> Range<u64> {
@@ -97,23 +102,46 @@ pub fn find_room(free: &RangeSet<u64>, zone: &Range<u64>, length: u64, align: u6
     })
 }
 
+/// Where a pool can get more addresses.
+pub trait SpareAddresses {
+    /// Gives up some free ones for good.
+    fn set_aside(&mut self, length: u64) -> Option<Range<u64>>;
+}
+
 /// The addresses of that part which are free.
 #[derive(Clone)]
-pub struct Pool(Rc<RefCell<RangeSet<u64>>>);
+pub struct Pool {
+    free: Rc<RefCell<RangeSet<u64>>>,
+    /// The addresses that it began with.
+    pub first_room: Range<u64>,
+}
 
 impl Pool {
     /// # Safety
     /// `room` must be unmapped, and this pool's alone.
     pub unsafe fn new(room: Range<u64>) -> Self {
-        Self(Rc::new(RefCell::new([room].into_iter().collect())))
+        Self { free: Rc::new(RefCell::new([room.clone()].into_iter().collect())), first_room: room }
     }
 
     pub fn reserve(&self, length: u64) -> sys::Result<Reservation> {
-        let mut free = self.0.borrow_mut();
+        let mut free = self.free.borrow_mut();
         let found = find_room(&free, &(0..u64::MAX), length, alignment_for(length));
         let range = found.map(|start| start..start + length).ok_or(Errno::ENOMEM)?;
         free.remove(range.clone());
         Ok(Reservation { range, pool: self.clone() })
+    }
+
+    /// The same for a mapping of the guest's, which can have any size.
+    pub fn reserve_or_grow(
+        &self,
+        spare: &mut impl SpareAddresses,
+        length: u64,
+    ) -> sys::Result<Reservation> {
+        self.reserve(length).or_else(|errno| {
+            let room = spare.set_aside(length.next_multiple_of(LEAST_GROWTH)).ok_or(errno)?;
+            self.free.borrow_mut().insert(room);
+            self.reserve(length)
+        })
     }
 
     /// Unmaps a range, and makes it free again.
@@ -123,7 +151,7 @@ impl Pool {
     pub unsafe fn release(&self, range: Range<u64>) {
         // SAFETY: the caller's promise. If the kernel cannot split a mapping, the next one replaces it.
         let _ = unsafe { sys::unmap(&range) };
-        self.0.borrow_mut().insert(range);
+        self.free.borrow_mut().insert(range);
     }
 }
 

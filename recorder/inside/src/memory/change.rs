@@ -2,10 +2,11 @@
 //! mappings, the engine's rights, our map, and the log.
 
 use alloc::rc::Rc;
+use alloc::vec::Vec;
 use core::ops::Range;
 
 use linux_raw_sys::general as k;
-use pinball_engine::memory::{Area, READ, WRITE};
+use pinball_engine::memory::{Area, READ, Shadow, WRITE};
 use pinball_engine::sys::{self, Errno, Sysno};
 use pinball_format::event::Kind;
 use pinball_guest::{GuestAddr, GuestRange, PAGE};
@@ -14,8 +15,8 @@ use super::guest::Guest;
 use super::map::LARGEST_STACK;
 use super::mapping::{Backing, Mapping};
 use super::sharing::{share, share_what_is_cut};
-use super::snapshot;
 use super::view::View;
+use super::{shadow, snapshot};
 use crate::host::limits;
 
 /// Maps private zeros at the guest's own addresses, to serve `mapping`. `flags` are those of `mmap`.
@@ -28,8 +29,14 @@ pub(super) fn install(
 ) -> sys::Result<()> {
     share_what_is_cut(guest, &range);
     let flags = flags | k::MAP_PRIVATE | k::MAP_ANONYMOUS;
+    let alias = mapping.alias().filter(|_| mapping.is_shadowed());
+    let copy = alias.map(|_| shadow::allocate(guest, &range)).transpose()?;
     guest.machine.memory.map(range.clone(), area, flags, None)?;
-    replace(guest, range, area.protection, mapping);
+    replace(guest, range.clone(), area.protection, mapping);
+    if let Some((alias, copy)) = alias.zip(copy) {
+        // SAFETY: it is the alias of the new mapping, which is hidden since it is shadowed.
+        unsafe { shadow::install(guest, range, alias, copy) };
+    }
     Ok(())
 }
 
@@ -83,6 +90,7 @@ pub fn grow_down_to(guest: &mut Guest, address: GuestAddr) -> bool {
 }
 
 fn release_aliases(guest: &mut Guest, range: &Range<GuestAddr>) {
+    shadow::free_released(guest);
     for (part, mapping) in guest.map.parts(range) {
         if let Some(alias) = mapping.alias() {
             // SAFETY: this part of the alias served only the range that is going.
@@ -100,6 +108,14 @@ pub fn unmap(guest: &mut Guest, range: &Range<GuestAddr>) -> sys::Result<()> {
     Ok(())
 }
 
+/// Frees every shadow, when the guest is about to have the real memory instead.
+pub fn drop_shadows(guest: &mut Guest) {
+    for (part, _) in guest.map.shadowed_parts(&GuestAddr::USER) {
+        guest.machine.memory.forget(&part);
+    }
+    shadow::free_released(guest);
+}
+
 /// Like the kernel, changes what comes before the first hole, and then fails.
 pub fn protect(guest: &mut Guest, range: &Range<GuestAddr>, protection: u8) -> sys::Result<()> {
     let mut next = range.start;
@@ -111,8 +127,9 @@ pub fn protect(guest: &mut Guest, range: &Range<GuestAddr>, protection: u8) -> s
         mapping.alias().map(|alias| unsafe { alias.protect(&part, protection) }).transpose()?;
         mapping.view().filter(|_| protection & WRITE != 0).inspect(|it| it.was_writable.set(true));
         guest.machine.memory.protect(&part, protection)?;
-        // Open code that can now be written must be hidden again.
-        guest.may_have_news |= mapping.is_shadowed();
+        if mapping.is_shadowed() {
+            guest.machine.memory.stop_running(&part);
+        }
         guest.log_event(Kind::Protect { range: part.clone().into(), protection });
         next = part.end;
     }
@@ -123,6 +140,8 @@ pub fn relocate(guest: &mut Guest, range: &Range<GuestAddr>, to: GuestAddr) -> s
     let target = to.span(range.length());
     share_what_is_cut(guest, range);
     guest.machine.memory.relocate(range, to)?;
+    // Code may now be changed through addresses that are not guarded.
+    guest.machine.memory.stop_running(&GuestAddr::USER);
     release_aliases(guest, &target);
     guest.map.relocate(range, to);
     for (part, mapping) in guest.map.parts(&target) {
@@ -145,7 +164,8 @@ pub fn extend(guest: &mut Guest, range: &Range<GuestAddr>, end: GuestAddr) -> sy
             _ => Err(Errno::EFAULT),
         };
     };
-    let (new, length) = (guest.pool.reserve(end - range.start)?, end - range.start);
+    let length = end - range.start;
+    let new = guest.pool.reserve_or_grow(&mut guest.map, length)?;
     let flags = u64::from(k::MREMAP_MAYMOVE | k::MREMAP_FIXED);
     // SAFETY: both ranges are aliases, and the old one is not used again.
     unsafe {
@@ -153,6 +173,12 @@ pub fn extend(guest: &mut Guest, range: &Range<GuestAddr>, end: GuestAddr) -> sy
         guest.pool.release(old);
     }
     let alias = new.into_alias(range.start);
+    for (part, old) in Vec::from_iter(guest.machine.memory.shadows.parts(range)) {
+        // SAFETY: the same real memory lies at the new alias.
+        unsafe {
+            guest.machine.memory.shadows.insert(part, Shadow { real: alias.distance(), ..old })
+        };
+    }
     let (kept, added) = match mapping.view() {
         None => (Backing::Shadowed(alias), Backing::Shadowed(alias)),
         // The new pages are zeros in a replay, and hold nothing that the view has seen.
@@ -208,7 +234,7 @@ pub fn apply_fork_advice(guest: &mut Guest) {
     guest.map.locks_new_mappings = false;
     let all = guest.map.overlapping(&GuestAddr::USER);
     let advised = all.filter(|(_, it)| it.on_fork.drops || it.on_fork.wipes);
-    let advised: alloc::vec::Vec<_> = advised.map(|(at, it)| (at.clone(), it.clone())).collect();
+    let advised: Vec<_> = advised.map(|(at, it)| (at.clone(), it.clone())).collect();
     for (range, mapping) in advised {
         // `fork` has succeeded, so there is nobody to tell of a failure.
         let _ = match mapping.on_fork.drops {

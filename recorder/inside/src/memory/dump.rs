@@ -1,5 +1,6 @@
 //! Logs memory as it is, for a log that starts, or starts again, in the middle of a run.
 
+use alloc::vec::Vec;
 use core::ops::Range;
 
 use pinball_engine::memory::WRITE;
@@ -25,6 +26,23 @@ pub fn log_pages(guest: &mut Guest, range: &Range<GuestAddr>, skips_zeros: bool)
     }
 }
 
+/// The pages of `range` that may differ from what they were mapped with.
+pub fn written_pages(
+    guest: &Guest,
+    pagemap: &Pagemap,
+    mut range: Range<GuestAddr>,
+) -> Vec<Range<GuestAddr>> {
+    let mut written = Vec::new();
+    while !range.is_empty() {
+        let (part, host) = guest.machine.memory.locate(&range);
+        let back = |it: GuestAddr| part.start + (it.0 - host);
+        let runs = pagemap.written(GuestAddr(host).span(part.length()));
+        written.extend(runs.into_iter().map(|run| back(run.start)..back(run.end)));
+        range.start = part.end;
+    }
+    written
+}
+
 /// Logs every mapping, with the pages that differ from what it was mapped with.
 pub fn log_all(guest: &mut Guest) {
     let pagemap = Pagemap::open();
@@ -32,7 +50,9 @@ pub fn log_all(guest: &mut Guest) {
         let is_zeros = mapping.source_at(range.start).is_none();
         for (part, area) in guest.machine.memory.areas(&range) {
             guest.log_mapping(&part, area.protection, &mapping);
-            pagemap.written(part).iter().for_each(|pages| log_pages(guest, pages, is_zeros));
+            written_pages(guest, &pagemap, part)
+                .iter()
+                .for_each(|pages| log_pages(guest, pages, is_zeros));
         }
     }
 }
@@ -42,7 +62,9 @@ pub fn log_writable(guest: &mut Guest) {
     let pagemap = Pagemap::open();
     for (part, area) in guest.machine.memory.areas(&GuestAddr::USER) {
         if area.protection & WRITE != 0 {
-            pagemap.written(part).iter().for_each(|pages| log_pages(guest, pages, false));
+            written_pages(guest, &pagemap, part)
+                .iter()
+                .for_each(|pages| log_pages(guest, pages, false));
         }
     }
 }

@@ -24,6 +24,8 @@ pub struct Guest {
     pub log: Log,
     pub map: Map,
     pub pool: Pool,
+    /// Shadows lie apart from aliases, so that the kernel can join their mappings.
+    pub(super) shadow_pool: Pool,
     pub objects: Objects,
     /// How many tasks use this memory: threads, and `vfork` children.
     pub tasks: u32,
@@ -37,20 +39,21 @@ pub struct Guest {
     pub(super) written_files: BTreeSet<Identity>,
     /// How often a page of a data file was first used that did not follow a used page.
     pub(super) scattered_touches: u32,
-    /// Whether any shadowed page has been left unhidden, so that it can run.
-    pub(super) has_open_code: bool,
+    /// The shadowed addresses that were last refreshed for an instruction.
+    pub(super) last_refreshed: Range<GuestAddr>,
     /// The pages that are mapped for the nodes of our robust lists.
     pub(super) robust_nodes: RangeSet<u64>,
 }
 
 impl Guest {
-    pub fn new(machine: Machine, log: Log, map: Map, pool: Pool) -> Self {
+    pub fn new(machine: Machine, log: Log, map: Map, [pool, shadow_pool]: [Pool; 2]) -> Self {
         Self {
             watch_list: WatchList::new(log.control),
             machine,
             log,
             map,
             pool,
+            shadow_pool,
             objects: Objects::default(),
             tasks: 1,
             may_have_news: false,
@@ -58,7 +61,7 @@ impl Guest {
             breakpoints: BTreeSet::new(),
             written_files: BTreeSet::new(),
             scattered_touches: 0,
-            has_open_code: false,
+            last_refreshed: Range::default(),
             robust_nodes: RangeSet::new(),
         }
     }

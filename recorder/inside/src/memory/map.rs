@@ -9,7 +9,7 @@ use core::ops::Range;
 use pinball_guest::{GuestAddr, GuestRange, PAGE, overlap};
 use rangemap::{RangeMap, RangeSet};
 
-use super::alias::{Alias, alignment_for, find_room};
+use super::alias::{Alias, SpareAddresses, alignment_for, find_room};
 use super::mapping::{Backing, Mapping};
 
 /// Programs and libraries go here while there is room: near the code cache, and with return
@@ -21,6 +21,8 @@ const LOW_ZONE: Range<u64> = 0x1_0000..0x7fff_0000;
 pub const STACK_TOP: GuestAddr = GuestAddr(0x7efe_0000_0000);
 pub const LARGEST_STACK: u64 = 32 << 30;
 const GENERAL_ZONE: Range<u64> = 1 << 32..STACK_TOP.0 - 2 * LARGEST_STACK;
+/// For our own mappings, when the engine's area is full.
+const SPARE_ZONE: Range<u64> = 1 << 44..0x5000_0000_0000;
 const HEAP_START: GuestAddr = GuestAddr(0x5555_6000_0000);
 
 pub struct Map {
@@ -120,6 +122,12 @@ impl Map {
         self.reserved.overlaps(&range.raw())
     }
 
+    /// Keeps the guest away from some free addresses, for good.
+    pub fn reserve(&mut self, range: Range<u64>) {
+        self.free.remove(range.clone());
+        self.reserved.insert(range);
+    }
+
     pub fn total_bytes(&self) -> u64 {
         self.mappings.iter().map(|(range, _)| range.length()).sum()
     }
@@ -165,6 +173,14 @@ impl Map {
         for (part, mapping) in parts {
             self.insert(part.start.wrapping_add(by)..part.end.wrapping_add(by), mapping.moved(by));
         }
+    }
+}
+
+impl SpareAddresses for Map {
+    fn set_aside(&mut self, length: u64) -> Option<Range<u64>> {
+        let start = find_room(&self.free, &SPARE_ZONE, length, alignment_for(length))?;
+        self.reserve(start..start + length);
+        Some(start..start + length)
     }
 }
 

@@ -18,8 +18,8 @@ pub enum Backing {
     Vdso(ObjectId),
     /// A file. A page is taken from it when it is first used, and again if the file changes.
     Snapshot(Alias, Rc<View>),
-    /// Memory that others can write at any moment. The guest's pages are a hidden shadow. Each
-    /// instruction that uses them first updates them from the alias, and then writes through to it.
+    /// Memory that others can write at any moment. The guest's pages stay hidden, and it uses a
+    /// private shadow: a load first compares that with the alias, and a store goes to both.
     Shadowed(Alias),
     /// Anonymous shared memory that nothing else can reach yet. The guest's pages are ordinary
     /// private ones, and the alias is empty.

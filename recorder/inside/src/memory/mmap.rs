@@ -75,7 +75,7 @@ pub fn map(guest: &mut Guest, range: Range<GuestAddr>, request: &Request) -> sys
     let name = status.map_or_else(|| b"/dev/zero (deleted)".into(), |_| files::path_of(fd));
     let identity = status.as_ref().map_or((0, 0), files::identity);
     let mapping = Mapping::of_file(&name, identity, (range.start, offset), request.is_shared());
-    let mut real = guest.pool.reserve(range.length())?;
+    let mut real = guest.pool.reserve_or_grow(&mut guest.map, range.length())?;
     real.map(
         range.length(),
         protection_for(protection),
@@ -196,7 +196,7 @@ pub fn map_segment(
     id: u64,
     attach: impl FnOnce(&mut Reservation) -> sys::Result,
 ) -> sys::Result<()> {
-    let mut real = guest.pool.reserve(range.length())?;
+    let mut real = guest.pool.reserve_or_grow(&mut guest.map, range.length())?;
     attach(&mut real)?;
     let mapping = Mapping::of_file(b"/SYSV00000000 (deleted)", (0, id), (range.start, 0), true);
     let backing = Backing::Shadowed(real.into_alias(range.start));
@@ -211,8 +211,10 @@ pub fn map_second_view(
     protection: u8,
     mapping: &Mapping,
 ) -> sys::Result<()> {
-    let (source, real) =
-        (mapping.alias().ok_or(Errno::EINVAL)?, guest.pool.reserve(range.length())?);
+    let (source, real) = (
+        mapping.alias().ok_or(Errno::EINVAL)?,
+        guest.pool.reserve_or_grow(&mut guest.map, range.length())?,
+    );
     let flags = u64::from(k::MREMAP_MAYMOVE | k::MREMAP_FIXED);
     // SAFETY: the new range is reserved, and with no old length nothing is unmapped.
     unsafe {
@@ -244,7 +246,7 @@ pub unsafe fn adopt(guest: &mut Guest, existing: Existing) -> sys::Result<()> {
     let by_name = || files::status_at(CWD, &files::c_string(&mapping.name), 0);
     let status = fd.map_or_else(by_name, files::status).ok();
     let status = status.filter(|it| files::identity(it) == mapping.file);
-    let real = guest.pool.reserve(range.length())?;
+    let real = guest.pool.reserve_or_grow(&mut guest.map, range.length())?;
     // SAFETY: the caller's promise, and the new range is reserved.
     let alias: Alias = unsafe {
         sys::move_pages(range.raw(), real.range().start)?;

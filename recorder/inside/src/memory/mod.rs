@@ -25,6 +25,8 @@ mod guest;
 
 mod shadow;
 
+mod shared_code;
+
 pub mod sharing;
 
 pub mod snapshot;
@@ -36,6 +38,8 @@ pub mod mmap;
 mod access;
 
 pub mod robust;
+
+pub mod shared_access;
 
 pub mod step;
 

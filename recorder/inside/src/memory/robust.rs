@@ -32,6 +32,12 @@ pub struct RobustList {
 }
 
 impl RobustList {
+    /// The word that is set while the thread takes or releases a mutex.
+    #[inline]
+    pub fn pending_word(self) -> Option<GuestAddr> {
+        (self.head != GuestAddr::NULL).then(|| self.head.wrapping_add(16))
+    }
+
     /// The futex word of each mutex on the guest's list, and of one that is about to be. Each keeps
     /// the bit [`INHERITS`].
     fn words(self, guest: &Guest) -> (Vec<u64>, Option<u64>) {
@@ -103,10 +109,11 @@ impl RobustList {
     }
 }
 
-/// The link to our node for a mutex, if the mutex is shared.
+/// The link to our node for a mutex, if the mutex is shared and there is room for its node.
 fn link_to(guest: &Guest, word: u64) -> Option<u64> {
     let mapping = guest.map.get(GuestAddr(word & !INHERITS)).filter(|it| it.view().is_none())?;
-    Some(mapping.alias()?.of(GuestAddr(word)) + NODE_DISTANCE)
+    let real = mapping.alias()?.of(GuestAddr(word));
+    guest.pool.first_room.contains(&real).then_some(real + NODE_DISTANCE)
 }
 
 fn map_node(guest: &mut Guest, node: u64) -> sys::Result<()> {

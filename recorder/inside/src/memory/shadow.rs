@@ -1,109 +1,156 @@
-//! Keeps the shadow of memory that others write up to date, and logs each difference.
-//!
-//! A shadowed page is hidden, with one exception. A page that the guest may run but not write is
-//! left *open* once it has been used, so that a JIT with two views of its code runs at full speed.
-//! Open pages are compared whenever the guest may have learnt of a change, and are hidden again when
-//! this process writes to them through another view.
+//! Makes the shadows of memory that others write, keeps them up to date, and logs each difference.
 
-use alloc::vec::Vec;
 use core::ops::Range;
 
-use pinball_engine::memory::{Area, Denied, EXECUTE, WRITE};
+use pinball_engine::memory::{Denied, Shadow};
+use pinball_engine::sys::{self, Errno};
 use pinball_guest::{GuestAddr, GuestRange, PAGE, overlap};
 
-use super::alias::{Alias, read_into};
+use super::alias::{Alias, Reservation, read_into};
 use super::guest::Guest;
-use super::mapping::Mapping;
+use crate::host::procfs::Pagemap;
 
-pub const COMPARED_AT_ONCE: u64 = 64 << 10;
-/// A change to one page may announce one to a page that was compared just before it.
-const MOST_ROUNDS: usize = 4;
+/// Differences that are at most this far apart make one event, which is shorter than two.
+const LONGEST_GAP: usize = 16;
+/// What is refreshed at once starts at a cache line, and grows while the guest reads straight on.
+const LINE: u64 = 64;
+const LONGEST_READ_AHEAD: u64 = 16 << 10;
+
+/// Zeros for the shadow of a range.
+pub(super) fn allocate(guest: &mut Guest, range: &Range<GuestAddr>) -> sys::Result<Reservation> {
+    let mut copy = guest.shadow_pool.reserve_or_grow(&mut guest.map, range.length())?;
+    copy.map(range.length(), sys::READ_WRITE, sys::FRESH, None).map(|()| copy)
+}
+
+/// Tells the engine of a shadow.
+///
+/// # Safety
+/// The range must be mapped and hidden, and `alias` be its alias.
+pub(super) unsafe fn install(
+    guest: &mut Guest,
+    range: Range<GuestAddr>,
+    alias: Alias,
+    copy: Reservation,
+) {
+    // The new mapping may be one through which code can be changed.
+    guest.machine.memory.stop_running(&GuestAddr::USER);
+    let shadow = Shadow { real: alias.distance(), copy: copy.into_alias(range.start).distance() };
+    // SAFETY: the caller's promise, and the copy stays reserved until the engine releases it.
+    unsafe { guest.machine.memory.shadows.insert(range, shadow) };
+}
+
+/// Starts to shadow the guest's private pages. They hold zeros where they have not been written,
+/// unless they are a mapping of an object.
+///
+/// # Safety
+/// `alias` must be the alias of the range.
+pub(super) unsafe fn convert(
+    guest: &mut Guest,
+    range: &Range<GuestAddr>,
+    alias: Alias,
+    is_object: bool,
+) -> sys::Result<()> {
+    let (copy, mut bytes) = (allocate(guest, range)?, [0; PAGE as usize]);
+    let (to, memory) = (Alias::between(range.start, copy.range().start), &mut guest.machine.memory);
+    let used =
+        if is_object { [range.clone()].into() } else { Pagemap::open().written(range.clone()) };
+    for page in used.iter().flat_map(|run| run.steps(PAGE)) {
+        let has_contents = memory.peek(page, &mut bytes).is_ok() && bytes != [0; PAGE as usize];
+        // SAFETY: the copy has just been mapped for these addresses.
+        if has_contents && !unsafe { to.write(page, &bytes) } {
+            return Err(Errno::ENOMEM);
+        }
+    }
+    memory.release_code(range);
+    memory.set_hidden(range, true)?;
+    // Pages that are locked only stay in memory.
+    let _ = memory.discard(range);
+    // SAFETY: the caller's promise.
+    unsafe { install(guest, range.clone(), alias, copy) };
+    Ok(())
+}
+
+/// Frees the shadows of what has been unmapped.
+pub(super) fn free_released(guest: &mut Guest) {
+    for copy in guest.machine.memory.shadows.take_released() {
+        // SAFETY: it was reserved there, and the engine has let go of it.
+        unsafe { guest.shadow_pool.release(copy) };
+    }
+}
 
 /// Brings the shadowed parts of `range` up to date, as far as their file goes.
 pub fn refresh(guest: &mut Guest, range: &Range<GuestAddr>) -> Result<(), Denied> {
-    for (part, alias) in guest.map.shadowed_parts(range) {
-        for start in part.steps(COMPARED_AT_ONCE) {
-            let chunk = overlap(&start.span(COMPARED_AT_ONCE), &part);
-            let real = alias.read(&chunk);
-            let mut shadow = alloc::vec![0; real.len()];
-            guest.machine.memory.peek(start, &mut shadow)?;
-            if let Some(changed) = differing_span(&real, &shadow) {
-                let at = start + changed.start as u64;
-                guest.machine.memory.poke(at, &real[changed.clone()])?;
-                guest.log_write(at, &real[changed]);
-                guest.may_have_news = true;
-            }
-            if (real.len() as u64) < chunk.length() {
-                return Err(Denied::PastEnd(start + real.len() as u64));
-            }
-        }
+    let mut rest = range.clone();
+    while !rest.is_empty() {
+        let Some((part, shadow)) = guest.machine.memory.shadows.parts(&rest).next() else { break };
+        let chunk = overlap(&part, &part.start.page());
+        rest.start = chunk.end;
+        match chunk.length() <= 4 * LINE {
+            true => refresh_chunk::<{ 4 * LINE as usize }>(guest, &chunk, shadow),
+            false => refresh_chunk::<{ PAGE as usize }>(guest, &chunk, shadow),
+        }?;
     }
     Ok(())
 }
 
-/// From the first byte in which two slices differ to the last.
-pub fn differing_span(one: &[u8], other: &[u8]) -> Option<Range<usize>> {
-    let differs = |(one, other): (&u8, &u8)| one != other;
-    let first = (one != other).then(|| one.iter().zip(other).position(differs))??;
-    Some(first..one.iter().zip(other).rposition(differs)? + 1)
-}
-
-pub fn can_be_open(area: &Area) -> bool {
-    area.protection & (EXECUTE | WRITE) == EXECUTE
-}
-
-/// Opens the page of a hidden address, if it is shadowed code. Returns whether it was.
-pub fn open_code(guest: &mut Guest, address: GuestAddr) -> bool {
-    let is_opened = guest.machine.memory.area(address).is_some_and(|(_, area)| can_be_open(area))
-        && guest.map.shadow_alias(address).is_some()
-        && refresh(guest, &address.page()).is_ok()
-        && guest.machine.memory.set_hidden(&address.page(), false).is_ok();
-    guest.has_open_code |= is_opened;
-    is_opened
-}
-
-/// Hides the open pages that show what the guest has just written to a part of one mapping.
-pub fn close_views_of(guest: &mut Guest, written: &Range<GuestAddr>) {
-    let Some(source) = guest.map.get(written.start).filter(|_| guest.has_open_code) else { return };
-    let views = guest.map.overlapping(&GuestAddr::USER);
-    let views = views.filter(|(_, it)| it.is_shadowed() && it.file == source.file);
-    let in_view = |(range, view): (&Range<GuestAddr>, &Mapping)| {
-        let address = |at| view.address_of(source.offset_of(at));
-        let pages = overlap(&(address(written.start)..address(written.end)).pages(), range);
-        (!pages.is_empty()).then(|| guest.machine.memory.areas(&pages))
-    };
-    let areas: Vec<_> = views.filter_map(in_view).flatten().collect();
-    for (pages, _) in areas.iter().filter(|(_, area)| !area.hidden && can_be_open(area)) {
-        hide(guest, pages);
+/// The chunk lies in one page, and has at most `N` bytes.
+#[inline(never)]
+fn refresh_chunk<const N: usize>(
+    guest: &mut Guest,
+    chunk: &Range<GuestAddr>,
+    shadow: Shadow,
+) -> Result<(), Denied> {
+    let (real, own) =
+        (&mut [0; N][..chunk.length() as usize], &mut [0; N][..chunk.length() as usize]);
+    if read_into(chunk.start.0.wrapping_add(shadow.real), real) < real.len() {
+        return Err(Denied::PastEnd(chunk.start));
     }
+    guest.machine.memory.peek(chunk.start, own)?;
+    if are_equal(real, own) {
+        return Ok(());
+    }
+    guest.machine.memory.poke(chunk.start, real)?;
+    differing_runs(real, own)
+        .for_each(|run| guest.log_write(chunk.start + run.start as u64, &real[run]));
+    guest.may_have_news = true;
+    Ok(())
 }
 
-/// Brings every open page up to date.
-pub fn refresh_open_code(guest: &mut Guest) {
-    (0..MOST_ROUNDS).find(|_| !refresh_open_code_once(guest));
+/// Refreshes what an instruction is about to read, and what is likely to be read with it.
+pub fn refresh_around(guest: &mut Guest, read: &Range<GuestAddr>) {
+    let (last, mut lines) = (&guest.last_refreshed, read.clone());
+    lines.start.0 &= !(LINE - 1);
+    lines.end = GuestAddr(read.end.0.saturating_add(LINE - 1) & !(LINE - 1));
+    let more = (2 * last.length()).min(LONGEST_READ_AHEAD);
+    if lines.start <= last.end && last.end < lines.end {
+        lines.end = lines.end.max(last.end.saturating_add(more));
+    } else if lines.start < last.start && last.start <= lines.end {
+        lines.start = lines.start.min(last.start.saturating_sub(more));
+    }
+    // Past the end of its file, the instruction finds a fault for itself.
+    let _ = refresh(guest, &lines);
+    guest.last_refreshed = lines;
 }
 
-/// Returns whether any page had changed.
-fn refresh_open_code_once(guest: &mut Guest) -> bool {
-    let mut has_changed = false;
-    for (range, alias) in guest.map.shadowed_parts(&GuestAddr::USER) {
-        for (part, area) in guest.machine.memory.areas(&range) {
-            if !area.hidden && !can_be_open(&area) {
-                hide(guest, &part);
-            } else if !area.hidden {
-                part.steps(PAGE).for_each(|page| has_changed |= refresh_page(guest, page, alias));
-            }
+/// This form is compiled to vector code, unlike a call of our `memcmp`.
+fn are_equal(one: &[u8], other: &[u8]) -> bool {
+    one.iter().zip(other).fold(0, |bits, (one, other)| bits | one ^ other) == 0
+}
+
+/// Runs that hold every byte in which two slices differ.
+pub fn differing_runs<'a>(
+    one: &'a [u8],
+    other: &'a [u8],
+) -> impl Iterator<Item = Range<usize>> + use<'a> {
+    let (mut next, differs) = (0, move |at: &usize| one[*at] != other[*at]);
+    core::iter::from_fn(move || {
+        let start = (next..one.len()).find(differs)?;
+        next = start + 1;
+        while let Some(last) = (next..one.len().min(next + LONGEST_GAP + 1)).rfind(differs) {
+            next = last + 1;
         }
-    }
-    has_changed
-}
-
-fn refresh_page(guest: &mut Guest, page: GuestAddr, alias: Alias) -> bool {
-    let is_same = matches_alias(guest, page, alias);
-    if !is_same && refresh(guest, &page.page()).is_err() {
-        hide(guest, &page.page());
-    }
-    !is_same
+        Some(start..next)
+    })
 }
 
 /// Whether a page lies inside its file, and the guest's page has the same contents.
@@ -111,13 +158,23 @@ pub fn matches_alias(guest: &Guest, page: GuestAddr, alias: Alias) -> bool {
     let (mut real, mut own) = ([0u8; PAGE as usize], [0u8; PAGE as usize]);
     read_into(alias.of(page), &mut real) == real.len()
         && guest.machine.memory.peek(page, &mut own).is_ok()
-        // This form is compiled to vector code, unlike a call of our `memcmp`.
-        && real.iter().zip(&own).fold(0, |bits, (real, own)| bits | real ^ own) == 0
+        && are_equal(&real, &own)
 }
 
-/// Hides pages, and drops their translations.
-pub fn hide(guest: &mut Guest, pages: &Range<GuestAddr>) {
-    guest.machine.memory.release_code(pages);
-    // Without room for one more mapping they stay as they are, which is still exact in a replay.
-    let _ = guest.machine.memory.set_hidden(pages, true);
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn runs_hold_every_difference_and_only_short_gaps(changed in prop::collection::btree_set(0..200usize, 0..20)) {
+            let new: Vec<u8> = (0..200).map(|at| changed.contains(&at).into()).collect();
+            let runs: Vec<_> = differing_runs(&new, &[0; 200]).collect();
+            let changed = Vec::from_iter(changed);
+            let groups = changed.chunk_by(|one, next| next - one <= LONGEST_GAP + 1);
+            assert_eq!(runs, groups.map(|it| it[0]..it[it.len() - 1] + 1).collect::<Vec<_>>());
+        }
+    }
 }

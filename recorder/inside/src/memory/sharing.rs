@@ -14,6 +14,7 @@ use pinball_guest::{GuestAddr, GuestRange, PAGE};
 use super::alias::Alias;
 use super::guest::Guest;
 use super::mapping::{Backing, Mapping};
+use super::shadow;
 use crate::host::procfs::Pagemap;
 
 /// Starts to shadow, as a whole, each such mapping that overlaps `range`.
@@ -46,8 +47,8 @@ pub(super) fn share_what_is_cut(guest: &mut Guest, range: &Range<GuestAddr>) {
 fn start_shadowing(guest: &mut Guest, range: Range<GuestAddr>, it: &Mapping) -> sys::Result<()> {
     let alias = it.alias().ok_or(Errno::EINVAL)?;
     fill_alias(guest, &range, alias)?;
-    guest.machine.memory.release_code(&range);
-    guest.machine.memory.set_hidden(&range, true)?;
+    // SAFETY: it is the alias of the range.
+    unsafe { shadow::convert(guest, &range, alias, false) }?;
     guest.map.insert(range, it.with_backing(Backing::Shadowed(alias)));
     Ok(())
 }

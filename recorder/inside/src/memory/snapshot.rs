@@ -173,13 +173,23 @@ pub(super) fn shadow_file(guest: &mut Guest, file: Identity, chosen: impl Fn(&Ma
     for (range, mapping) in Vec::from_iter(found.map(|(range, it)| (range.clone(), it.clone()))) {
         let Some(alias) = mapping.alias() else { continue };
         // Only differences are logged from now on, so a replay must start from the same bytes.
-        if mapping.source_at(range.start).is_some() {
+        let is_object = mapping.source_at(range.start).is_some();
+        if is_object {
             reveal(guest, &range);
         }
         write_back(guest, &range, &mapping);
-        shadow::hide(guest, &range);
+        // SAFETY: it is the alias of the range.
+        unsafe { shadow::convert(guest, &range, alias, is_object) }
+            .expect("too many mappings to follow a file's changes; raise vm.max_map_count");
         guest.map.insert(range, mapping.with_backing(Backing::Shadowed(alias)));
     }
+}
+
+/// Hides pages, and drops their translations.
+pub(super) fn hide(guest: &mut Guest, pages: &Range<GuestAddr>) {
+    guest.machine.memory.release_code(pages);
+    // Without room for one more mapping they stay as they are, which is still exact in a replay.
+    let _ = guest.machine.memory.set_hidden(pages, true);
 }
 
 /// Copies the pages that the guest has written in a private snapshot to its alias, which is about to

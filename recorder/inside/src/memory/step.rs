@@ -1,9 +1,9 @@
 //! Gets the guest past an instruction that needs hidden memory.
 //!
-//! A page of a snapshot is revealed. An instruction that uses shadowed memory is run alone: before
-//! it, what it reads is compared with the real memory, and a difference is copied and logged as a
-//! write; after it, what it wrote goes to the real memory. So the guest sees exactly what is logged,
-//! and a replay needs no other process.
+//! A page of a snapshot is revealed. An instruction that translated code cannot run on a shadow is
+//! *stepped*, with the shadow's pages put in place: before it, what it reads is compared with the
+//! real memory, and a difference is copied and logged as a write; after it, what it wrote goes to the
+//! real memory. So the guest sees exactly what is logged, and a replay needs no other process.
 
 use alloc::vec::Vec;
 use core::arch::asm;
@@ -12,15 +12,15 @@ use core::ops::Range;
 use pinball_engine::access::{Access, is_repeated};
 use pinball_engine::fault::Fault;
 use pinball_engine::memory::{Denied, READ};
-use pinball_engine::{Instruction, Mnemonic, Stop};
+use pinball_engine::{Instruction, Stop};
 use pinball_guest::registers::RCX;
 use pinball_guest::{GuestAddr, GuestRange, overlap};
 
 use super::alias::Alias;
 use super::guest::Guest;
 use super::robust::RobustList;
-use super::shadow::{self, COMPARED_AT_ONCE};
 use super::snapshot::reveal;
+use super::{shadow, shared_access, shared_code};
 
 /// After an access, this many instructions run one by one in case another follows. That is cheaper
 /// than the fault that would find it.
@@ -31,11 +31,23 @@ const LONGEST_INSTRUCTION: u64 = 15;
 
 /// Runs the guest from an instruction that needs a hidden address, and says why it stopped.
 pub fn pass_hidden(guest: &mut Guest, address: GuestAddr, robust: RobustList) -> Stop {
+    let instruction = guest.machine.decode().ok();
     // An instruction that works in parts must be finished: no event can name a place inside it.
-    let has_begun = guest.machine.decode().is_ok_and(|it| is_repeated(&it) || it.is_vsib());
-    let is_revealed = reveal(guest, &address.span(1)) || shadow::open_code(guest, address);
+    let has_begun = instruction.is_some_and(|it| is_repeated(&it) || it.is_vsib());
+    let is_revealed = match guest.machine.memory.shadows.get(address) {
+        None => reveal(guest, &address.span(1)),
+        Some(_) => {
+            let is_fetched = instruction.is_none() || address == guest.registers().pc().page_end();
+            is_fetched && shared_code::let_run(guest, address)
+        }
+    };
     if is_revealed && !has_begun {
         return Stop::Limit;
+    } else if let Some(instruction) =
+        instruction.filter(|_| guest.map.shadow_alias(address).is_some())
+        && let Some(stop) = shared_access::run(guest, &instruction, address, robust)
+    {
+        return stop;
     }
     let (mut stepper, mut patience) = (Stepper { guest, robust, opened: Vec::new() }, 1);
     for _ in 0..MOST_STEPS {
@@ -46,8 +58,8 @@ pub fn pass_hidden(guest: &mut Guest, address: GuestAddr, robust: RobustList) ->
             Ok(used_shadow) => patience = if used_shadow { PATIENCE } else { patience - 1 },
             Err(stop) => return stop,
         }
-        // What the guest has just read may tell it that a mapped file has changed.
-        if patience == 0 || stepper.guest.may_have_news && stepper.guest.watch_list.has_eager() {
+        // What the guest has just read may tell it that other memory has changed.
+        if patience == 0 || stepper.guest.may_have_news {
             break;
         }
     }
@@ -102,12 +114,9 @@ impl Stepper<'_> {
 
     fn try_instruction(&mut self, used_shadow: &mut bool) -> Result<(), Stop> {
         let pc = self.guest.registers().pc();
-        if !self.prepare(&pc.span(LONGEST_INSTRUCTION), true).is_empty() {
-            let area = self.guest.machine.memory.area(pc);
-            *used_shadow |= !area.is_some_and(|(_, area)| shadow::can_be_open(area));
-        }
+        self.prepare(&pc.span(LONGEST_INSTRUCTION), true);
         let instruction = self.guest.machine.decode()?;
-        let is_atomic = instruction.has_lock_prefix() || instruction.mnemonic() == Mnemonic::Xchg;
+        let is_atomic = shared_access::is_locked(&instruction);
         let mut touched = Vec::new();
         for access in self.guest.machine.cpu.accesses(&instruction) {
             let is_compared = access.writes && (is_atomic || !access.is_certain);
@@ -144,7 +153,7 @@ impl Stepper<'_> {
             if done.is_empty() {
                 continue;
             }
-            shadow::close_views_of(self.guest, &done);
+            shared_code::note_store(self.guest, &done);
             let after = self.shadow(&done);
             if !is_atomic || access.size != after.len() as u64 {
                 // SAFETY: it is that part's alias.
@@ -174,18 +183,13 @@ impl Stepper<'_> {
                 self.open(part);
                 continue;
             }
-            // A write goes only to a page that exists, and a refresh finds out which do. Opening a
-            // small part first saves the refresh from opening and closing it.
-            let is_small = part.length() <= COMPARED_AT_ONCE;
-            if is_small {
-                self.open(part);
-            }
+            // A write goes only to a page that exists, and a refresh finds out which do.
             if let Err(Denied::PastEnd(at)) = shadow::refresh(self.guest, part) {
                 let missing = (at..part.end).pages();
                 let _ = self.guest.machine.memory.set_hidden(&missing, true);
                 part.end = missing.start.max(part.start);
             }
-            if !is_small && !part.is_empty() {
+            if !part.is_empty() {
                 self.open(part);
             }
         }

@@ -12,9 +12,9 @@ use rangemap::RangeSet;
 use super::guest::Guest;
 use super::mapped_file::{MappedFile, Role, Stamp};
 use super::mapping::Mapping;
-use super::shadow;
 use super::snapshot::{self, Part};
 use super::watch_list::PACED_LISTS;
+use super::{shadow, shared_code};
 use crate::host::clock::cycles;
 
 /// Where a time stamp cannot be trusted, each check compares this many pages too.
@@ -26,8 +26,8 @@ pub fn catch_up(guest: &mut Guest) {
     if !guest.may_have_news {
         return;
     }
-    if guest.has_open_code {
-        shadow::refresh_open_code(guest);
+    if shared_code::exists(guest) {
+        shared_code::refresh_all(guest);
     }
     if guest.watch_list.has_eager() || guest.watch_list.is_due(guest.log.control, cycles()) {
         check_files(guest);
@@ -154,7 +154,7 @@ fn update(guest: &mut Guest, file: &Rc<MappedFile>, is_idle: bool) {
                 }
             }
             file.revealed.borrow_mut().extend(hidden.gaps(&pages));
-            hidden.iter().for_each(|run: &Range<GuestAddr>| shadow::hide(guest, run));
+            hidden.iter().for_each(|run: &Range<GuestAddr>| snapshot::hide(guest, run));
         }
     }
 }
@@ -170,7 +170,7 @@ fn update_page(guest: &mut Guest, page: GuestAddr, part: &Part, is_truncated: bo
         part.view.note_filled(offset, &old);
         return false;
     }
-    if let Some(changed) = shadow::differing_span(&new, &old) {
+    for changed in shadow::differing_runs(&new, &old) {
         let at = page + changed.start as u64;
         if guest.machine.memory.poke(at, &new[changed.clone()]).is_ok() {
             guest.log_write(at, &new[changed]);

@@ -10,7 +10,7 @@ use super::{faults, instructions};
 use crate::attach::AttachedThread;
 use crate::host::clock::cycles;
 use crate::host::outcome::Outcome;
-use crate::memory::{Guest, step, updates};
+use crate::memory::{Guest, shared_access, step, updates};
 use crate::range::Breakpoint;
 use crate::state::{AddressSpace, Task};
 use crate::{signals, syscalls};
@@ -40,6 +40,9 @@ pub fn run(task: &mut Task) -> ! {
         range.before_run(guest, thread.ids());
         updates::catch_up(guest);
         let limit = range.cap(schedule.limit(guest.tasks == 1), thread.id.process);
+        if !guest.machine.memory.shadows.is_empty() {
+            guest.machine.cpu.guard_locks(shared_access::lock_guard(guest, thread.robust_list()));
+        }
         let mut stop = guest.machine.run(limit);
         if let Stop::Hidden(address) = stop {
             stop = step::pass_hidden(guest, address, thread.robust_list());

@@ -9,7 +9,7 @@ use pinball_engine::Machine;
 use pinball_engine::cpuid::{Features, Level};
 use pinball_engine::layout::Layout;
 use pinball_engine::sys;
-use pinball_link::places::{ALIASES, CONTROL, RING};
+use pinball_link::places::{ALIASES, CONTROL, RING, SHADOWS};
 use pinball_link::{Control, Handoff};
 use pinball_runtime::start::no_address_space;
 
@@ -59,7 +59,7 @@ pub unsafe fn create_task(
     hidden::make_current(&handoff.descriptors);
     // SAFETY: the caller's promise. The map keeps the guest away from the kernel's mappings, and any
     // bytes are a valid `Control`.
-    let (mut machine, log, pool, clock) = unsafe {
+    let (mut machine, log, pools, clock) = unsafe {
         let page = layout.in_high(CONTROL..CONTROL + Control::SIZE as u64);
         let file = Some((handoff.descriptors.control, 0));
         sys::map_over(&page, sys::READ_WRITE, MAP_SHARED, file)
@@ -67,7 +67,7 @@ pub unsafe fn create_task(
         (
             Machine::new(layout, capabilities).unwrap_or_else(|_| no_address_space()),
             Log::new(&*(page.start as *const Control), layout.high + RING),
-            Pool::new(layout.in_high(ALIASES)),
+            [ALIASES, SHADOWS].map(|part| Pool::new(layout.in_high(part))),
             VdsoClock::find(vdso),
         )
     };
@@ -78,7 +78,7 @@ pub unsafe fn create_task(
     machine.cpu.components = level.components();
     machine.translator.unused_features = Features::hidden_at(level);
     let mut guest =
-        Guest::new(machine, log, Map::new(kernels.iter().cloned().chain(layout.areas())), pool);
+        Guest::new(machine, log, Map::new(kernels.iter().cloned().chain(layout.areas())), pools);
     guest.objects.stores_all = settings.whole_files;
     let next_thread = handoff.resumed.map_or(1, |it| it.next_thread);
     let space = AddressSpace {
