@@ -5,13 +5,16 @@
 
 #![forbid(unsafe_code)]
 
+mod abbreviation;
 pub mod bb;
 pub mod bbv;
 mod by_code;
 mod cache;
+pub mod callers;
 pub mod combine;
 mod disassembly;
 pub mod estimate;
+pub mod futex;
 mod looppoint;
 pub mod pages;
 pub mod pinplay;

@@ -1,11 +1,14 @@
 //! The pages are left in Cargo's `tmp` directory, to be looked at in a browser.
 
 use std::path::Path;
+use std::rc::Rc;
 
+use pinball_analysis::callers::{CallStack, Caller};
 use pinball_analysis::estimate::{Misses, Sample, estimate};
 use pinball_analysis::pages::report::Report;
-use pinball_analysis::pages::{flame_graph, suite};
-use pinball_analysis::profile::{CallTree, Calls, Function, Line, callgrind};
+use pinball_analysis::pages::{profile, suite};
+use pinball_analysis::profile::formats::callgrind;
+use pinball_analysis::profile::{Axis, CallTree, Calls, Function, Graph, Line, Measure, Timeline};
 use pinball_analysis::summary::{MemberSummary, Phase, Region, Status, Summary};
 use pinball_format::Exit;
 
@@ -23,6 +26,7 @@ fn functions() -> Vec<Function> {
     let function = |name: &str, own| Function {
         name: name.into(),
         image: "a.out".into(),
+        is_inlined: false,
         entry: line("a.c", 1),
         lines: [(line("a.c", 2), own)].into(),
         calls: vec![],
@@ -82,6 +86,15 @@ fn the_report_shows_regions_and_keeps_a_guests_text_as_text() {
     assert!(!page.contains("<img") && page.contains(">2.5 s<") && page.contains(">5,000,000<"));
 }
 
+fn flame_graph(name: &str, tree: &CallTree) -> String {
+    let graph = Graph::of_tree(Measure::Instructions, tree, 0, |index| {
+        let Function { name: function, image, .. } = functions().remove(index);
+        CallStack(vec![Rc::new(Caller { function, image, ..Caller::default() })])
+    });
+    let timeline = Timeline { axis: Axis::Count, tracks: vec![], counters: vec![] };
+    keep(name, |out| profile::write(out, MARKUP, &timeline, &[graph], &[]))
+}
+
 #[test]
 fn a_frame_is_as_wide_as_all_that_it_calls() {
     let mut tree = CallTree::default();
@@ -91,7 +104,7 @@ fn a_frame_is_as_wide_as_all_that_it_calls() {
         let node = tree.callee(main, function);
         tree.add(node, instructions);
     }
-    let page = keep("flames.html", |out| flame_graph::write(out, MARKUP, &tree, &functions()));
+    let page = flame_graph("flames.html", &tree);
     assert!(page.contains("main in a.out: 100 instructions"));
     assert!(page.contains("data-start=\"60\" data-size=\"30\"") && !page.contains("<img"));
 }
@@ -101,9 +114,7 @@ fn deep_recursion_makes_a_page_of_bounded_size() {
     let mut tree = CallTree::default();
     let deepest = (0..200_000).fold(CallTree::ROOT, |node, _| tree.callee(node, 0));
     tree.add(deepest, 1);
-    assert!(
-        keep("deep.html", |out| flame_graph::write(out, "", &tree, &functions())).len() < 200_000
-    );
+    assert!(flame_graph("deep.html", &tree).len() < 200_000);
 }
 
 #[test]

@@ -15,6 +15,7 @@ mod parallel;
 mod pinpoints;
 mod points;
 mod profile;
+mod profile_views;
 mod recording;
 mod regions;
 mod simulators;

@@ -2,6 +2,7 @@
 #![allow(dead_code)]
 
 use std::ffi::OsStr;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
 
@@ -85,6 +86,16 @@ impl Scratch {
     /// Runs a shell script, in which `$PINBALL` is the binary.
     pub fn shell(&self, script: &str) -> Ran {
         self.run("bash", &["-c", script])
+    }
+
+    /// Whether a program that is too large for `tests/run` to install is missing. It then says so.
+    pub fn lacks(&self, program: &str) -> bool {
+        let is_missing = !self.shell(&format!("command -v {program}")).0.status.success();
+        if is_missing {
+            // Unlike `eprintln`, this gets past the capture of a test's output.
+            let _ = writeln!(std::io::stderr(), "skipped: {program} is not installed");
+        }
+        is_missing
     }
 
     /// Builds a file under `tests/guests` as its first comment says, and returns `./NAME`.

@@ -1,56 +1,58 @@
-//! A flame graph of instructions by call stack, with zoom and search.
+//! Flame graphs, with zoom and search, and a choice of the measure.
 
 use std::io::{self, Write};
 
-use pinball_format::units::show_count;
-
-use super::html::{self, text};
-use crate::profile::{CallTree, Function};
+use super::html::text;
+use crate::abbreviation::abbreviate;
+use crate::profile::Graph;
 
 const ROW_PIXELS: usize = 18;
-/// A frame is drawn only if it has at least the run's instructions divided by this.
-const FINEST: u64 = 20_000;
+/// A frame is drawn only if it has at least the graph's weight divided by this.
+const FINEST: u64 = 5000;
 const MAX_DEPTH: usize = 500;
+/// The characters of a name that fit a frame of the page's whole width, and that fit a tooltip.
+const FULL_WIDTH: f64 = 160.0;
+const TITLE_WIDTH: usize = 300;
 
 struct Frame {
     /// `None` for the whole run.
-    function: Option<usize>,
+    number: Option<usize>,
     depth: usize,
     start: u64,
     total: u64,
 }
 
-/// `functions` are those that the tree's numbers refer to.
-pub fn write(
-    out: &mut impl Write,
-    title: &str,
-    tree: &CallTree,
-    functions: &[Function],
-) -> io::Result<()> {
-    let frames = lay_out(tree, functions);
-    let rows = frames.iter().map(|frame| frame.depth + 1).max().unwrap_or(1);
-    let whole = frames[0].total;
-    html::begin(out, title)?;
+/// Writes those graphs that have anything, as a part of a page. It shows the first.
+pub fn write(out: &mut impl Write, graphs: &[Graph]) -> io::Result<()> {
+    let graphs = Vec::from_iter(graphs.iter().filter(|it| !it.is_empty()).map(Graph::by_function));
+    if graphs.is_empty() {
+        return Ok(());
+    }
+    write!(
+        out,
+        "<h2>Call stacks</h2>\n<p><select id=\"measure\" aria-label=\"Measure\" autocomplete=\"off\">"
+    )?;
+    graphs.iter().try_for_each(|it| write!(out, "<option>{}</option>", it.measure.title()))?;
     writeln!(
         out,
-        "<p>{} instructions. Callers stand above what they call. Click a frame to zoom in, and \
-         the top one to zoom out. Frames under 1/{FINEST} of the run or deeper than {MAX_DEPTH} \
-         calls count in their callers.</p>\n\
-         <input id=\"search\" type=\"search\" placeholder=\"Find a function\" \
-         aria-label=\"Find a function\">\n<div id=\"flames\" style=\"height:{}px\">",
-        show_count(whole),
-        rows * ROW_PIXELS
+        "</select> <input id=\"search\" type=\"search\" placeholder=\"Find a function\" \
+         aria-label=\"Find a function\"> Callers stand above what they call, and inlined calls are \
+         green. Click a frame to zoom in, and the top one to zoom out.</p>"
     )?;
-    for frame in &frames {
-        write_frame(out, frame, frame.function.map(|index| &functions[index]), whole)?;
+    for (index, graph) in graphs.iter().enumerate() {
+        let frames = lay_out(graph);
+        let height = ROW_PIXELS * frames.iter().map(|frame| frame.depth + 1).max().unwrap_or(1);
+        let hidden = if index > 0 { " hidden" } else { "" };
+        writeln!(out, "<div class=\"flames\" style=\"height:{height}px\"{hidden}>")?;
+        frames.iter().try_for_each(|frame| write_frame(out, graph, frame, frames[0].total))?;
+        writeln!(out, "</div>")?;
     }
-    writeln!(out, "</div>\n<script>{}</script>", include_str!("flame_graph.js"))?;
-    html::end(out)
+    writeln!(out, "<script>{}</script>", include_str!("flame_graph.js"))
 }
 
 /// The root comes first. Callees go by name, so that two runs can be compared.
-fn lay_out(tree: &CallTree, functions: &[Function]) -> Vec<Frame> {
-    let (nodes, totals) = (tree.nodes(), tree.totals());
+fn lay_out(graph: &Graph) -> Vec<Frame> {
+    let (nodes, totals) = (graph.tree.nodes(), graph.tree.totals());
     let mut callees = vec![Vec::new(); nodes.len()];
     for (index, node) in nodes.iter().enumerate().skip(1) {
         if totals[index] > totals[0] / FINEST {
@@ -58,13 +60,14 @@ fn lay_out(tree: &CallTree, functions: &[Function]) -> Vec<Frame> {
         }
     }
     let mut frames = Vec::new();
-    let mut pending = vec![(0, 0, 0)];
+    let mut pending = vec![(0, 0, 0_u64)];
     while let Some((node, depth, mut start)) = pending.pop() {
-        frames.push(Frame { function: nodes[node].function, depth, start, total: totals[node] });
-        callees[node].sort_by_key(|&callee| nodes[callee].function.map(|f| &functions[f].name));
+        frames.push(Frame { number: nodes[node].frame, depth, start, total: totals[node] });
+        callees[node]
+            .sort_by_key(|&callee| nodes[callee].frame.map(|it| &graph.frames[it].function));
         for &callee in callees[node].iter().filter(|_| depth < MAX_DEPTH) {
             pending.push((callee, depth + 1, start));
-            start += totals[callee];
+            start = start.saturating_add(totals[callee]);
         }
     }
     frames
@@ -72,20 +75,25 @@ fn lay_out(tree: &CallTree, functions: &[Function]) -> Vec<Frame> {
 
 fn write_frame(
     out: &mut impl Write,
-    &Frame { depth, start, total, .. }: &Frame,
-    function: Option<&Function>,
+    graph: &Graph,
+    &Frame { number, depth, start, total }: &Frame,
     whole: u64,
 ) -> io::Result<()> {
-    let name = function.map_or("all".into(), |function| text(&function.name));
-    let image = function.map_or(String::new(), |function| format!(" in {}", text(&function.image)));
+    let caller = number.map(|number| &graph.frames[number]);
+    let name = caller.map_or("all", |caller| &caller.function);
+    let image = caller.map_or(String::new(), |caller| format!(" in {}", text(&caller.image)));
     let percent = |part: u64| 100.0 * part as f64 / whole.max(1) as f64;
     let (left, width, top) = (percent(start), percent(total), depth * ROW_PIXELS);
-    let hue = name.bytes().fold(0, |hash, byte| (hash * 31 + u32::from(byte)) % 53);
+    let hash = name.bytes().fold(0, |hash, byte| (hash * 31 + u32::from(byte)) % 53);
+    let hue = if caller.is_some_and(|it| it.inlined) { 90 + hash } else { hash };
+    let shown = abbreviate(name, (FULL_WIDTH * width / 100.0).max(40.0) as usize);
     writeln!(
         out,
         "<div data-start=\"{start}\" data-size=\"{total}\" style=\"left:{left:.4}%;\
-         width:{width:.4}%;top:{top}px;background:hsl({hue} 85% 68%)\" \
-         title=\"{name}{image}: {} instructions, {width:.2}%\">{name}</div>",
-        show_count(total)
+         width:{width:.4}%;top:{top}px;background:hsl({hue} 75% 70%)\" \
+         title=\"{}{image}: {}, {width:.2}%\">{}</div>",
+        text(&abbreviate(name, TITLE_WIDTH)),
+        graph.measure.show(total),
+        text(&shown)
     )
 }

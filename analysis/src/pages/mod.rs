@@ -1,7 +1,8 @@
 //! HTML pages that need no other file.
 
-pub mod flame_graph;
+mod flame_graph;
 mod html;
+pub mod profile;
 pub mod report;
 pub mod suite;
-pub mod tables;
+mod timeline;

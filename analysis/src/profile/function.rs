@@ -13,6 +13,8 @@ pub struct Line {
 pub struct Function {
     pub name: String,
     pub image: String,
+    /// It stands for inlined copies, whose instructions and calls belong to their callers.
+    pub is_inlined: bool,
     /// The line of its first instruction.
     pub entry: Line,
     /// Its own instructions.

@@ -1,31 +1,32 @@
 //! Numbers the functions and source lines of a run. A number stays valid when code is unmapped.
 
+use std::rc::Rc;
+
 use iced_x86::{Instruction, Mnemonic};
 use pinball_replayer::tool::{Code, Guest};
 use rustc_hash::{FxHashMap, FxHashSet};
-use serde::Serialize;
 
 use super::function::{Function, Line};
+use crate::callers::{CallStack, Caller, GENERATED};
 
-/// A line of a function, as an index into [`Places`].
+/// An index into [`Places::all`].
 pub type Place = u32;
 
-/// What lies at an address.
+/// A line of a function.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Source {
+    pub function: u32,
+    pub line: Line,
+    /// The frames there, if it has been asked for as a [`Places::site`].
+    frames: CallStack,
+}
+
+/// The function at an address.
 #[derive(Clone, Copy)]
 pub struct Spot {
     pub function: u32,
-    pub place: Place,
     /// It is the function's first instruction.
     pub is_entry: bool,
-}
-
-/// One frame of a call stack in a report.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-pub struct Caller {
-    pub function: String,
-    pub image: String,
-    pub file: Option<String>,
-    pub line: Option<u32>,
 }
 
 #[derive(Default)]
@@ -35,12 +36,14 @@ pub struct Places {
     pub is_linkage: Vec<bool>,
     /// The functions that jump to the loader to have a name bound at its first call.
     pub binders: FxHashSet<u32>,
-    pub lines: Vec<(u32, Line)>,
-    /// Two caches, cleared when code is mapped. The second is keyed by a function's entry address.
+    pub all: Vec<Source>,
+    /// Three caches, cleared when code is mapped. The last is keyed by a function's entry address.
     spots: FxHashMap<u64, Spot>,
+    sites: FxHashMap<u64, Place>,
     entries: FxHashMap<Option<u64>, u32>,
-    function_numbers: FxHashMap<(String, String, Line), u32>,
-    line_numbers: FxHashMap<(u32, Line), Place>,
+    /// By name, image and first line. An inlined function has none.
+    function_numbers: FxHashMap<(String, String, Option<Line>), u32>,
+    place_numbers: FxHashMap<Source, Place>,
 }
 
 fn line_at(guest: &Guest, address: u64) -> Line {
@@ -69,19 +72,37 @@ impl Places {
         spot
     }
 
-    pub fn look_up(&mut self, address: u64, guest: &Guest) -> Spot {
+    fn look_up(&mut self, address: u64, guest: &Guest) -> Spot {
         let entry = guest.symbol(address).map(|symbol| address.wrapping_sub(symbol.offset()));
         let function = self.entries.get(&entry).copied().unwrap_or_else(|| {
-            let function = self.function(guest, entry);
+            let symbol = entry.and_then(|entry| guest.symbol(entry));
+            let (name, image) = symbol.map_or((GENERATED, ""), |it| (it.function(), it.image()));
+            let line = entry.map_or_else(Line::default, |entry| line_at(guest, entry));
+            let function = self.number(name, image, Some(line));
             self.entries.insert(entry, function);
             function
         });
-        let place = self.place(function, line_at(guest, address));
-        Spot { function, place, is_entry: entry == Some(address) }
+        Spot { function, is_entry: entry == Some(address) }
+    }
+
+    /// The place of an instruction that is counted.
+    pub fn line(&mut self, address: u64, guest: &Guest) -> Place {
+        self.place(address, CallStack::default(), guest)
+    }
+
+    /// The place of an instruction that may appear in a stack, with its inlined calls. Those take
+    /// far longer to find than a line.
+    pub fn site(&mut self, address: u64, guest: &Guest) -> Place {
+        self.sites.get(&address).copied().unwrap_or_else(|| {
+            let frames = CallStack(Caller::at(guest, address).into_iter().map(Rc::new).collect());
+            let place = self.place(address, frames, guest);
+            self.sites.insert(address, place);
+            place
+        })
     }
 
     pub fn forget_addresses(&mut self) {
-        (self.spots, self.entries) = Default::default();
+        (self.spots, self.sites, self.entries) = Default::default();
     }
 
     pub fn look_for_binder(&mut self, code: &Code, guest: &Guest) {
@@ -94,52 +115,42 @@ impl Places {
         }
     }
 
-    /// Code that no file holds, such as a JIT compiler's, is all one function.
-    fn function(&mut self, guest: &Guest, entry: Option<u64>) -> u32 {
-        let symbol = entry.and_then(|entry| guest.symbol(entry));
-        let (name, image) = symbol.map_or(("[generated]", ""), |it| (it.function(), it.image()));
-        let entry = entry.map_or_else(Line::default, |entry| line_at(guest, entry));
+    fn number(&mut self, name: &str, image: &str, entry: Option<Line>) -> u32 {
         let known = self.function_numbers.entry((name.into(), image.into(), entry.clone()));
         *known.or_insert_with(|| {
             self.is_linkage.push(name.ends_with("@plt"));
             let (name, image) = (name.into(), image.into());
-            self.functions.push(Function { name, image, entry, ..Function::default() });
+            let (is_inlined, entry) = (entry.is_none(), entry.unwrap_or_default());
+            self.functions.push(Function { name, image, is_inlined, entry, ..Function::default() });
             self.functions.len() as u32 - 1
         })
     }
 
-    fn place(&mut self, function: u32, line: Line) -> Place {
-        *self.line_numbers.entry((function, line)).or_insert_with_key(|key| {
-            self.lines.push(key.clone());
-            self.lines.len() as Place - 1
+    fn place(&mut self, address: u64, frames: CallStack, guest: &Guest) -> Place {
+        let (function, line) = (self.look_up(address, guest).function, line_at(guest, address));
+        *self.place_numbers.entry(Source { function, line, frames }).or_insert_with_key(|key| {
+            self.all.push(key.clone());
+            self.all.len() as Place - 1
         })
     }
 
     pub fn function_of(&self, place: Place) -> usize {
-        self.lines[place as usize].0 as usize
+        self.all[place as usize].function as usize
     }
 
-    pub fn callers(&self, stack: &[Place]) -> Vec<Caller> {
-        let caller = |&place: &Place| {
-            let (function, line) = &self.lines[place as usize];
-            let Function { name, image, .. } = &self.functions[*function as usize];
-            let is_known = !line.file.is_empty();
-            Caller {
-                function: name.clone(),
-                image: image.clone(),
-                file: is_known.then(|| line.file.clone()),
-                line: is_known.then_some(line.number),
-            }
-        };
-        stack.iter().map(caller).collect()
+    pub fn function(&self, place: Place) -> &Function {
+        &self.functions[self.function_of(place)]
     }
-}
 
-impl std::fmt::Display for Caller {
-    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
-        match (&self.file, self.line) {
-            (Some(file), Some(line)) => write!(out, "{} ({file}:{line})", self.function),
-            _ => write!(out, "{} ({})", self.function, self.image),
-        }
+    /// The functions that are inlined at a site, the outermost first.
+    pub fn inlined(&mut self, site: Place) -> Vec<u32> {
+        let frames = self.all.get(site as usize).map(|it| it.frames.clone()).unwrap_or_default();
+        let inlined = frames.0.iter().rev().filter(|frame| frame.inlined);
+        inlined.map(|frame| self.number(&frame.function, &frame.image, None)).collect()
+    }
+
+    pub fn call_stack(&self, sites: &[Place]) -> CallStack {
+        let frames = sites.iter().flat_map(|&site| &self.all[site as usize].frames.0);
+        CallStack(frames.cloned().collect())
     }
 }

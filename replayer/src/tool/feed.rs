@@ -31,7 +31,7 @@ impl Default for Unfinished {
 
 pub struct Feed<'a, T: ?Sized> {
     pub tool: &'a mut T,
-    pub symbols: Symbols,
+    pub symbols: &'a mut Symbols,
     pub probes: Probes,
     wants: Wants,
     /// The process that is followed, and its count. A `vfork` child may be current instead.
@@ -56,7 +56,7 @@ pub fn makes_code(kind: &Kind) -> bool {
 impl<T: Tool + ?Sized> Consumer for Feed<'_, T> {
     fn code(&mut self, code: &Code) {
         if self.wants.blocks || self.wants.counts {
-            self.tool.code(code, &Guest::running(&self.symbols));
+            self.tool.code(code, &Guest::running(self.symbols));
         }
     }
 
@@ -104,7 +104,7 @@ impl<T: Tool + ?Sized> Consumer for Feed<'_, T> {
         }
         let (slot, stack_pointer) = (exit.slot(), exit.stack_pointer());
         let transfer = Transfer { thread: self.task.thread, count, from, to, slot, stack_pointer };
-        let guest = &Guest::running(&self.symbols);
+        let guest = &Guest::running(self.symbols);
         match kind {
             ExitKind::Call => self.tool.call(&transfer, guest),
             ExitKind::Return => self.tool.ret(&transfer, guest),
@@ -116,13 +116,14 @@ impl<T: Tool + ?Sized> Consumer for Feed<'_, T> {
 impl<'a, T: Tool + ?Sized> Feed<'a, T> {
     pub fn new(
         tool: &'a mut T,
+        symbols: &'a mut Symbols,
         mut wants: Wants,
         session: &mut Session,
         start: &Halt,
     ) -> Result<Self, Error> {
         let mut feed = Self {
             tool,
-            symbols: session.symbols()?,
+            symbols,
             probes: Probes::new(std::mem::take(&mut wants.functions)),
             wants,
             process: session.process(),
@@ -161,7 +162,7 @@ impl<'a, T: Tool + ?Sized> Feed<'a, T> {
         let Some((first, _)) = deeper.filter(|(_, it)| it.slot == slot).last() else { return };
         let has_returned = |it: &Probe| it.slot == slot && exit.kind == ExitKind::Return;
         for probe in open.drain(first..).rev().filter(has_returned) {
-            self.tool.leave(&probe, exit.rax, &mut Guest::running(&self.symbols));
+            self.tool.leave(&probe, exit.rax, &mut Guest::running(self.symbols));
         }
     }
 
@@ -170,7 +171,7 @@ impl<'a, T: Tool + ?Sized> Feed<'a, T> {
         if let Some(probe) = probe.filter(|_| self.is_ours()) {
             self.reach(registers.0[RIP], count);
             self.current.probes.extend((self.wants.calls && !probe.is_inlined).then_some(probe));
-            self.tool.enter(&probe, &mut Guest::running(&self.symbols));
+            self.tool.enter(&probe, &mut Guest::running(self.symbols));
         }
     }
 
@@ -182,12 +183,12 @@ impl<'a, T: Tool + ?Sized> Feed<'a, T> {
         let (thread, registers) = (halt.task.thread, &halt.registers);
         self.reach(registers.0[RIP], halt.count.0);
         let returned = self.probes.returned(thread, registers);
-        let mut guest = Guest { symbols: &self.symbols, session: Some(session) };
+        let mut guest = Guest { symbols: self.symbols, session: Some(session) };
         returned.iter().for_each(|probe| self.tool.leave(probe, registers.0[RAX], &mut guest));
         self.probes.await_return(session, (thread, halt.count.0), registers)?;
         let entered = self.probes.entered(thread, halt.count.0, registers);
         if let Some(probe) = entered.filter(|probe| self.probes.stops_at(probe)) {
-            self.tool.enter(&probe, &mut Guest { symbols: &self.symbols, session: Some(session) });
+            self.tool.enter(&probe, &mut Guest { symbols: self.symbols, session: Some(session) });
         }
         Ok(())
     }
@@ -283,6 +284,6 @@ impl<'a, T: Tool + ?Sized> Feed<'a, T> {
         let (thread, count) = (self.task.thread, at.count.0);
         self.count = count;
         let call = Syscall { thread, count, address, number, arguments, result };
-        self.tool.syscall(&call, &Guest::running(&self.symbols));
+        self.tool.syscall(&call, &Guest::running(self.symbols));
     }
 }

@@ -9,7 +9,7 @@ mod run;
 
 pub use self::block::{Access, Block, Code};
 pub use self::guest::{Guest, Symbol};
-pub use self::run::run;
+pub use self::run::{run, run_with_symbols};
 
 /// Watches one process of a replay. It cannot disturb the guest, and is called in recorded order.
 ///

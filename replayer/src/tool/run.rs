@@ -10,7 +10,7 @@ use pinball_guest::{Count, GuestAddr, GuestRange};
 use super::decode::Trace;
 use super::feed::{Feed, makes_code};
 use super::{Tool, Wants};
-use crate::{Blocks, Error, Goal, Halt, Listener, Moment, Observation, Reason, Session};
+use crate::{Blocks, Error, Goal, Halt, Listener, Moment, Observation, Reason, Session, Symbols};
 
 /// Replays with a tool to the count `until`, or to the end. Returns where it stands then, or
 /// `None` if the tool was done before that, which ends the session.
@@ -19,12 +19,25 @@ pub fn run<T: Tool + ?Sized>(
     tool: &mut T,
     until: Option<Count>,
 ) -> Result<Option<Halt>, Error> {
+    run_with_symbols(session, &mut session.recording().symbols(), tool, until)
+}
+
+/// As [`run`], with symbols that outlast it, since reading files again is slow. They follow the
+/// replay's mappings.
+#[doc(hidden)]
+pub fn run_with_symbols<T: Tool + ?Sized>(
+    session: &mut Session,
+    symbols: &mut Symbols,
+    tool: &mut T,
+    until: Option<Count>,
+) -> Result<Option<Halt>, Error> {
     let Some(start) = session.position().cloned() else { return Ok(None) };
     let wants = tool.wants();
     // A new tool must hear of all code again.
     session.observe(Observation::default())?;
     session.observe(wants.observation())?;
-    let feed = Feed::new(tool, wants, session, &start)?;
+    session.update_symbols(symbols)?;
+    let feed = Feed::new(tool, symbols, wants, session, &start)?;
     let mut run = Run { trace: Trace::default(), feed, is_executing: false };
     match run.go(session, until) {
         Err(Error::Output(_)) if run.feed.tool.is_done() => Ok(None),
@@ -57,13 +70,13 @@ impl<T: Tool + ?Sized> Run<'_, T> {
         let count = until.map(|count| (session.process(), count));
         let code = !self.feed.probes.is_empty();
         let mut goal = Goal { count, code, ..Goal::default() };
-        self.feed.probes.look_up(&self.feed.symbols);
+        self.feed.probes.look_up(self.feed.symbols);
         loop {
             self.feed.probes.arm(session)?;
             let halt = session.run(goal, self)?;
             goal.passes_breakpoint = halt.reason == Reason::Breakpoint;
             match halt.reason {
-                Reason::Code | Reason::Replaced => self.feed.probes.look_up(&self.feed.symbols),
+                Reason::Code | Reason::Replaced => self.feed.probes.look_up(self.feed.symbols),
                 Reason::Breakpoint => self.feed.stop(session, &halt)?,
                 _ => {
                     if !session.is_over() {

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 
 use pinball_format::text::escape;
 
-use super::function::{Calls, Function};
+use crate::profile::{Calls, Function};
 
 pub fn write(out: &mut impl Write, command: &str, functions: &[Function]) -> io::Result<()> {
     let total: u64 = functions.iter().flat_map(|function| function.lines.values()).sum();
@@ -16,7 +16,8 @@ pub fn write(out: &mut impl Write, command: &str, functions: &[Function]) -> io:
         escape(command)
     )?;
     let mut writer = Writer::default();
-    functions.iter().try_for_each(|function| writer.function(out, function, functions))?;
+    let mut compiled = functions.iter().filter(|function| !function.is_inlined);
+    compiled.try_for_each(|function| writer.function(out, function, functions))?;
     writeln!(out, "\ntotals: {total}")
 }
 
