@@ -124,10 +124,12 @@ impl Range {
         let write = WriteOptions { atomic: true, ..write };
         let options = slice::Options { origin: "record", fat: false, write };
         let (start, length) = match &self.end {
-            Some(end) => slice::between(&recording, 0, &start, end).map_err(SliceError::from)?,
+            Some(end) => {
+                slice::between(&recording, 0, &start, end, &mut ()).map_err(SliceError::from)?
+            }
             None => (start, self.length.unwrap_or(u64::MAX)),
         };
-        Ok(slice::slice(&recording, 0, (&start, length, 0), dir, options)?)
+        Ok(slice::slice(&recording, 0, (&start, length, 0), dir, options, &mut ())?)
     }
 
     /// Where the range starts in the log.

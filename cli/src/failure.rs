@@ -86,6 +86,7 @@ impl From<Error> for Failure {
             | Error::CannotStart(_)
             | Error::NoAddressSpace => Self::bad_pinball(error),
             Error::Debugger(_)
+            | Error::Interrupted
             | Error::NoForks(_)
             | Error::MissingFeatures(_)
             | Error::NoSuchChoice(_)

@@ -42,7 +42,7 @@ pub mod vector;
 pub use iced_x86::{Instruction, Mnemonic};
 
 pub use self::cache::{CodeCache, Snapshot};
-pub use self::cpu::{Cpu, LockGuard};
+pub use self::cpu::{Cpu, LockGuard, SavedVectors};
 pub use self::machine::Machine;
 pub use self::stop::{Limit, Remark, Stop};
 pub use self::symbol_breakpoints::SymbolBreakpoints;

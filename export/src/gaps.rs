@@ -70,7 +70,11 @@ impl Listener for Finder {
         let changed = match event.kind {
             // A `vfork` child shares the memory, and tools do not see what it writes.
             _ if !is_ours => Some(ALL_MEMORY),
-            Kind::Progress | Kind::Waiting(_) | Kind::Note { .. } | Kind::Chain(_) => return Ok(()),
+            Kind::Progress
+            | Kind::Checkpoint
+            | Kind::Waiting(_)
+            | Kind::Note { .. }
+            | Kind::Chain(_) => return Ok(()),
             Kind::Exec { .. } | Kind::PartialRepeat { .. } => Some(ALL_MEMORY),
             Kind::Map { range, .. } | Kind::Discard(range) | Kind::Load { range, .. } => {
                 Some(range.range())

@@ -5,6 +5,8 @@ use std::str::FromStr;
 
 /// Speed matters more than size: the writer runs beside the guest.
 const ZSTD_LEVEL: i32 = 1;
+/// For checkpoints, whose number depends on what each costs. It takes half the time.
+const HASTY_ZSTD_LEVEL: i32 = -3;
 
 /// How frames are compressed. The numbers are the format's.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -76,11 +78,24 @@ impl Packer {
     }
 
     /// What to store for `raw`: the bytes themselves, if compression gains nothing.
-    pub fn pack<'a>(&'a mut self, raw: &'a [u8]) -> io::Result<(Compression, &'a [u8])> {
+    pub fn pack<'a>(
+        &'a mut self,
+        raw: &'a [u8],
+        is_hasty: bool,
+    ) -> io::Result<(Compression, &'a [u8])> {
         self.packed.clear();
-        match self.compression {
+        let compression = match self.compression {
+            Compression::Bzip2 if is_hasty => Compression::Zstd,
+            chosen => chosen,
+        };
+        match compression {
             Compression::None => return Ok((Compression::None, raw)),
             Compression::Zstd => {
+                self.zstd.set_compression_level(if is_hasty {
+                    HASTY_ZSTD_LEVEL
+                } else {
+                    ZSTD_LEVEL
+                })?;
                 self.packed.reserve(zstd::zstd_safe::compress_bound(raw.len()));
                 self.zstd.compress_to_buffer(raw, &mut self.packed)?;
             }
@@ -93,6 +108,6 @@ impl Packer {
         if self.packed.len() >= raw.len() {
             return Ok((Compression::None, raw));
         }
-        Ok((self.compression, &self.packed))
+        Ok((compression, &self.packed))
     }
 }

@@ -225,6 +225,8 @@ fn describe(kind: &Kind) -> (&'static str, Fields) {
         Kind::Written(length) => ("written", vec![("length", length.into())]),
         Kind::Chain(_) => ("chain", Vec::new()),
         Kind::Progress => ("progress", Vec::new()),
+        Kind::Checkpoint => ("checkpoint", Vec::new()),
+        Kind::Name { task, name } => ("name", vec![other_task(task), ("name", text(name))]),
         Kind::Note { topic, text } => {
             ("note", vec![("topic", topic_name(topic).into()), ("text", text.into())])
         }

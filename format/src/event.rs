@@ -185,6 +185,16 @@ pub enum Kind<'a> {
     /// The task stands at a system call that has not returned. It is logged only where the call's own
     /// event cannot come next: before a [`Kind::Switch`], and at the end of a stream.
     Waiting(Waiting),
+    /// As [`Kind::Progress`]. The state here may be stored as a [checkpoint](crate::checkpoint).
+    Checkpoint,
+    /// Gives a task of a start state its name. Later names are read from the calls that set them.
+    Name {
+        /// Which.
+        task: Task,
+        /// At most 15 bytes count.
+        #[serde(serialize_with = "bytes")]
+        name: &'a [u8],
+    },
 }
 
 impl Kind<'_> {
@@ -204,6 +214,7 @@ impl Kind<'_> {
                     | Self::Signal { .. }
                     | Self::Output { .. }
                     | Self::Progress
+                    | Self::Checkpoint
             )
     }
 }

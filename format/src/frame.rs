@@ -1,4 +1,4 @@
-//! The bytes of `pages` and `N.events`: a preamble, then checksummed frames.
+//! The bytes of `pages`, `N.events` and `N.checkpoints`: a preamble, then checksummed frames.
 //!
 //! A frame is a head, a label and a body. The head's checksum covers the label too, so the page
 //! store can be indexed without reading any body.
@@ -26,6 +26,7 @@ impl Preamble {
     pub fn new(id: &str, file: FileName) -> Self {
         let (kind, stream) = match file {
             FileName::Events(stream) => (b'E', stream),
+            FileName::Checkpoints(stream) => (b'C', stream),
             _ => (b'P', 0),
         };
         let mut bytes = [MAGIC, &[kind][..], id.as_bytes(), &stream.to_le_bytes()].concat();

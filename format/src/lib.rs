@@ -5,6 +5,7 @@
 
 extern crate alloc;
 
+pub mod checkpoint;
 pub mod digest;
 pub mod event;
 pub mod limits;
@@ -21,6 +22,8 @@ mod compression;
 pub mod describe;
 #[cfg(feature = "std")]
 mod frame;
+#[cfg(feature = "std")]
+mod index;
 #[cfg(feature = "std")]
 mod manifest;
 #[cfg(feature = "std")]
@@ -40,13 +43,16 @@ pub use self::tracker::Tracker;
 #[cfg(feature = "std")]
 pub use self::{
     compression::Compression,
+    index::{Contents, Place},
     manifest::{
         ARCHITECTURE, Cause, Cpu, Cutoff, Exit, FORMAT_VERSION, FileRecord, Header, Manifest, Note,
         Process, Region, Stop,
     },
     name::FileName,
     problem::{Code, OpenError, Problem},
-    read::{EventReader, ObjectInfo, PageStore, Pinball},
-    verify::{Report, check_files, check_sizes, verify},
+    read::{
+        Checkpoint, Checkpoints, EventReader, ObjectInfo, PageStore, Pinball, Restoration, Stretch,
+    },
+    verify::{Report, check_files, check_needed_files, check_sizes, verify},
     write::{Destination, Scratch, WriteError, WriteOptions, Writer, enclosing_pinball, parent_of},
 };

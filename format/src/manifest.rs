@@ -367,14 +367,15 @@ impl Manifest {
         if !self.is_finished() {
             return Ok(());
         }
-        let mut needed = vec![FileName::Pages];
+        let (mut needed, mut optional) = (vec![FileName::Pages], 0);
         for process in &self.processes {
             needed.push(FileName::Address(process.index));
             needed.extend(process.has_stream.then_some(FileName::Events(process.index)));
+            optional += usize::from(self.record_of(FileName::Checkpoints(process.index)).is_some());
         }
         require(!self.complete || !self.processes.is_empty(), "lists no process")?;
         let all_listed = needed.iter().all(|&file| self.record_of(file).is_some());
-        require(all_listed && needed.len() == self.files.len(), "lists the wrong files")
+        require(all_listed && needed.len() + optional == self.files.len(), "lists the wrong files")
     }
 }
 

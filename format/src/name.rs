@@ -15,6 +15,8 @@ pub enum FileName {
     Events(u32),
     /// `N.address`
     Address(u32),
+    /// `N.checkpoints`
+    Checkpoints(u32),
 }
 
 impl FileName {
@@ -25,6 +27,7 @@ impl FileName {
             Some((_, "json")) => Self::Manifest,
             Some((_, "next")) => Self::NextManifest,
             Some((number, "events")) => Self::Events(number.parse().ok()?),
+            Some((number, "checkpoints")) => Self::Checkpoints(number.parse().ok()?),
             Some((number, _)) => Self::Address(number.parse().ok()?),
         };
         (file.to_string() == name).then_some(file)
@@ -39,6 +42,7 @@ impl fmt::Display for FileName {
             Self::Pages => out.write_str("pages"),
             Self::Events(stream) => write!(out, "{stream}.events"),
             Self::Address(process) => write!(out, "{process}.address"),
+            Self::Checkpoints(stream) => write!(out, "{stream}.checkpoints"),
         }
     }
 }

@@ -14,6 +14,11 @@ pub struct Tracker {
 }
 
 impl Tracker {
+    /// For a reader that begins where only one process has tasks in the stream.
+    pub fn at(task: Task, count: u64) -> Self {
+        Self { task, count, parked: BTreeMap::new() }
+    }
+
     /// The task that the next event applies to.
     #[inline]
     pub fn task(&self) -> Task {
@@ -51,9 +56,7 @@ impl Tracker {
     #[inline]
     pub fn apply(&mut self, kind: &Kind) {
         match *kind {
-            Kind::Start(start) => {
-                *self = Self { task: start.task, count: start.count, parked: BTreeMap::new() };
-            }
+            Kind::Start(start) => *self = Self::at(start.task, start.count),
             Kind::Birth { task, count, .. } if task.process != self.task.process => {
                 self.parked.entry(task.process).or_insert(count);
             }

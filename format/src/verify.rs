@@ -106,11 +106,21 @@ pub fn check_files(pinball: &Pinball) -> Vec<Problem> {
     check_each(pinball, |name, record| check_file(pinball, name, record))
 }
 
+/// The same, but of checkpoints only the size. Few of their frames are ever read, and each has a checksum.
+pub fn check_needed_files(pinball: &Pinball) -> Vec<Problem> {
+    check_each(pinball, |name, record| match name {
+        FileName::Checkpoints(_) => check_size(pinball, name, record),
+        _ => check_file(pinball, name, record),
+    })
+}
+
 /// Checks only that each file in the manifest is there, with its size. It reads nothing.
 pub fn check_sizes(pinball: &Pinball) -> Vec<Problem> {
-    check_each(pinball, |name, record| {
-        files::check_size(name, files::open(pinball.path(), name)?.1, record)
-    })
+    check_each(pinball, |name, record| check_size(pinball, name, record))
+}
+
+fn check_size(pinball: &Pinball, name: FileName, record: &FileRecord) -> Result<(), Problem> {
+    files::check_size(name, files::open(pinball.path(), name)?.1, record)
 }
 
 fn check_each(
@@ -123,7 +133,7 @@ fn check_each(
 }
 
 fn check_file(pinball: &Pinball, name: FileName, record: &FileRecord) -> Result<(), Problem> {
-    if matches!(name, FileName::Pages | FileName::Events(_)) {
+    if !matches!(name, FileName::Address(_)) {
         FramedFile::open(pinball.path(), name, &pinball.stored)?;
     }
     let (file, size) = files::open(pinball.path(), name)?;

@@ -104,6 +104,7 @@ pub fn handoff(
             chaos: options.chaos,
             whole_files: options.whole_files,
             logged: options.logged,
+            checkpointing: options.checkpointing(),
             destinations,
         },
         path: Vec::new(),

@@ -5,6 +5,7 @@
 #![deny(missing_docs)]
 
 mod attach;
+mod checkpoints;
 mod elf;
 mod error;
 mod group;
@@ -32,6 +33,7 @@ pub use pinball_engine::cpuid::Level;
 use pinball_format::{
     Cpu, Cutoff, Exit, Header, Manifest, Region, WriteError, WriteOptions, Writer,
 };
+use pinball_link::Checkpointing;
 pub use pinball_link::Logged;
 
 use self::attach::Attachment;
@@ -51,6 +53,8 @@ pub struct Options {
     pub chaos: Option<u64>,
     /// Stores large programs and libraries whole, not only the parts that are used.
     pub whole_files: bool,
+    /// Leaves checkpoints, from which a replay can start. There are none in a range or under a size limit.
+    pub checkpoints: bool,
     /// How much of the run is logged.
     pub logged: Logged,
     /// The symbol of [`Logged::From`], if that has no address.
@@ -64,6 +68,15 @@ pub struct Options {
     pub timeout: Option<Duration>,
     /// The recording ends with the first process, and the others run on.
     pub ends_with_first: bool,
+}
+
+impl Options {
+    fn checkpointing(&self) -> Checkpointing {
+        match self.checkpoints && self.logged == Logged::All && self.write.max_size.is_none() {
+            true => Checkpointing::Incremental,
+            false => Checkpointing::Off,
+        }
+    }
 }
 
 /// What happens during a recording that its user should hear at once.
@@ -101,11 +114,6 @@ pub struct Recorded {
     pub hits: u64,
 }
 
-/// The name of a level, as `--cpu` takes it.
-pub fn level_name(level: Level) -> String {
-    level.name().into()
-}
-
 /// Runs a command with the caller's environment and descriptors, and records it until its last
 /// process has ended. `%p` in the last part of `dir` stands for the program's process id.
 pub fn record(
@@ -141,7 +149,7 @@ impl Recorder {
     pub fn new(options: &Options) -> Result<Self, Error> {
         let missing = cpuid::missing_for(options.level);
         if !missing.is_empty() {
-            return Err(Error::MissingFeatures { level: level_name(options.level), missing });
+            return Err(Error::MissingFeatures { level: options.level.name().into(), missing });
         }
         Ok(Self { blocked: Blocked::new(options.stands_in)?, is_cancelled: AtomicBool::new(false) })
     }
@@ -233,7 +241,7 @@ pub fn attach(
 
 fn header(command: Vec<String>, options: &Options) -> Header {
     let features = cpuid::shown_features(options.level).into_iter().map(String::from).collect();
-    let cpu = Cpu { vendor: cpuid::vendor(), level: level_name(options.level), features };
+    let cpu = Cpu { vendor: cpuid::vendor(), level: options.level.name().into(), features };
     Header { command, cpu, region: None, chaos_seed: options.chaos, origin: "record".into() }
 }
 

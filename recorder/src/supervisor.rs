@@ -339,6 +339,15 @@ impl<'a> Supervisor<'a> {
             (Message::File { id, path, whole, copy }, Some(file)) => {
                 self.send(Job::File(MappedFile { id, file, path: path.into(), whole, copy }))
             }
+            (Message::Checkpoint(process), Some(file)) => {
+                // The event that it belongs to must come first.
+                self.drain(process);
+                self.send(Job::Checkpoint(process, file));
+            }
+            // We have run out of descriptors, and can do without checkpoints.
+            (Message::Checkpoint(_), None) => {
+                self.launch.control.refuses_checkpoints.store(true, Relaxed)
+            }
             (Message::KillGroup(process), _) => {
                 group::kill_other_members(pid);
                 self.streams.get(&process).inspect(|stream| stream.ring.answer());

@@ -9,7 +9,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use crossbeam::channel::Receiver;
+use crossbeam::channel::{Receiver, TryRecvError};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use pinball_engine::cpuid::Features;
 use pinball_format::event::{ObjectId, Topic};
@@ -17,6 +17,7 @@ use pinball_format::{WriteError, Writer};
 use pinball_link::PIECE;
 use pinball_link::copies::FileCopy;
 
+use crate::checkpoints::Backlog;
 use crate::shared::ControlPage;
 use crate::{Notice, elf};
 
@@ -44,6 +45,8 @@ pub enum Job {
     Cut(u32),
     Blob(ObjectId, Vec<u8>),
     File(MappedFile),
+    /// Parts of a checkpoint of a stream.
+    Checkpoint(u32, File),
     /// A piece of a file has been used.
     Need(ObjectId, u64),
     Lost(String),
@@ -69,6 +72,7 @@ struct Writing<'a> {
     early_needs: HashMap<ObjectId, Vec<u64>>,
     /// The bytes of events since the last flush.
     unflushed: usize,
+    backlog: Backlog<'a>,
 }
 
 /// Does jobs until there are no more. After a failure the programs run on unlogged.
@@ -84,9 +88,10 @@ pub fn run(
         sources: HashMap::new(),
         early_needs: HashMap::new(),
         unflushed: 0,
+        backlog: Backlog::new(control),
     };
     let (start, mut settled, mut has_warned, mut has_failed) = (Instant::now(), None, false, false);
-    for job in jobs {
+    while let Some(job) = writing.next_job(jobs) {
         let is_flush = matches!(job, Job::Flush);
         if let (Err(error), false) = (writing.handle(job), has_failed) {
             has_failed = true;
@@ -111,6 +116,20 @@ pub fn run(
 }
 
 impl Writing<'_> {
+    /// Stores checkpoints until a job comes. Those that are left at the end are not worth a wait.
+    fn next_job(&mut self, jobs: &Receiver<Job>) -> Option<Job> {
+        while !self.backlog.is_empty() {
+            self.backlog.store_part(|stream, label, body| {
+                self.writer.append_checkpoint(stream, label, body)
+            });
+            match jobs.try_recv() {
+                Err(TryRecvError::Empty) => {}
+                received => return received.ok(),
+            }
+        }
+        jobs.recv().ok()
+    }
+
     fn handle(&mut self, job: Job) -> Result<(), WriteError> {
         match job {
             Job::Events(stream, events) => {
@@ -124,6 +143,10 @@ impl Writing<'_> {
             Job::Cut(stream) => self.writer.cut_stream(stream),
             Job::Blob(id, bytes) => self.writer.store_piece(id, 0, &bytes),
             Job::File(file) => self.add_file(file),
+            Job::Checkpoint(stream, file) => {
+                self.backlog.push(stream, file);
+                Ok(())
+            }
             Job::Need(id, offset) if self.sources.contains_key(&id) => {
                 self.store(id, offset..offset.saturating_add(1))
             }

@@ -10,8 +10,8 @@ use pinball_guest::{GuestAddr, GuestRange};
 use pinball_protocol::{Content, Diversion as Change};
 use rangemap::RangeSet;
 
-use crate::history::{Client, Traps};
-use crate::{Error, Halt, Reason, Session};
+use crate::history::Traps;
+use crate::{Client, Error, Halt, Reason, Session};
 
 /// Instructions between two looks for Ctrl-C.
 const SLICE: u64 = 1 << 24;

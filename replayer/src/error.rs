@@ -63,6 +63,9 @@ pub enum Error {
     /// A debugger cannot be served. The text has the cause and the remedy.
     #[error("{0}")]
     Debugger(String),
+    /// The [`Client`](crate::Client) has ended the wait.
+    #[error("it was interrupted; give the same command again")]
+    Interrupted,
     /// The caller's own output failed.
     #[error("cannot write the output: {0}; send it somewhere else")]
     Output(io::Error),

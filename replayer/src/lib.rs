@@ -21,10 +21,12 @@ mod recording;
 mod sandbox;
 mod session;
 pub mod slice;
+mod stream;
 mod symbols;
 mod terminal;
 pub mod tool;
 mod tree;
+mod waiting;
 
 pub use pinball_guest::{Count, GuestAddr};
 pub use pinball_protocol::{
@@ -46,3 +48,4 @@ pub use self::session::{Listener, ReadError, Session, SliceCounts};
 pub use self::symbols::Symbols;
 pub use self::terminal::TerminalFilter;
 pub use self::tree::{replay_all, replay_one};
+pub use self::waiting::Client;

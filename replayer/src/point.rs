@@ -10,7 +10,8 @@ use pinball_format::units::{UnitError, parse_count};
 use pinball_guest::{Count, GuestAddr, Registers};
 use pinball_symbols::source_line;
 
-use crate::{Error, Goal, Halt, Listener, Mark, Output, Reason, Session, Symbols};
+use crate::waiting::Silent;
+use crate::{Client, Error, Goal, Halt, Listener, Mark, Output, Reason, Session, Symbols};
 
 /// A POINT. `nth` counts from 1, and from where the replay stands.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -148,15 +149,24 @@ impl Point {
 }
 
 impl Point {
+    /// As [`Self::reach`] with nobody listening. A count or the end is reached from the nearest checkpoint.
+    pub fn seek(&self, session: &mut Session, client: &mut dyn Client) -> Result<Halt, Error> {
+        let count = match *self {
+            Point::Count(count) => Some(Count(count)),
+            Point::End => Some(last_count(session)),
+            _ => None,
+        };
+        count.map(|count| session.jump_towards(count)).transpose()?;
+        let mut listener = Silent::new(client, session, count);
+        self.reach(session, &mut listener)
+    }
+
     /// Replays to this point, or fails with [`Error::NoSuchPoint`]. It leaves no breakpoint set.
     pub fn reach(&self, session: &mut Session, listener: &mut dyn Listener) -> Result<Halt, Error> {
         let mut breakpoints = SymbolBreakpoints::default();
         let (name, nth) = match *self {
             Point::Count(count) => return run_to_exactly(session, Count(count), listener),
-            Point::End => {
-                let listed = session.recording().pinball().manifest().process(session.process());
-                return session.run_to(Count(listed.map_or(0, |it| it.instructions)), listener);
-            }
+            Point::End => return session.run_to(last_count(session), listener),
             Point::Output(ref text) => return run_to_output(session, text, listener),
             Point::Mark { mark, nth } => {
                 let (halt, process) = (mark.run_past(nth, session, listener)?, session.process());
@@ -177,16 +187,20 @@ impl Point {
     }
 
     /// How many instructions lie between a session and this later point. The session does not move.
-    pub fn length_from(&self, session: &mut Session) -> Result<u64, Error> {
+    pub fn length_from(
+        &self,
+        session: &mut Session,
+        client: &mut dyn Client,
+    ) -> Result<u64, Error> {
         let (start, mut ahead) = (session.count(), session.fork()?);
         let count = match *self {
             Point::Count(count) => Count(count),
             _ => {
-                // A range from a function to itsession ends at its next call.
+                // A range from a function to itself ends at its next call.
                 if matches!(self, Point::Symbol { .. } | Point::Address { .. }) {
                     ahead.run_to(start + 1, &mut ())?;
                 }
-                self.reach(&mut ahead, &mut ())?.count
+                self.seek(&mut ahead, client)?.count
             }
         };
         start.budget_until(count).filter(|&length| length > 0).ok_or_else(|| {
@@ -195,6 +209,11 @@ impl Point {
             ))
         })
     }
+}
+
+fn last_count(session: &Session) -> Count {
+    let listed = session.recording().pinball().manifest().process(session.process());
+    Count(listed.map_or(0, |it| it.instructions))
 }
 
 fn run_to_exactly(
@@ -231,6 +250,10 @@ impl Listener for OutputSearch<'_> {
             tail.drain(..tail.len().saturating_sub(self.text.needle().len()));
         }
         self.listener.output(output, data)
+    }
+
+    fn progress(&mut self, process: u32, count: Count) -> Result<(), Error> {
+        self.listener.progress(process, count)
     }
 }
 

@@ -3,6 +3,7 @@
 //! Each shared file is sealed before a sandbox gets it, so that none can change it for another.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
@@ -15,9 +16,10 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use pinball_engine::layout::{Layout, PAGE};
 use pinball_engine::{Snapshot, cpuid};
 use pinball_format::event::{ObjectId, Topic};
-use pinball_format::{Code, Pinball, Problem, check_files};
+use pinball_format::{Code, Pinball, Problem, check_needed_files};
 
 use crate::Error;
+use crate::stream::StreamIndex;
 
 /// Translations that are kept for later processes, in all.
 const MOST_TRANSLATIONS: u64 = 256 << 20;
@@ -49,6 +51,7 @@ pub struct Recording {
     pub(crate) image: File,
     objects: Mutex<HashMap<ObjectId, Arc<Mutex<Option<Unpacked>>>>>,
     translations: Mutex<HashMap<Vec<u8>, Translations>>,
+    indices: Mutex<HashMap<u32, Arc<StreamIndex>>>,
 }
 
 impl Recording {
@@ -57,8 +60,12 @@ impl Recording {
     pub fn open(dir: &Path, partial: bool) -> Result<Arc<Self>, Error> {
         let pinball = Pinball::open(dir)?;
         if !partial
-            && let Some(problem) =
-                pinball.manifest().shortcomings().into_iter().chain(check_files(&pinball)).next()
+            && let Some(problem) = pinball
+                .manifest()
+                .shortcomings()
+                .into_iter()
+                .chain(check_needed_files(&pinball))
+                .next()
         {
             return Err(problem.into());
         }
@@ -90,8 +97,8 @@ impl Recording {
         // Each program, library and sandbox takes a descriptor. If this fails, they say so.
         let _ = getrlimit(Resource::RLIMIT_NOFILE)
             .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
-        let (objects, translations) = Default::default();
-        Ok(Arc::new(Self { pinball, partial, layout, image, objects, translations }))
+        let (objects, translations, indices) = Default::default();
+        Ok(Arc::new(Self { pinball, partial, layout, image, objects, translations, indices }))
     }
 
     /// The pinball.
@@ -116,6 +123,15 @@ impl Recording {
                 names.join(", ")
             )
         })
+    }
+
+    /// The index of a stream, which is read once.
+    pub(crate) fn index(&self, stream: u32) -> Result<Arc<StreamIndex>, Error> {
+        let mut indices = self.indices.lock().unwrap_or_else(PoisonError::into_inner);
+        Ok(Arc::clone(match indices.entry(stream) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => new.insert(StreamIndex::read(&self.pinball, stream)?.into()),
+        }))
     }
 
     /// An object's contents, unpacked once for all sandboxes.

@@ -178,6 +178,8 @@ fn gdb_can_pass_or_follow_the_child_of_a_vfork() {
         int main(void) { if (vfork() == 0) execl("/bin/echo", "echo", "from the child", NULL); after(); }"#;
     scratch.record(&[&scratch.compile("spawns", "-g", source)]).assert_exit(0);
     assert_in_order(&debug(&scratch, &["run"], &["b after", "c"]), &["Breakpoint 1, after"]);
+    let caught = debug(&scratch, &["run"], &["catch vfork", "b after", "c", "c"]);
+    assert_in_order(&caught, &["(vforked process", "Breakpoint 2, after"]);
     let followed = debug(&scratch, &["run"], &["set follow-fork-mode child", "c"]);
     assert_in_order(&followed, &["is executing new program"]);
     followed.assert_says("from the child");
@@ -239,4 +241,33 @@ fn a_script_in_the_pinball_never_runs() {
     let ran =
         scratch.pinball(&["debug", "run", "--", "-batch", "-nx", "-iex", trusting]).assert_exit(0);
     assert!(!ran.stdout().contains("the script ran"));
+}
+
+#[test]
+fn a_breakpoints_condition_holds_in_both_directions_without_waking_gdb() {
+    let scratch = Scratch::new();
+    let source =
+        "struct { short level; } state; void visit(long round) { state.level = -round % 7; }
+        int main(void) { for (long round = 0; round < 100000; round++) visit(round); }";
+    scratch.record(&[&scratch.compile("visits", "-g", source)]).assert_exit(0);
+    let commands = [
+        "b visit if round % 40000 == 1 && state.level < 0",
+        "set debug remote 1",
+        "c",
+        "c",
+        "c",
+        "reverse-continue",
+    ];
+    let ran = debug(&scratch, &["run"], &commands);
+    assert_in_order(&ran, &["round=40001", "round=80001", "No more reverse", "round=80001"]);
+    assert!((1..100).contains(&ran.stderr().matches("Packet received: T05").count()));
+}
+
+#[test]
+fn a_bookmark_leads_back_to_its_moment() {
+    let commands =
+        ["b filled", "c", "bookmark", "delete", "c", "info bookmarks", "goto-bookmark 1", "bt"];
+    let ran = quietly(&recorded("host.c"), &commands);
+    assert_in_order(&ran, &["SIGSEGV", "#0  filled"]);
+    ran.assert_says("   1  count ");
 }

@@ -100,7 +100,7 @@ fn cut_and_mark(context: Context, cuts: &[Cut]) -> Result<BTreeMap<u64, MarkedCo
     thread::scope(|scope| {
         let cutters = Vec::from_iter((0..context.settings.jobs.min(cuts.len())).map(|_| {
             let (waiting, mut cutter) = (waiting.clone(), Cutter::new(options));
-            let cut = move |(mut fork, cut)| cutter.cut(&mut fork, cut).map(drop);
+            let cut = move |(mut fork, cut)| cutter.cut(&mut fork, cut, &mut ()).map(drop);
             scope.spawn(move || waiting.into_iter().try_for_each(cut))
         }));
         drop(waiting);

@@ -13,6 +13,7 @@ use pinball_replayer::{Point, ProcessChoice};
 use crate::failure::{Failure, USAGE};
 use crate::open::{chosen, open};
 use crate::output::say;
+use crate::progress::Seeking;
 
 /// Open a pinball in gdb, which can then run it forwards and backwards
 #[derive(clap::Args)]
@@ -76,7 +77,8 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
     let recording = open(&args.dir, args.partial)?;
     let process = chosen(recording.pinball(), &args.process)?.unwrap_or(recording.first_process());
     let memory = args.checkpoint_memory.unwrap_or(CHECKPOINT_MEMORY);
-    let server = Server::open(&recording, process, args.start.as_ref(), memory)?;
+    let server =
+        Server::open(&recording, process, args.start.as_ref(), memory, &mut Seeking::begin())?;
     let status = run_gdb(server, &args.gdb_args)?;
     Ok(ExitCode::from(status.code().map_or(USAGE, |code| code as u8)))
 }

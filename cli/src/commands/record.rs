@@ -75,6 +75,9 @@ pub struct Args {
     /// Store large programs and libraries whole, not only what is used of them and their symbols
     #[arg(long)]
     whole_files: bool,
+    /// Leave no checkpoints: the pinball is smaller, and going to a late moment takes a whole replay
+    #[arg(long)]
+    no_checkpoints: bool,
     /// Record a process that is already running until Ctrl-C, and then let it go on
     #[arg(long, value_name = "PID", value_parser = clap::value_parser!(i32).range(1..),
         conflicts_with_all = ["command", "cpu", "until_failure", "start", "length", "end", "timeout", "wait", "keep"])]
@@ -117,6 +120,7 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
         level: args.cpu,
         chaos: args.chaos,
         whole_files: args.whole_files,
+        checkpoints: !args.no_checkpoints,
         stands_in: true,
         // Later runs need the pipes.
         releases_pipes: args.until_failure.is_none(),

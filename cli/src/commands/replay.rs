@@ -18,6 +18,7 @@ use super::debug;
 use crate::failure::Failure;
 use crate::open::{chosen, open};
 use crate::output::{json_line, warn};
+use crate::progress::Seeking;
 
 /// The registers of the report: all 16, `rip` and `rflags`.
 const REPORTED_REGISTERS: usize = 18;
@@ -64,7 +65,13 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
     let recording = open(&args.dir, args.partial)?;
     let process = chosen(recording.pinball(), &args.process)?.unwrap_or(recording.first_process());
     if let Some(endpoint) = args.gdb {
-        let server = Server::open(&recording, process, args.stop_at.as_ref(), CHECKPOINT_MEMORY)?;
+        let server = Server::open(
+            &recording,
+            process,
+            args.stop_at.as_ref(),
+            CHECKPOINT_MEMORY,
+            &mut Seeking::begin(),
+        )?;
         return debug::serve(server, endpoint);
     }
     recording.pinball().manifest().missing_output().into_iter().for_each(warn);
@@ -75,6 +82,7 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
         (None, None) => replay_all(&recording, &mut sink),
         (_, stop_at) => {
             replay_one(&recording, process, &mut sink, |session, listener| match stop_at {
+                Some(point) if args.json => point.seek(session, &mut Seeking::begin()),
                 Some(point) => point.reach(session, listener),
                 None => session.run(Goal::default(), listener),
             })

@@ -17,6 +17,7 @@ use crate::failure::Failure;
 use crate::notices::warn_if_short;
 use crate::open::{open, subject};
 use crate::output::warn;
+use crate::progress::Seeking;
 use crate::{cleanup, progress};
 
 /// Cut a range of a run into a region pinball that stands alone
@@ -66,12 +67,15 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
         cut_all(&subject, file, &args, options)?;
     } else if let Some(start) = &args.start {
         check_output(&args, &args.output)?;
+        let mut seeking = Seeking::begin();
         let (start, length) = match &args.end {
-            Some(end) => between(&subject.recording, subject.index(), start, end)?,
+            Some(end) => between(&subject.recording, subject.index(), start, end, &mut seeking)?,
             None => (start.clone(), args.length.unwrap_or(u64::MAX)),
         };
         let range = (&start, length, args.warmup.unwrap_or(0));
-        let region = slice(&subject.recording, subject.index(), range, &args.output, options)?;
+        let region =
+            slice(&subject.recording, subject.index(), range, &args.output, options, &mut seeking)?;
+        drop(seeking);
         warn_if_short(&region, length);
     }
     Ok(ExitCode::SUCCESS)
@@ -103,7 +107,7 @@ fn cut_all(subject: &Subject, file: &Path, args: &Args, options: Options) -> Res
     create_private_dir(&args.output)?;
     let (mut session, mut cutter) = (subject.open()?, Cutter::new(options));
     for cut in progress::bar("slice", cuts.len() as u64).wrap_iter(cuts.iter()) {
-        cutter.cut(&mut session, cut)?;
+        cutter.cut(&mut session, cut, &mut ())?;
     }
     Ok(())
 }

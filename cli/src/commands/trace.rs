@@ -13,6 +13,7 @@ use crate::arguments::{DramArgs, positive_count};
 use crate::failure::Failure;
 use crate::open::{open, subject};
 use crate::output::warn;
+use crate::progress::Seeking;
 use crate::{cleanup, progress};
 
 /// Write a trace of instructions or memory accesses, as text or for a simulator
@@ -96,10 +97,14 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
     let subject = subject(open(&args.dir, false)?, &args.process, thread)?;
     let mut session = subject.open()?;
     if let Some(point) = &args.start {
-        point.reach(&mut session, &mut ())?;
+        point.seek(&mut session, &mut Seeking::begin())?;
     }
     let start = session.count().0;
-    let length = args.end.map(|end| end.length_from(&mut session)).transpose()?.or(args.length);
+    let length = args
+        .end
+        .map(|end| end.length_from(&mut session, &mut Seeking::begin()))
+        .transpose()?
+        .or(args.length);
     let until = length.map(|length| start.saturating_add(length));
     let format = match format {
         Format::Champsim => trace::Format::Champsim,

@@ -45,7 +45,7 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
         &recording,
         chosen(recording.pinball(), &args.process)?.unwrap_or(recording.first_process()),
     )?;
-    args.at.reach(&mut session, &mut ())?;
+    args.at.seek(&mut session, &mut ())?;
     let blocks = match args.with {
         None => Blocks::Ignored,
         Some(Observed::Counts) => Blocks::Counted,

@@ -12,6 +12,7 @@ use iced_x86::{Decoder, DecoderError, DecoderOptions, Instruction, InstructionIn
 use pinball_guest::registers::flags;
 use pinball_guest::{Count, GuestAddr, Registers};
 
+pub use self::vectors::SavedVectors;
 use crate::access::{self, Access, Gather};
 use crate::context::Context;
 use crate::layout::{Layout, high, low};
@@ -101,6 +102,12 @@ impl Cpu {
     /// The thread's x87, vector and mask registers.
     pub fn vectors(&mut self) -> VectorState {
         vectors::read(self.xmm())
+    }
+
+    /// The same at less cost, for registers that may never be looked at.
+    #[inline]
+    pub fn save_vectors(&mut self, saved: &mut SavedVectors) {
+        saved.save(self.xmm());
     }
 
     /// Replaces the thread's x87, vector and mask registers.

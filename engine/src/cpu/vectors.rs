@@ -8,19 +8,46 @@ use core::arch::asm;
 use crate::cpuid::host_layout;
 use crate::vector::{EXTENDED, LEGACY_SIZE, SSE, VectorState, X87, part};
 
+/// A thread's vector state in the host's own layout, which is quick to save.
+pub struct SavedVectors {
+    real: VectorState,
+    xmm: [u8; 256],
+}
+
+impl SavedVectors {
+    /// Room for one.
+    pub const EMPTY: Self = Self { real: VectorState::INITIAL, xmm: [0; 256] };
+
+    /// Takes the CPU's state, and `xmm0` to `xmm15` from `xmm`.
+    #[inline]
+    pub(super) fn save(&mut self, xmm: &[u8; 256]) {
+        let (real, components) = (&raw mut self.real, host_layout().components);
+        // SAFETY: the buffer is aligned, and no host puts these components beyond Intel's end.
+        unsafe {
+            if components == 0 {
+                asm!("fxsave64 [{}]", in(reg) real, options(nostack));
+            } else {
+                asm!("xsave64 [{}]", in(reg) real, in("eax") components as u32, in("edx") 0, options(nostack));
+            }
+        }
+        self.xmm = *xmm;
+    }
+
+    /// The same registers in our layout.
+    pub fn state(&self) -> VectorState {
+        convert(&self.real, &self.xmm)
+    }
+}
+
 /// Reads the CPU's state, and takes `xmm0` to `xmm15` from `xmm`.
 pub(super) fn read(xmm: &[u8; 256]) -> VectorState {
-    let (mut real, mut state) = (VectorState::INITIAL, VectorState::INITIAL);
-    let host = host_layout();
-    // SAFETY: the buffer is aligned, and no host puts these components beyond Intel's end.
-    unsafe {
-        if host.components == 0 {
-            asm!("fxsave64 [{}]", in(reg) &raw mut real, options(nostack));
-        } else {
-            let mask = host.components as u32;
-            asm!("xsave64 [{}]", in(reg) &raw mut real, in("eax") mask, in("edx") 0, options(nostack));
-        }
-    }
+    let mut saved = SavedVectors::EMPTY;
+    saved.save(xmm);
+    saved.state()
+}
+
+fn convert(real: &VectorState, xmm: &[u8; 256]) -> VectorState {
+    let (mut state, host) = (VectorState::INITIAL, host_layout());
     let held = if host.components == 0 { X87 } else { u64::from(real.0[LEGACY_SIZE]) };
     let legacy = if held & X87 == 0 { part::MXCSR } else { 0..part::X87.end };
     state.0[legacy.clone()].copy_from_slice(&real.0[legacy]);

@@ -45,7 +45,7 @@ pub fn list(dir: &Path) -> io::Result<Vec<FileName>> {
     let mut names = Vec::new();
     for entry in fs::read_dir(dir)? {
         names.extend(entry?.file_name().to_str().and_then(FileName::parse));
-        if names.len() > 2 * MAX_PROCESSES + 3 {
+        if names.len() > 4 * MAX_PROCESSES {
             return Err(io::Error::other(format!("it has over {MAX_PROCESSES} processes")));
         }
     }

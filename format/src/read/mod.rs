@@ -3,6 +3,7 @@
 //! A pinball is a stranger's: every size is checked against a limit before anything is allocated,
 //! and damage is a [`Problem`], never a panic.
 
+mod checkpoints;
 mod events;
 pub(crate) mod files;
 pub(crate) mod framed;
@@ -13,7 +14,8 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-pub use self::events::EventReader;
+pub use self::checkpoints::{Checkpoint, Checkpoints, Restoration};
+pub use self::events::{EventReader, Stretch};
 use self::framed::FramedFile;
 pub use self::pages::{ObjectInfo, PageStore};
 pub(crate) use self::scan::Scan;
@@ -124,6 +126,15 @@ impl Pinball {
             return Err(Problem::new(Code::MissingFile, name, "is not in this pinball"));
         }
         FramedFile::open(&self.dir, name, &self.stored).map(EventReader::new)
+    }
+
+    /// The checkpoints of a stream, if it has any that can be read.
+    pub fn checkpoints(&self, stream: u32) -> Option<Checkpoints> {
+        let name = FileName::Checkpoints(stream);
+        let is_ours = !self.stored.is_finished() || self.stored.record_of(name).is_some();
+        is_ours
+            .then(|| FramedFile::open(&self.dir, name, &self.stored).ok())?
+            .map(Checkpoints::index)
     }
 
     /// The page store. Of a damaged one, it has what comes before the damage.

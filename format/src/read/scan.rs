@@ -49,26 +49,43 @@ impl Scan {
 
 impl Scanner<'_> {
     fn read(&mut self, summary: &mut StreamSummary) -> Result<(), Problem> {
-        let name = FileName::Events(summary.owner);
-        let mut reader = self.pinball.events(summary.owner)?;
-        let mut pages = self.pages;
-        let mut ordinal = 0u64;
-        reader.try_for_each(|event| {
-            summary.follow(event).map_err(|disorder| {
-                let what = format!("has an event (number {ordinal}) that {disorder}");
-                Problem::new(Code::BadEvents, name, what)
-            })?;
-            if let Kind::Note { topic, text } = event.kind {
-                self.notes.add(topic, text);
+        let (mut reader, mut pages) = (self.pinball.events(summary.owner)?, self.pages);
+        loop {
+            let start = summary.place();
+            let Some(label) =
+                reader.visit_frame(|event| self.follow(event, summary, &mut pages))?
+            else {
+                return Ok(());
+            };
+            let contents = std::mem::take(&mut summary.contents);
+            if label.is_some() && label != start.zip(Some(contents)) {
+                return Err(reader.mislabelled());
             }
-            if let Some(address) = pages.and_then(|pages| unstored(event, pages)) {
-                let what = format!("lacks what event {ordinal} of {name} puts at {address:#x}");
-                self.dangling.push(Problem::new(Code::PagesMismatch, FileName::Pages, what));
-                pages = None;
-            }
-            ordinal += 1;
-            Ok(())
-        })
+        }
+    }
+
+    /// `pages` becomes `None` at the first event that refers to what they lack.
+    #[inline(always)]
+    fn follow(
+        &mut self,
+        event: &Event,
+        summary: &mut StreamSummary,
+        pages: &mut Option<&PageStore>,
+    ) -> Result<(), Problem> {
+        let (name, ordinal) = (FileName::Events(summary.owner), summary.events);
+        summary.follow(event).map_err(|disorder| {
+            let what = format!("has an event (number {ordinal}) that {disorder}");
+            Problem::new(Code::BadEvents, name, what)
+        })?;
+        if let Kind::Note { topic, text } = event.kind {
+            self.notes.add(topic, text);
+        }
+        if let Some(address) = pages.and_then(|pages| unstored(event, pages)) {
+            let what = format!("lacks what event {ordinal} of {name} puts at {address:#x}");
+            self.dangling.push(Problem::new(Code::PagesMismatch, FileName::Pages, what));
+            *pages = None;
+        }
+        Ok(())
     }
 }
 

@@ -9,6 +9,7 @@ use crate::event::{
     Assignment, Ending, Event, Kind, MAX_EVENT_DATA, OutputData, PAGE, REGISTER_NAMES, Span, Start,
     Task,
 };
+use crate::index::{Contents, Place};
 use crate::limits::{MAX_PROCESSES, MAX_RANGES, MAX_TASKS};
 use crate::tracker::Tracker;
 
@@ -37,6 +38,13 @@ pub struct StreamSummary {
     pub members: BTreeMap<u32, Member>,
     pub ranges: RangeHistory,
     pub ended: bool,
+    /// How many events have come.
+    pub events: u64,
+    /// What has come since this was last taken.
+    pub contents: Contents,
+    last_child: u32,
+    /// How many events had come after the last checkpoint.
+    last_checkpoint: Option<u64>,
     live: BTreeSet<Task>,
     current_can_run: bool,
     last_output: Option<(Task, u64)>,
@@ -55,6 +63,10 @@ impl StreamSummary {
             members: BTreeMap::new(),
             ranges: RangeHistory::default(),
             ended: false,
+            events: 0,
+            contents: Contents::default(),
+            last_child: 0,
+            last_checkpoint: None,
             live: BTreeSet::new(),
             current_can_run: false,
             last_output: None,
@@ -64,6 +76,7 @@ impl StreamSummary {
     /// Takes in the next event, unless it cannot be the next.
     #[inline(always)]
     pub fn follow(&mut self, event: &Event) -> Result<(), Disorder> {
+        self.events += 1;
         let runs = event.ran != 0 || event.kind.completes_instruction();
         require(self.current_can_run || !runs, "runs a thread that is not alive")?;
         let reached = self.tracker.count().checked_add(event.ran);
@@ -84,7 +97,9 @@ impl StreamSummary {
 
     fn apply(&mut self, kind: &Kind) -> Result<(), Disorder> {
         let current = self.tracker.task();
+        self.contents.add(kind);
         match *kind {
+            Kind::Checkpoint => self.last_checkpoint = Some(self.events),
             Kind::Start(start) => self.open(start)?,
             Kind::Exec { command, .. } => {
                 let kept = &command[..command.len().min(MAX_COMMAND_BYTES + 1)];
@@ -144,6 +159,7 @@ impl StreamSummary {
         require(process > parent, "numbers a process before its parent")?;
         require(self.members.len() < MAX_PROCESSES, "passes the limit on processes")?;
         let command = self.current().command.clone();
+        (self.last_child, self.contents.births) = (self.last_child.max(process), true);
         let child = Member { parent: Some(parent), command, ..Member::default() };
         Ok(self.members.entry(process).or_insert(child))
     }
@@ -194,6 +210,23 @@ impl StreamSummary {
     fn live_task(&self, process: u32) -> Option<Task> {
         let first = self.live.range(Task { process, thread: 0 }..).next();
         first.copied().filter(|task| task.process == process)
+    }
+
+    /// Where the stream stands; `None` while a `vfork` child lives in it.
+    pub fn place(&self) -> Option<Place> {
+        let (current, count) = (self.tracker.task(), self.tracker.count());
+        let tasks = [self.live.first(), self.live.last(), self.start.and(Some(&current))];
+        tasks.into_iter().flatten().all(|task| task.process == self.owner).then_some(Place {
+            events: self.events,
+            thread: current.thread,
+            count,
+            last_child: self.last_child,
+            is_checkpoint: self.is_at_checkpoint(),
+        })
+    }
+
+    pub fn is_at_checkpoint(&self) -> bool {
+        self.last_checkpoint == Some(self.events)
     }
 
     /// The events that close a stream whose process has logged no end.

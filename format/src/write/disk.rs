@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
@@ -20,6 +21,8 @@ pub trait Disk: Send {
     fn sync(&mut self, files: &[FileName]) -> io::Result<()>;
     fn rename(&mut self, from: FileName, to: FileName) -> io::Result<()>;
     fn free_space(&self) -> io::Result<u64>;
+    /// Begins to write a range out, so that a later sync has less to wait for.
+    fn hasten(&mut self, _file: FileName, _range: Range<u64>) {}
 }
 
 /// Holds the directory open, so that it may be moved meanwhile, and no file: there may be thousands.
@@ -61,6 +64,16 @@ impl Disk for Directory {
 
     fn rename(&mut self, from: FileName, to: FileName) -> io::Result<()> {
         Ok(rustix::fs::renameat(&self.0, from.to_string(), &self.0, to.to_string())?)
+    }
+
+    #[cfg(target_os = "linux")]
+    fn hasten(&mut self, file: FileName, range: Range<u64>) {
+        // This advice starts the write of dirty pages, and leaves them in the cache.
+        let (length, advice) =
+            ((range.end - range.start).try_into().ok(), rustix::fs::Advice::DontNeed);
+        let _ = self
+            .file(file, OFlags::empty())
+            .map(|it| rustix::fs::fadvise(it, range.start, length, advice));
     }
 
     fn free_space(&self) -> io::Result<u64> {

@@ -47,6 +47,7 @@ impl Writer {
     }
 
     fn write_last_files(&mut self) -> Result<Manifest, Stop> {
+        self.checkpoints.close(&mut self.sink, |stream| self.streams.has_stream(stream));
         let summary = self.streams.finish(&mut self.sink)?;
         self.sink.close(&self.store.file);
         let processes = summary.processes(&self.manifest, true);

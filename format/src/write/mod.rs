@@ -1,5 +1,6 @@
 //! Writing a pinball, so that every prefix of it is usable and every way to fail is named.
 
+mod checkpoints;
 mod destination;
 mod disk;
 mod error;
@@ -14,6 +15,7 @@ mod tests;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use self::checkpoints::CheckpointsWriter;
 pub use self::destination::{Destination, enclosing_pinball};
 use self::disk::{Directory, Disk};
 pub use self::error::WriteError;
@@ -21,6 +23,7 @@ pub use self::scratch::{Scratch, parent_of};
 use self::sink::{Growing, Sink};
 use self::store::StoreWriter;
 use self::streams::StreamsWriter;
+use crate::checkpoint::Label;
 use crate::compression::{Compression, Packer};
 use crate::event::{Ending, Event, ObjectId, Source, Topic};
 use crate::frame::Preamble;
@@ -83,6 +86,7 @@ pub struct Writer {
     sink: Sink,
     store: StoreWriter,
     streams: StreamsWriter,
+    checkpoints: CheckpointsWriter,
     /// The bytes held for the final manifest.
     reserved: u64,
     encoded: Vec<u8>,
@@ -145,6 +149,7 @@ impl Writer {
             sink,
             store,
             streams: StreamsWriter::default(),
+            checkpoints: CheckpointsWriter::default(),
             reserved: (first.len() + reserve.len()) as u64,
             encoded: Vec::new(),
         })
@@ -194,6 +199,12 @@ impl Writer {
         self.attempt(|this| this.streams.close(&mut this.sink, stream, Ending::Unrecorded))
     }
 
+    /// Appends a part of a stream's checkpoint. Returns false if no more are stored, which is no error.
+    pub fn append_checkpoint(&mut self, stream: u32, label: &Label, body: &[u8]) -> bool {
+        self.manifest.stopped.is_none()
+            && self.checkpoints.append(&mut self.sink, stream, label, body)
+    }
+
     /// Says that an object is a file. A repeat is ignored.
     pub fn describe_object(
         &mut self,
@@ -224,9 +235,9 @@ impl Writer {
         self.attempt(|this| this.streams.flush(&mut this.sink))
     }
 
-    /// The size of the files so far.
+    /// The size of the files so far, without the checkpoints.
     pub fn bytes_written(&self) -> u64 {
-        self.sink.written
+        self.sink.written - self.checkpoints.bytes
     }
 
     /// The first process's count at its last event on disk.

@@ -91,8 +91,10 @@ impl Sink {
             frame.extend(preamble.0);
         }
         let position = file.length + frame.len() as u64;
-        let (compression, stored) =
-            self.packer.pack(raw).map_err(|error| Stop::io(file.name, &error))?;
+        let (compression, stored) = self
+            .packer
+            .pack(raw, matches!(file.name, FileName::Checkpoints(_)))
+            .map_err(|error| Stop::io(file.name, &error))?;
         let body = Body { compression, stored, raw_length: raw.len() };
         preamble.seal(position, label, body, &mut frame);
         self.append(file, &frame)?;

@@ -4,10 +4,12 @@ use std::collections::BTreeMap;
 
 use super::sink::{Growing, Sink};
 use crate::event::{Ending, Event, Kind, Topic};
+use crate::index::{Label, Place};
 use crate::limits::{MAX_EVENT_BYTES, MAX_FRAME_BYTES, MAX_PROCESSES};
 use crate::manifest::{Cause, Stop};
 use crate::name::FileName;
 use crate::summary::{KILLED, Notes, StreamSummary, Summary};
+use crate::wire;
 
 /// A frame is cut once it has this much, which leaves room for the event that crosses the line.
 const FRAME_BYTES: usize = MAX_FRAME_BYTES - MAX_EVENT_BYTES;
@@ -17,6 +19,8 @@ const MAX_PENDING_BYTES: usize = 16 << 20;
 struct OpenStream {
     file: Growing,
     pending: Vec<u8>,
+    /// Where the stream stood before those events.
+    start: Option<Place>,
     summary: StreamSummary,
 }
 
@@ -35,6 +39,10 @@ impl StreamsWriter {
         self.reached.map_or(0, |(_, count)| count)
     }
 
+    pub fn has_stream(&self, stream: u32) -> bool {
+        self.open.contains_key(&stream) || self.closed.contains_key(&stream)
+    }
+
     pub fn append(&mut self, sink: &mut Sink, stream: u32, mut encoded: &[u8]) -> Result<(), Stop> {
         while !encoded.is_empty() {
             self.open_stream(stream)?;
@@ -42,7 +50,7 @@ impl StreamsWriter {
             let taken = open.take_events(encoded, &mut self.notes)?;
             encoded = &encoded[taken..];
             self.pending_bytes += taken;
-            if open.pending.len() >= FRAME_BYTES {
+            if open.pending.len() >= FRAME_BYTES || open.summary.is_at_checkpoint() {
                 self.write_frame(sink, stream)?;
             }
         }
@@ -64,7 +72,12 @@ impl StreamsWriter {
             return Err(too_many_processes(name));
         }
         let summary = StreamSummary::new(stream);
-        let open = OpenStream { file: Growing::new(name), pending: Vec::new(), summary };
+        let open = OpenStream {
+            file: Growing::new(name),
+            pending: Vec::new(),
+            start: summary.place(),
+            summary,
+        };
         self.open.insert(stream, Box::new(open));
         Ok(())
     }
@@ -74,7 +87,11 @@ impl StreamsWriter {
         if open.pending.is_empty() {
             return Ok(());
         }
-        sink.frame(&mut open.file, &[], &open.pending)?;
+        let (contents, mut encoded) = (std::mem::take(&mut open.summary.contents), Vec::new());
+        let label: Label =
+            std::mem::replace(&mut open.start, open.summary.place()).zip(Some(contents));
+        wire::encode(&label, &mut encoded);
+        sink.frame(&mut open.file, &encoded, &open.pending)?;
         self.pending_bytes -= open.pending.len();
         open.pending.clear();
         if self.reached.is_none_or(|(lowest, _)| stream <= lowest) {
@@ -122,7 +139,8 @@ pub fn too_many_processes(file: FileName) -> Stop {
 }
 
 impl OpenStream {
-    /// Takes events until they or the frame's room run out, and returns how many bytes that was.
+    /// Takes events until they or the frame's room run out, or up to a checkpoint, which ends a frame.
+    /// Returns how many bytes that was.
     fn take_events(&mut self, encoded: &[u8], notes: &mut Notes) -> Result<usize, Stop> {
         let name = FileName::Events(self.summary.owner);
         let refuse = |detail: String| Stop::new(Cause::WriteFailed, name, detail);
@@ -145,6 +163,9 @@ impl OpenStream {
                 notes.add(topic, text);
             }
             taken += length;
+            if self.summary.is_at_checkpoint() {
+                break;
+            }
         }
         self.pending.extend_from_slice(&encoded[..taken]);
         Ok(taken)

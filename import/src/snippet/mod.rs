@@ -97,7 +97,8 @@ pub fn run(file: &Path, dir: &Path, options: &Options) -> Result<Outcome, Snippe
     let start = Point::Count(run.counts.start - u64::from(run.counts.is_empty()));
     let instructions = run.counts.end - run.counts.start;
     let options = slice::Options { fat: true, write: options.write, origin: "snippet" };
-    let manifest = slice::slice(&run.recording, 0, (&start, instructions.max(1), 0), dir, options)?;
+    let manifest =
+        slice::slice(&run.recording, 0, (&start, instructions.max(1), 0), dir, options, &mut ())?;
     Ok(Outcome { manifest, instructions, fault: run.fault, added, warnings })
 }
 

@@ -8,7 +8,7 @@
 //! | `host` | Our own system calls, real signal handling, thread stacks, and the turn that guards all state |
 //! | `log` | The ring that carries events to the supervisor, and the order of output |
 //! | `memory` | The guest's mappings, mapped files and shared memory, and all access to guest bytes |
-//! | `range` | When the log is on, if only a range of the run is recorded |
+//! | `range` | The whole state in mid-run: checkpoints, and the start of a range |
 //! | `state` | What a thread, a process and an address space have, and who runs next |
 //! | `process` | Loading, `execve`, `clone`, exit, and what `/proc` shows |
 //! | `signals` | Signal frames, and delivery to the guest |

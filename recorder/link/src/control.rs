@@ -4,7 +4,7 @@
 
 use core::ops::Range;
 use core::sync::atomic::Ordering::{Relaxed, Release};
-use core::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
+use core::sync::atomic::{AtomicBool, AtomicI64, AtomicU8, AtomicU32, AtomicU64};
 
 use crate::handoff::Identity;
 
@@ -22,6 +22,10 @@ pub struct Control {
     pub last_process: AtomicU32,
     /// Nothing more is to be logged.
     pub abandoned: AtomicBool,
+    /// No more checkpoints are stored.
+    pub refuses_checkpoints: AtomicBool,
+    /// The [weight](crate::checkpoint::weight) of the checkpoints that are still to be stored.
+    pub waiting_checkpoints: AtomicI64,
     /// The ids of the supervisor and of its process group.
     pub supervisor: [AtomicU32; 2],
     /// The sequence number of the next output.

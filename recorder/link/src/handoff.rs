@@ -63,6 +63,18 @@ pub enum Logged {
     Nothing,
 }
 
+/// Which checkpoints are taken.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Checkpointing {
+    /// None.
+    #[default]
+    Off,
+    /// Ever further apart, each with the pages that have changed.
+    Incremental,
+    /// About once in this many milliseconds, each with all pages.
+    Periodic(u64),
+}
+
 /// What holds for a whole recording.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Settings {
@@ -74,6 +86,8 @@ pub struct Settings {
     pub whole_files: bool,
     /// What is still to be logged.
     pub logged: Logged,
+    /// It is `Off` unless all is logged.
+    pub checkpointing: Checkpointing,
     /// The files of stdout and stderr, unless they are such as `/dev/null`, which anyone may open
     /// for reasons of their own.
     pub destinations: [Option<Identity>; 2],

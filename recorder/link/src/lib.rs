@@ -8,6 +8,7 @@
 extern crate alloc;
 
 mod attachment;
+pub mod checkpoint;
 mod control;
 pub mod copies;
 pub mod files;
@@ -22,7 +23,7 @@ use serde::{Deserialize, Serialize};
 pub use self::attachment::{Attachment, Contents, Region, Restart, Resume, Rseq, Stubs, Thread};
 pub use self::control::{Control, FileFlags, FileSlot, RUNNING_PROGRAMS, SNAPSHOTS, Table};
 pub use self::handoff::{
-    Descriptors, EMULATED_LIMITS, Handoff, Identity, Logged, Resumed, Settings,
+    Checkpointing, Descriptors, EMULATED_LIMITS, Handoff, Identity, Logged, Resumed, Settings,
 };
 
 /// Programs and libraries are stored, and noted as used, in pieces of this size.
@@ -54,6 +55,8 @@ pub enum Message<'a> {
     /// The first process has mapped the attached file, which has this path. It waits for
     /// [`Places`] in answer.
     Locate(&'a [u8]),
+    /// The attached file has the next [parts](checkpoint) of a checkpoint of this process.
+    Checkpoint(u32),
     /// This process's ring is filling up.
     Filling(u32),
     /// This process will log nothing more.

@@ -203,6 +203,11 @@ impl Replay {
                 let name = self.current().map(|parent| parent.name).unwrap_or_default();
                 self.threads.insert(task, Thread { tid, name, registers, vectors, output: None });
             }
+            Kind::Name { task, name } => {
+                self.threads
+                    .entry(task)
+                    .and_modify(|it| it.name = names::collect(name.iter().copied()));
+            }
             Kind::Switch(task) => self.switch(task)?,
             Kind::Death(task) => {
                 self.send_output(task, u64::MAX);
@@ -246,6 +251,7 @@ impl Replay {
             | Kind::Unborn { .. }
             | Kind::Output { .. }
             | Kind::Progress
+            | Kind::Checkpoint
             | Kind::Note { .. } => {}
         }
         Ok(())
@@ -328,11 +334,16 @@ impl Replay {
         self.send_unfinished_outputs(None);
         let tid = self.current()?.tid;
         self.keep_only_current(tid, names::of_program(path));
+        self.clear_memory()?;
+        self.machine.cpu.set_vectors(&VectorState::INITIAL);
+        Err(Reason::Replaced)
+    }
+
+    pub fn clear_memory(&mut self) -> Progress {
         self.machine.memory.unmap(&GuestAddr::USER).map_err(impossible("clearing memory"))?;
         self.space.unmap(&GuestAddr::USER);
         self.machine.flush();
-        self.machine.cpu.set_vectors(&VectorState::INITIAL);
-        Err(Reason::Replaced)
+        Ok(())
     }
 
     pub fn switch(&mut self, to: Task) -> Progress {

@@ -1,6 +1,6 @@
 //! The names of threads, as a debugger shows them.
 //!
-//! No event holds a name. It is read from the guest's memory when a system call that sets one
+//! Only a start state has names as events. Otherwise one is read from the guest's memory when a system call that sets one
 //! completes: `prctl` for the thread's own, or a write to `/proc/self/task/TID/comm`.
 
 use linux_raw_sys::prctl::PR_SET_NAME;
@@ -23,7 +23,7 @@ pub fn of_program(path: &[u8]) -> Name {
     collect(path.rsplit(|&byte| byte == b'/').next().unwrap_or(path).iter().copied())
 }
 
-fn collect(bytes: impl Iterator<Item = u8>) -> Name {
+pub fn collect(bytes: impl Iterator<Item = u8>) -> Name {
     let mut name = Name::default();
     name[..15]
         .iter_mut()

@@ -14,6 +14,7 @@ use pinball_format::digest::Chain;
 use pinball_format::event::{self, Event, Kind, Outcome, Syscall, Task};
 use pinball_guest::registers::Registers;
 use pinball_guest::{Count, GuestAddr};
+use pinball_protocol::condition::Condition;
 use pinball_protocol::{Difference, Goal, Moment, Observation, Output, Reason, Reply};
 
 use crate::channel::Channel;
@@ -23,6 +24,8 @@ use crate::space::Space;
 
 /// Instructions between two looks at the channel.
 const POLL_INTERVAL: u64 = 1 << 26;
+/// Looks between two reports of progress, each of which wakes the caller.
+const POLLS_PER_REPORT: u32 = 4;
 
 /// A task. The registers of the current one are in the machine.
 pub struct Thread {
@@ -62,12 +65,14 @@ pub struct Replay {
     pub breakpoints: BTreeSet<GuestAddr>,
     pub ignored_hits: u64,
     pub probes: BTreeSet<GuestAddr>,
+    pub conditions: BTreeMap<GuestAddr, Vec<Condition>>,
     /// The breakpoint or probe at the next instruction has been dealt with.
     pub is_past_breakpoint: bool,
     /// A watched address that an event has changed. It is reported when the system call in progress
     /// completes, or else before the next instruction.
     pub written_by_kernel: Option<GuestAddr>,
     until_poll: u64,
+    polls: u32,
 }
 
 /// The result of a part of a run: `Err` ends the run.
@@ -102,9 +107,11 @@ impl Replay {
             breakpoints: BTreeSet::new(),
             ignored_hits: 0,
             probes: BTreeSet::new(),
+            conditions: BTreeMap::new(),
             is_past_breakpoint: false,
             written_by_kernel: None,
             until_poll: POLL_INTERVAL,
+            polls: 0,
         }
     }
 
@@ -222,7 +229,10 @@ impl Replay {
         if self.is_past_breakpoint || self.probes.is_empty() && self.breakpoints.is_empty() {
             return Ok(());
         }
-        if self.breakpoints.contains(&rip) {
+        if self.misses_conditions() {
+            self.is_past_breakpoint = true;
+            return Ok(());
+        } else if self.breakpoints.contains(&rip) {
             self.ignored_hits = self.ignored_hits.checked_sub(1).ok_or(Reason::Breakpoint)?;
         }
         if self.probes.contains(&rip) {
@@ -232,6 +242,15 @@ impl Replay {
         }
         self.is_past_breakpoint = true;
         Ok(())
+    }
+
+    /// Whether `rip` has conditions, and none of them holds.
+    fn misses_conditions(&self) -> bool {
+        self.conditions.get(&self.machine.cpu.registers.pc()).is_some_and(|conditions| {
+            let registers = event::Registers(self.machine.cpu.registers.to_words());
+            let read = |address, bytes: &mut [u8]| self.machine.memory.peek(address, bytes).is_ok();
+            !conditions.iter().any(|it| it.may_hold(&registers, read))
+        })
     }
 
     /// Runs towards `event`, but not past the count `stop_at`.
@@ -295,10 +314,18 @@ impl Replay {
         }
         self.until_poll = self.until_poll.saturating_sub(ran + 256);
         if self.until_poll == 0 {
-            self.until_poll = POLL_INTERVAL;
-            self.channel.poll();
+            self.poll();
         }
         Ok(())
+    }
+
+    #[cold]
+    fn poll(&mut self) {
+        (self.until_poll, self.polls) = (POLL_INTERVAL, (self.polls + 1) % POLLS_PER_REPORT);
+        if self.polls == 0 {
+            self.channel.send(&Reply::Progress(self.task.process, self.machine.cpu.count));
+        }
+        self.channel.poll();
     }
 
     pub fn send_trace(&mut self) {

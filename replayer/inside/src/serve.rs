@@ -33,6 +33,10 @@ impl Replay {
                 Reply::Halted(self.halt(reason))
             }
             Request::Fork => self.fork(fd),
+            Request::Resume(events) => {
+                (self.applied, self.written_by_kernel) = (events, None);
+                Reply::Halted(self.halt(Reason::Reached))
+            }
             Request::ReadMemory(span) => return self.read_memory(span),
             Request::Unwritten => Reply::Unwritten(self.space.unwritten(&GuestAddr::USER)),
             Request::Divert(change) => match diversion::apply(self, change) {
@@ -90,9 +94,12 @@ impl Replay {
 
     fn configure(&mut self, request: Request, fd: i32) {
         match request {
-            Request::ChangeStream => {
-                (self.offset, self.applied, self.is_ready) = (self.frame.len(), 0, false)
+            Request::ChangeStream => self.drop_events(),
+            Request::Clear => {
+                self.drop_events();
+                self.clear_memory().unwrap_or_else(|_| fail("its memory cannot be cleared"));
             }
+            Request::Conditions(conditions) => self.conditions = conditions.into_iter().collect(),
             Request::Observe(observation) => self.observe(observation),
             Request::SliceEnds(process, ends) => {
                 self.slice_ends = ends.into_iter().rev().map(|end| (process, end)).collect()
@@ -122,6 +129,11 @@ impl Replay {
             Request::AdoptTranslations => {}
             _ => fail("a request came out of turn"),
         }
+    }
+
+    fn drop_events(&mut self) {
+        (self.offset, self.applied, self.ran) = (self.frame.len(), 0, 0);
+        (self.is_ready, self.announced) = (false, false);
     }
 
     fn observe(&mut self, observation: Observation) {

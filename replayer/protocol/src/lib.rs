@@ -8,6 +8,8 @@
 
 extern crate alloc;
 
+pub mod condition;
+
 use alloc::string::String;
 use alloc::vec::Vec;
 use core::ops::Range;
@@ -74,6 +76,11 @@ pub enum Request<'a> {
     Fork,
     /// Drops the events that are left: the next ones are another stream's.
     ChangeStream,
+    /// The same, and drops all memory too: the next events are a checkpoint's.
+    Clear,
+    /// The state is that after this many events of the stream, and the next ones follow those. Answers
+    /// with [`Reply::Halted`].
+    Resume(u64),
     /// Reads as much of a range as is mapped from its start, up to 1 MiB.
     ReadMemory(Range<GuestAddr>),
     /// Lists all memory that the pinball may lack.
@@ -95,6 +102,8 @@ pub enum Request<'a> {
     },
     /// Replaces the addresses at which a run sends [`Reply::Probe`] and goes on.
     Probes(Vec<GuestAddr>),
+    /// Replaces the conditions. A breakpoint or a probe that has any counts only if one may hold.
+    Conditions(Vec<(GuestAddr, Vec<condition::Condition>)>),
     /// Replaces the watchpoints.
     Watchpoints(Vec<Watchpoint>),
     /// Takes the block counts.
@@ -199,6 +208,8 @@ pub enum Reply<'a> {
     Sample(Task, GuestAddr, Option<Count>),
     /// With events: the name of a task that is about to die, followed by zeros.
     LastName(Task, [u8; 16]),
+    /// A long run has come to this count of this process.
+    Progress(u32, Count),
     /// The request is done.
     Done,
     /// The run has ended.

@@ -17,6 +17,38 @@ Go to a moment of the replay: seek POINT. `monitor count` shows the present one.
 A POINT is a count, SYMBOL[:N], 0xADDRESS[:N], FILE:LINE[:N], @end or "@output:TEXT".
 end
 
+# gdb's own bookmarks work only with its own recorder. Replacing a command asks for consent.
+define pinball-bookmarks
+define bookmark
+monitor bookmark
+end
+define goto-bookmark
+if $argc == 1
+monitor goto-bookmark $arg0
+continue
+else
+help goto-bookmark
+end
+end
+define info bookmarks
+monitor bookmarks
+end
+define delete bookmark
+if $argc == 0
+monitor delete-bookmark
+else
+monitor delete-bookmark $arg0
+end
+end
+end
+with confirm off -- pinball-bookmarks
+document bookmark
+Mark this moment of the replay. `info bookmarks` lists the marks, and `delete bookmark N` drops one.
+end
+document goto-bookmark
+Go to a bookmark: goto-bookmark N, goto-bookmark start, or goto-bookmark end.
+end
+
 # What a call of a function has changed lasts to the end of its command.
 define pinball-forget
   if $_thread

@@ -2,11 +2,11 @@
 //! turned off. A thread reads the debugger's bytes, so that a run can look for Ctrl-C.
 
 use std::collections::VecDeque;
-use std::io::{self, Read, Write};
+use std::io::{self, IsTerminal, Read, Write};
 use std::sync::mpsc::{Receiver, TryRecvError, sync_channel};
 
-use crate::history::Client;
-use crate::{Error, Listener, Output, TerminalFilter};
+use super::meter::Meter;
+use crate::{Client, Error, Listener, Output, TerminalFilter};
 
 /// The longest packet that the debugger may send, or ask for.
 pub const PACKET_BYTES: usize = 64 << 10;
@@ -20,6 +20,7 @@ pub struct Connection {
     pub acknowledges: bool,
     /// The debugger shows the program's output on its terminal. One for stdout, one for stderr.
     filters: [TerminalFilter; 2],
+    meter: Meter,
 }
 
 impl Connection {
@@ -32,7 +33,15 @@ impl Connection {
             {}
         });
         let (unread, filters) = Default::default();
-        Self { input: receiver, unread, output: Box::new(output), acknowledges: true, filters }
+        let meter = Meter::new(io::stderr().is_terminal());
+        Self {
+            input: receiver,
+            unread,
+            output: Box::new(output),
+            acknowledges: true,
+            filters,
+            meter,
+        }
     }
 
     fn next_byte(&mut self) -> Option<u8> {
@@ -60,13 +69,19 @@ impl Connection {
                 self.write(if is_intact { b"+" } else { b"-" }).ok()?;
             }
             if is_intact || !self.acknowledges {
+                self.meter.clear(b"");
                 return Some(data);
             }
         }
     }
 
-    /// A debugger that has left shows at the next [`Self::receive`].
+    /// Sends the answer to a packet. A debugger that has left shows at the next [`Self::receive`].
     pub fn send(&mut self, data: &[u8]) {
+        self.print(b"");
+        self.send_packet(data);
+    }
+
+    fn send_packet(&mut self, data: &[u8]) {
         let mut packet = vec![b'$'];
         for &byte in data {
             match byte {
@@ -80,8 +95,14 @@ impl Connection {
 
     /// Shows text on the debugger's console. It listens only during a run or a monitor command.
     pub fn print(&mut self, text: &[u8]) {
+        let erasure = self.meter.clear(text);
+        self.send_text(erasure.as_bytes());
+        self.send_text(text);
+    }
+
+    fn send_text(&mut self, text: &[u8]) {
         for part in text.chunks(PACKET_BYTES / 16) {
-            self.send(format!("O{}", hex::encode(part)).as_bytes());
+            self.send_packet(format!("O{}", hex::encode(part)).as_bytes());
         }
     }
 
@@ -108,6 +129,12 @@ impl Listener for Connection {
 }
 
 impl Client for Connection {
+    fn advance(&mut self, done: u64, total: u64) {
+        if let Some(text) = self.meter.update(done, total) {
+            self.send_text(text.as_bytes());
+        }
+    }
+
     fn is_interrupted(&mut self) -> bool {
         loop {
             match self.unread.front() {

@@ -3,9 +3,11 @@
 //! The recorded run cannot change. While the debugger calls a function, its writes go to a
 //! [`Diversion`], which also answers its reads, and which is dropped when the replay moves.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use pinball_format::event::{Ending, REGISTER_NAMES, Task};
+use pinball_format::text::escape;
 use pinball_guest::registers::{RFLAGS, RSI};
 use pinball_guest::{Count, GuestAddr};
 
@@ -16,7 +18,7 @@ use super::registers::RegisterFile;
 use super::sysroot::Sysroot;
 use crate::diversion::Diversion;
 use crate::history::{History, Position, Stop, Traps, pid_of};
-use crate::{Error, Goal, ReadError, Reason, Recording, Session, Thread};
+use crate::{Client, Error, Goal, Point, ReadError, Reason, Recording, Session, Thread};
 
 const SIGINFO_BYTES: usize = 128;
 const SIGTRAP: u8 = 5;
@@ -30,8 +32,17 @@ pub enum Event {
     Executed,
     /// A seek is done.
     Sought,
+    /// The child of a `vfork` has left the memory. gdb puts its breakpoints back only then, so it is told
+    /// before anything has moved.
+    VforkDone,
     /// The debugger has asked to go past the end a second time.
     Exited,
+}
+
+/// Where a seek goes.
+pub enum Target {
+    Point(Point),
+    Position(Position),
 }
 
 pub struct Inferior {
@@ -43,7 +54,9 @@ pub struct Inferior {
     pub event: Event,
     pub thread: u32,
     /// A seek that the next resume reports, so that the debugger refreshes all that it knows.
-    pub pending_seek: Option<Position>,
+    pub pending_seek: Option<Target>,
+    /// By their numbers.
+    pub bookmarks: BTreeMap<u32, Position>,
     diversion: Option<Diversion>,
     /// The debugger has saved the signal's information, as gdb does before each call.
     expects_call: bool,
@@ -63,6 +76,7 @@ impl Inferior {
         start: Option<Position>,
         checkpoint_memory: u64,
         sysroot: &mut Sysroot,
+        client: &mut dyn Client,
     ) -> Result<Self, Error> {
         let mut history = History::open(
             recording,
@@ -74,7 +88,7 @@ impl Inferior {
         let modules = Modules::new(history.session(), &program, sysroot)?;
         let (traps, event, thread) =
             (Traps::default(), Event::Stop(Stop::Arrived), history.thread());
-        let (pid, pending_seek, diversion, expects_call) = Default::default();
+        let (pid, pending_seek, bookmarks, diversion, expects_call) = Default::default();
         let mut inferior = Self {
             history,
             modules,
@@ -83,6 +97,7 @@ impl Inferior {
             event,
             thread,
             pending_seek,
+            bookmarks,
             diversion,
             expects_call,
         };
@@ -91,7 +106,7 @@ impl Inferior {
             _ => pid_of(recording, process),
         };
         if let Some(position) = start.filter(|&it| it > inferior.history.position()) {
-            inferior.seek(position, sysroot)?;
+            inferior.seek(position, sysroot, client)?;
         }
         Ok(inferior)
     }
@@ -203,10 +218,45 @@ impl Inferior {
         Ok(calling.map(|(thread, _)| thread.task))
     }
 
+    /// Where a target lies in this program. If it does not, the user is told why, and this is `None`.
+    pub fn locate(
+        &mut self,
+        target: Target,
+        client: &mut Connection,
+    ) -> Result<Option<Position>, Error> {
+        let (first, last) = self.history.program().counts.clone().into_inner();
+        let (session, position) = (
+            self.history.session(),
+            match target {
+                Target::Position(position) => Ok(position),
+                Target::Point(Point::End) => Ok(last.into()),
+                Target::Point(point) => Err(point),
+            },
+        );
+        let locate =
+            |point| History::locate(session.recording(), session.process(), &point, client);
+        let why = match position.or_else(locate) {
+            Ok(position) if (first..=last).contains(&position.count) => return Ok(Some(position)),
+            Ok(Position { count, .. }) => format!(
+                "the count {count} is in another program of this process; give one from {first} to \
+                 {last}, or open that program with --start {count}"
+            ),
+            Err(error @ (Error::NoSuchPoint(_) | Error::Interrupted)) => error.to_string(),
+            Err(error) => return Err(error),
+        };
+        client.notify(&escape(why));
+        Ok(None)
+    }
+
     /// Goes to a position in this program. Returns whether the libraries have changed.
-    pub fn seek(&mut self, position: Position, sysroot: &mut Sysroot) -> Result<bool, Error> {
+    pub fn seek(
+        &mut self,
+        position: Position,
+        sysroot: &mut Sysroot,
+        client: &mut dyn Client,
+    ) -> Result<bool, Error> {
         self.diversion = None;
-        self.event = match self.history.seek(position)? {
+        self.event = match self.history.seek(position, client)? {
             Stop::Arrived => Event::Sought,
             other => Event::Stop(other),
         };
@@ -223,11 +273,23 @@ impl Inferior {
         sysroot: &mut Sysroot,
         client: &mut Connection,
     ) -> Result<(), Error> {
-        if let Some(position) = self.pending_seek.take() {
-            if self.seek(position, sysroot)? && reports_libraries {
+        if let Some(target) = self.pending_seek.take() {
+            let Some(position) = self.locate(target, client)? else {
+                self.event = Event::Sought;
+                return Ok(());
+            };
+            let is_news = self.seek(position, sysroot, client)?;
+            let reached = self.history.position();
+            if is_news && reports_libraries {
                 // gdb loads the libraries and resumes, and is then told of the same moment again.
-                (self.event, self.pending_seek) = (Event::Stop(Stop::Code), Some(position));
+                (self.event, self.pending_seek) =
+                    (Event::Stop(Stop::Code), Some(Target::Position(reached)));
+            } else {
+                client.print(format!("count {}\n", reached.count).as_bytes());
             }
+            return Ok(());
+        } else if matches!(self.event, Event::Stop(Stop::Child(child)) if child.is_vfork) {
+            self.event = Event::VforkDone;
             return Ok(());
         }
         if let Some(task) = self.end_calls()?.filter(|_| !resume.is_backwards) {
@@ -238,7 +300,7 @@ impl Inferior {
         self.event = loop {
             let stop = match resume {
                 Resume { is_backwards: true, is_step: true, .. } => {
-                    self.history.step_back(&self.traps, thread)?
+                    self.history.step_back(&self.traps, thread, client)?
                 }
                 Resume { is_backwards: true, .. } => self.history.back(&self.traps, client)?,
                 Resume { is_step: true, is_locked, .. } => self.step(thread, is_locked, client)?,
@@ -247,7 +309,8 @@ impl Inferior {
             if stop == Stop::End && self.history.next_program()? {
                 let program = self.history.program().clone();
                 self.modules = Modules::new(self.history.session(), &program, sysroot)?;
-                (self.traps.breakpoints, self.traps.watchpoints) = Default::default();
+                (self.traps.breakpoints, self.traps.conditions, self.traps.watchpoints) =
+                    Default::default();
                 break Event::Executed;
             }
             let is_news = self.modules.update(self.history.session(), sysroot)?;

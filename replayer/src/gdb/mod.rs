@@ -10,6 +10,7 @@ mod elf;
 mod host_io;
 mod inferior;
 mod launch;
+mod meter;
 mod modules;
 mod monitor;
 mod packet;

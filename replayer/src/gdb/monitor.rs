@@ -1,38 +1,68 @@
 //! The commands that gdb's `monitor` passes on to us.
 
-use std::sync::Arc;
-
-use pinball_format::text::escape;
 use pinball_format::units::show_size;
 
-use super::inferior::Inferior;
+use super::connection::Connection;
+use super::inferior::{Inferior, Target};
 use super::sysroot::Sysroot;
-use crate::history::{History, Position};
-use crate::{Error, Point};
+use crate::Error;
 
-const HELP: &str = "monitor count        show the count\n\
-    monitor goto POINT   let the next `continue` go there\n\
-    monitor seek POINT   go there at once; then run `maintenance flush register-cache`\n\
-    monitor forget       drop what calls of functions have changed\n\
-    monitor checkpoints  show their number and their memory\n";
+const HELP: &str = "monitor count              show the count\n\
+                    monitor goto POINT         let the next `continue` go there\n\
+                    monitor seek POINT         go there at once; then run `maintenance flush register-cache`\n\
+                    monitor bookmark           mark this moment\n\
+                    monitor bookmarks          list the bookmarks\n\
+                    monitor goto-bookmark N    as `goto`, for a bookmark, `start` or `end`\n\
+                    monitor delete-bookmark N  forget a bookmark or, with no N, all\n\
+                    monitor forget             drop what calls of functions have changed\n\
+                    monitor checkpoints        show their number and their memory\n";
 
 /// Returns the text to show.
-pub fn run(command: &str, inferior: &mut Inferior, sysroot: &mut Sysroot) -> Result<String, Error> {
-    let (word, point) = command.trim().split_once(' ').unwrap_or((command.trim(), ""));
+pub fn run(
+    command: &str,
+    inferior: &mut Inferior,
+    sysroot: &mut Sysroot,
+    client: &mut Connection,
+) -> Result<String, Error> {
+    let (word, rest) = command.trim().split_once(' ').unwrap_or((command.trim(), ""));
+    let (argument, here) = (rest.trim().trim_matches('"'), inferior.history.position());
     Ok(match word {
-        "count" => format!("count {}\n", inferior.history.position().count),
-        "goto" | "seek" => {
-            let (position, text) = match locate(point, inferior) {
-                Ok(position) => (position, format!("count {}\n", position.count)),
-                Err(Error::NoSuchPoint(why)) => (inferior.history.position(), escape(why) + "\n"),
-                Err(error) => return Err(error),
-            };
-            if word == "goto" {
-                inferior.pending_seek = Some(position);
-            } else {
-                inferior.seek(position, sysroot)?;
-            }
+        "count" => format!("count {}\n", here.count),
+        "goto" | "goto-bookmark" => {
+            let target =
+                if word == "goto" { point(argument) } else { bookmark(argument, inferior) };
+            let text = target.as_ref().err().cloned().unwrap_or_default();
+            // A `continue` follows all the same, and must then stay here.
+            inferior.pending_seek = Some(target.unwrap_or(Target::Position(here)));
             text
+        }
+        "seek" => match point(argument) {
+            Ok(target) => {
+                if let Some(position) = inferior.locate(target, client)? {
+                    inferior.seek(position, sysroot, client)?;
+                }
+                format!("count {}\n", inferior.history.position().count)
+            }
+            Err(why) => why,
+        },
+        "bookmark" => {
+            let number = inferior.bookmarks.last_key_value().map_or(1, |(last, _)| last + 1);
+            inferior.bookmarks.insert(number, here);
+            format!("Saved bookmark {number} at count {}\n", here.count)
+        }
+        "bookmarks" if inferior.bookmarks.is_empty() => "No bookmarks.\n".into(),
+        "bookmarks" => {
+            let marks = inferior.bookmarks.iter();
+            marks.map(|(number, at)| format!("{number:>4}  count {}\n", at.count)).collect()
+        }
+        "delete-bookmark" if argument.is_empty() => {
+            inferior.bookmarks.clear();
+            String::new()
+        }
+        "delete-bookmark" => {
+            let deleted =
+                argument.parse().ok().and_then(|number| inferior.bookmarks.remove(&number));
+            deleted.map_or(NO_SUCH_BOOKMARK, |_| "").into()
         }
         "forget" => inferior.end_calls().map(|_| String::new())?,
         "checkpoints" => {
@@ -43,22 +73,19 @@ pub fn run(command: &str, inferior: &mut Inferior, sysroot: &mut Sysroot) -> Res
     })
 }
 
-fn locate(text: &str, inferior: &mut Inferior) -> Result<Position, Error> {
-    let point = text
-        .trim()
-        .trim_matches('"')
-        .parse::<Point>()
-        .map_err(|why| Error::NoSuchPoint(why.to_string()))?;
-    let session = inferior.history.session();
-    let position @ Position { count, .. } =
-        History::locate(&Arc::clone(session.recording()), session.process(), &point)?;
-    let (first, last) = inferior.history.program().counts.clone().into_inner();
-    match point {
-        Point::End => Ok(last.into()),
-        _ if (first..=last).contains(&count) => Ok(position),
-        _ => Err(Error::NoSuchPoint(format!(
-            "the count {count} is in another program of this process; give one from {first} to \
-             {last}, or open that program with --start {count}"
-        ))),
-    }
+const NO_SUCH_BOOKMARK: &str = "there is no such bookmark; `monitor bookmarks` lists them\n";
+
+/// The error is the text to show.
+fn point(text: &str) -> Result<Target, String> {
+    text.parse().map(Target::Point).map_err(|why| format!("{why}\n"))
+}
+
+fn bookmark(text: &str, inferior: &Inferior) -> Result<Target, String> {
+    let counts = &inferior.history.program().counts;
+    let position = match text {
+        "start" | "begin" => Some((*counts.start()).into()),
+        "end" => Some((*counts.end()).into()),
+        _ => text.parse().ok().and_then(|number| inferior.bookmarks.get(&number).copied()),
+    };
+    position.map(Target::Position).ok_or(NO_SUCH_BOOKMARK.into())
 }

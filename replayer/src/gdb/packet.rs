@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use pinball_guest::GuestAddr;
+use pinball_protocol::condition::Condition;
 
 use crate::Watchpoint;
 use crate::history::Traps;
@@ -40,7 +41,8 @@ pub struct Resume {
 /// A breakpoint or a watchpoint.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Trap {
-    Breakpoint(GuestAddr),
+    /// With no condition, it always stops.
+    Breakpoint(GuestAddr, Vec<Condition>),
     Watchpoint(Watchpoint),
 }
 
@@ -49,14 +51,20 @@ impl Trap {
     pub fn insert_into(self, traps: &mut Traps) {
         self.remove_from(traps);
         match self {
-            Self::Breakpoint(address) => traps.breakpoints.push(address),
+            Self::Breakpoint(address, conditions) => {
+                traps.breakpoints.push(address);
+                traps.conditions.extend((!conditions.is_empty()).then_some((address, conditions)));
+            }
             Self::Watchpoint(watchpoint) => traps.watchpoints.push(watchpoint),
         }
     }
 
     pub fn remove_from(&self, traps: &mut Traps) {
         match self {
-            Self::Breakpoint(address) => traps.breakpoints.retain(|it| it != address),
+            Self::Breakpoint(address, _) => {
+                traps.breakpoints.retain(|it| it != address);
+                traps.conditions.remove(address);
+            }
             Self::Watchpoint(watchpoint) => traps.watchpoints.retain(|it| it != watchpoint),
         }
     }
@@ -117,10 +125,16 @@ fn thread_id(text: &str) -> ThreadId {
 }
 
 fn trap(text: &str) -> Option<Trap> {
-    let (kind, place) = text.split(';').next()?.split_once(',')?;
+    let (head, rest) = text.split_once(';').unwrap_or((text, ""));
+    let (kind, place) = head.split_once(',')?;
+    // Each condition is `X`, its length, a comma and its bytes. One that is garbled may hold.
+    let conditions = rest.split('X').skip(1).map(|text| {
+        let digits = text.split([',', ';']).nth(1).unwrap_or_default();
+        Condition(hex::decode(digits).unwrap_or_default())
+    });
     let (start, length) = pair(place).map(|(start, length)| (GuestAddr(start), length))?;
     match kind {
-        "0" | "1" => Some(Trap::Breakpoint(start)),
+        "0" | "1" => Some(Trap::Breakpoint(start, conditions.collect())),
         "2" | "3" | "4" => Some(Trap::Watchpoint(Watchpoint {
             range: start.span(length),
             reads: kind != "2",

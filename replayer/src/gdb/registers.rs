@@ -5,9 +5,8 @@ use std::ops::Range;
 
 use pinball_format::event::{REGISTER_NAMES, Registers, Vectors};
 use pinball_guest::registers::{FS_BASE, GS_BASE, RFLAGS};
+use pinball_protocol::condition::GDB_REGISTERS;
 
-/// gdb's order of the general registers and `rip`, as indices into ours.
-const GENERAL: [usize; 17] = [0, 3, 1, 2, 6, 7, 5, 4, 8, 9, 10, 11, 12, 13, 14, 15, 16];
 const AVX: u64 = 1 << 2;
 const AVX512: u64 = 7 << 5;
 const FLAGS: [(&str, u8); 9] = [
@@ -108,7 +107,11 @@ impl RegisterFile {
             let _ = write!(self.xml, "<field name=\"{name}\" start=\"{bit}\" end=\"{bit}\"/>");
         }
         self.xml += "</flags>";
-        for (name, value) in GENERAL.map(|index| (REGISTER_NAMES[index], values[index])) {
+        for (name, value) in GDB_REGISTERS
+            .into_iter()
+            .filter(|&index| index != RFLAGS)
+            .map(|index| (REGISTER_NAMES[index], values[index]))
+        {
             let kind = match name {
                 "rip" => "code_ptr",
                 "rsp" | "rbp" => "data_ptr",

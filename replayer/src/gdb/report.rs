@@ -45,13 +45,13 @@ impl Dialect {
     pub fn features(self, packet_bytes: usize) -> String {
         let mut features = format!(
             "PacketSize={packet_bytes:x};QStartNoAckMode+;ReverseStep+;ReverseContinue+;swbreak+;hwbreak+;\
-             vContSupported+;QPassSignals+;QCatchSyscalls+;exec-events+;qXfer:siginfo:write+"
+             vContSupported+;QPassSignals+;QCatchSyscalls+;exec-events+;qXfer:siginfo:write+;ConditionalBreakpoints+"
         );
         for document in ["features", "libraries-svr4", "auxv", "exec-file", "siginfo", "threads"] {
             let _ = write!(features, ";qXfer:{document}:read+");
         }
         features += if self.has_processes { ";multiprocess+" } else { "" };
-        features + if self.has_forks { ";fork-events+" } else { "" }
+        features + if self.has_forks { ";fork-events+;vfork-events+" } else { "" }
     }
 
     pub fn thread_id(self, pid: u32, tid: u32) -> String {
@@ -62,7 +62,7 @@ impl Dialect {
     pub fn thread_entry(self, pid: u32, thread: &Thread) -> String {
         let name = thread.name.split(|&byte| byte == 0).next().unwrap_or_default();
         let name = escape(name);
-        let name = name.replace('&', "&amp;").replace('<', "&lt;").replace('"', "&quot;");
+        let name = html_escape::encode_double_quoted_attribute(&name).into_owned();
         let name = if name.is_empty() { name } else { format!(r#" name="{name}""#) };
         let (id, number) = (self.thread_id(pid, tid_of(pid, thread)), thread.task.thread);
         format!(r#"<thread id="{id}"{name}>thread {number}</thread>"#)
@@ -82,6 +82,7 @@ impl Dialect {
             (Event::Exited, _) => self.reason(Stop::End, inferior),
             // gdb stops at signal 0, and names no cause.
             (Event::Sought, _) => (0, String::new()),
+            (Event::VforkDone, _) => (SIGTRAP, "vforkdone:;".into()),
             (Event::Executed, _) => {
                 let path = inferior
                     .modules
@@ -122,7 +123,10 @@ impl Dialect {
             }
             Stop::SyscallEntry(number) => format!("syscall_entry:{number:x};"),
             Stop::SyscallReturn(number) => format!("syscall_return:{number:x};"),
-            Stop::Child(child) => format!("fork:{};", self.thread_id(child.pid, child.pid)),
+            Stop::Child(child) => {
+                let kind = if child.is_vfork { "vfork" } else { "fork" };
+                format!("{kind}:{};", self.thread_id(child.pid, child.pid))
+            }
             Stop::Code => "library:;".into(),
             Stop::Start => "replaylog:begin;".into(),
             Stop::End => "replaylog:end;".into(),

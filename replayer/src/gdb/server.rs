@@ -18,7 +18,7 @@ use super::registers::RegisterFile;
 use super::report::Dialect;
 use super::sysroot::Sysroot;
 use crate::history::{History, Stop, Traps};
-use crate::{Error, Mapping, Point, ReadError, Recording};
+use crate::{Client, Error, Mapping, Point, ReadError, Recording};
 
 const OK: &str = "OK";
 const FAILED: &str = "E01";
@@ -54,10 +54,13 @@ impl Server {
         process: u32,
         start: Option<&Point>,
         checkpoint_memory: u64,
+        client: &mut dyn Client,
     ) -> Result<Self, Error> {
-        let start = start.map(|point| History::locate(recording, process, point)).transpose()?;
+        let start =
+            start.map(|point| History::locate(recording, process, point, client)).transpose()?;
         let mut sysroot = Sysroot::create()?;
-        let inferior = Inferior::open(recording, process, start, checkpoint_memory, &mut sysroot)?;
+        let inferior =
+            Inferior::open(recording, process, start, checkpoint_memory, &mut sysroot, client)?;
         let (others, children, selected, resumed, examined, dialect, files, reported) =
             Default::default();
         let recording = Arc::clone(recording);
@@ -123,7 +126,14 @@ impl Server {
         let Some(pid) = pid.filter(|&pid| pid != self.inferior.pid) else { return Ok(()) };
         if let Some((process, traps)) = self.children.remove(&pid) {
             let (start, memory) = (Some(Count::ZERO.into()), self.checkpoint_memory);
-            let child = Inferior::open(&self.recording, process, start, memory, &mut self.sysroot)?;
+            let child = Inferior::open(
+                &self.recording,
+                process,
+                start,
+                memory,
+                &mut self.sysroot,
+                &mut (),
+            )?;
             self.others.push(child.known_as(pid, traps));
         }
         if let Some(other) = self.others.iter_mut().find(|it| it.pid == pid) {
@@ -231,8 +241,8 @@ impl Server {
                     Request::PassSignals(signals) => inferior.traps.passed_signals = signals,
                     Request::CatchSyscalls(numbers) => inferior.traps.syscalls = numbers,
                     Request::Monitor(command) => {
-                        connection
-                            .print(monitor::run(&command, inferior, &mut self.sysroot)?.as_bytes());
+                        let text = monitor::run(&command, inferior, &mut self.sysroot, connection)?;
+                        connection.print(text.as_bytes());
                         self.reported.clear();
                     }
                     _ => {}

@@ -1,27 +1,29 @@
 //! Moves through the replay of one program, in both directions.
 //!
-//! A replay can only run forwards. So going back restores a checkpoint and replays from there, and
-//! finding the last breakpoint before a moment *scans* the stretch up to it in a copy. Whatever the
-//! way there, the state at a [`Position`] is the same.
+//! A replay can only run forwards. So going back restores a checkpoint, a fork of its own or one of
+//! the pinball's, and replays from there. Finding the last breakpoint before a moment *scans* the
+//! stretches up to it in copies. Whatever the way there, the state at a [`Position`] is the same.
 
 mod checkpoints;
 mod scan;
 mod timeline;
 mod traps;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use pinball_format::Contents;
 use pinball_format::event::{Ending, Task};
 use pinball_guest::Count;
 
 pub use self::checkpoints::{CHECKPOINT_MEMORY, Checkpoints};
-use self::scan::{Hit, Scan};
+use self::scan::{Found, Hit};
 use self::timeline::Timeline;
 pub use self::timeline::{Child, Position, Program, Signal, pid_of};
 use self::traps::SLICE;
-pub use self::traps::{Client, Stop, Traps};
-use crate::{Error, Goal, Halt, Listener, Point, Reason, Recording, Session};
+pub use self::traps::{Stop, Traps};
+use crate::{Client, Error, Goal, Halt, Listener, Point, Reason, Recording, Session};
 
 /// The time of replaying between two checkpoints.
 const INTERVAL: Duration = Duration::from_millis(200);
@@ -79,7 +81,7 @@ impl History {
 
     fn begin_program(&mut self) -> Result<(), Error> {
         self.arm(&Traps::default())?;
-        let halt = self.live.run_to(*self.program.counts.start(), &mut ())?;
+        let halt = self.live.seek(*self.program.counts.start(), &mut ())?;
         self.program.counts = halt.count..=*self.program.counts.end();
         (self.position, self.thread, self.stop) = ((&halt).into(), halt.task.thread, Stop::Start);
         self.checkpoints.restart(&mut self.live)
@@ -125,6 +127,7 @@ impl History {
         recording: &Arc<Recording>,
         process: u32,
         point: &Point,
+        client: &mut dyn Client,
     ) -> Result<Position, Error> {
         let listed = recording.pinball().manifest().process(process);
         let listed = listed.ok_or(Error::NoSuchProcess(process))?;
@@ -135,17 +138,21 @@ impl History {
             }
             Point::Count(count) => return Err(Point::no_such_count(listed, count)),
             // The count alone could be that of the thread before a switch.
-            _ => (&point.reach(&mut Session::open(recording, process)?, &mut ())?).into(),
+            _ => (&point.seek(&mut Session::open(recording, process)?, client)?).into(),
         })
     }
 
     /// Goes to a position in the program, stopping at nothing. At the last count of a process that
     /// a signal has killed, that signal has arrived.
-    pub fn seek(&mut self, position: Position) -> Result<Stop, Error> {
-        let fatal = self.timeline.signals.last().filter(|it| it.handler.is_none());
-        match fatal.filter(|it| it.at.count == position.count).copied() {
-            Some(signal) => self.land(signal.at, signal.thread, Stop::Signal(signal.number)),
-            None => self.go_to(position).map(|()| self.end_move(Stop::Arrived)),
+    pub fn seek(&mut self, position: Position, client: &mut dyn Client) -> Result<Stop, Error> {
+        let end = Position { count: self.timeline.last_count, events: u64::MAX };
+        let last = (position.count == end.count).then(|| self.timeline.signals_before(end).next());
+        match last.flatten().filter(|it| it.handler.is_none() && it.at.count == end.count).copied()
+        {
+            Some(signal) => {
+                self.land(signal.at, signal.thread, Stop::Signal(signal.number), client)
+            }
+            None => self.arrive(position, Stop::Arrived, client),
         }
     }
 
@@ -158,7 +165,7 @@ impl History {
     ) -> Result<Stop, Error> {
         let signal = self.signal().filter(|signal| Some(signal.thread) == step);
         if let Some(Signal { handler: Some(handler), thread, .. }) = signal {
-            return self.land(handler, thread, Stop::Arrived);
+            return self.land(handler, thread, Stop::Arrived, &mut ());
         }
         self.arm(traps)?;
         let stop = self.run_to_trap(traps, step, client)?;
@@ -184,11 +191,11 @@ impl History {
         // A fatal signal comes after the last count.
         let is_fatal = matches!(self.ending(), Some(Ending::Signal(_)));
         let until = self.program.counts.end().saturating_add(is_fatal.into());
+        let start = self.position.count;
         while self.position.count < until && !self.live.is_over() {
-            let child = self
-                .timeline
-                .child_after(self.position)
-                .filter(|it| traps.children && self.program.counts.contains(&it.at.count));
+            client.advance(self.position.count - start, until - start);
+            let child = traps.children.then(|| self.timeline.child_after(self.position)).flatten();
+            let child = child.filter(|it| self.program.counts.contains(&it.at.count));
             let halt =
                 self.run(until, Goal { events: child.map(|it| it.at.events), ..goal }, client)?;
             goal.passes_breakpoint = matches!(halt.reason, Reason::Breakpoint | Reason::Syscall(_));
@@ -222,7 +229,12 @@ impl History {
 
     /// Undoes a thread's last instruction, and all that other threads have done since. At the start
     /// of a signal's handler, it goes back to the signal's arrival instead.
-    pub fn step_back(&mut self, traps: &Traps, thread: u32) -> Result<Stop, Error> {
+    pub fn step_back(
+        &mut self,
+        traps: &Traps,
+        thread: u32,
+        client: &mut dyn Client,
+    ) -> Result<Stop, Error> {
         let before = self.timeline.last_instruction(thread, self.position.count);
         let before = before.filter(|count| self.program.counts.contains(count));
         let is_later = |it: &&Signal| before.is_none_or(|before| it.at.count > before);
@@ -232,44 +244,65 @@ impl History {
         let signal = handled.find(|it| it.thread == thread).copied();
         drop(handled);
         if let Some(signal) = signal {
-            return self.land(signal.at, thread, Stop::Arrived);
+            return self.land(signal.at, thread, Stop::Arrived, client);
         }
         let Some(before) = before else { return Ok(self.end_move(Stop::Start)) };
         let mut stop = Stop::Arrived;
         if !traps.watchpoints.is_empty() {
-            self.go_to(before.into())?;
+            if !self.go_to(before.into(), client)? {
+                return Ok(self.end_move(Stop::Interrupted));
+            }
             self.arm(&Traps { watchpoints: traps.watchpoints.clone(), ..Traps::default() })?;
             if let Reason::Watch(address) = self.run(before + 1, Goal::default(), &mut ())?.reason {
                 stop = Stop::Watch(address);
             }
         }
-        self.land(self.timeline.before_instruction(before), thread, stop)
+        self.land(self.timeline.before_instruction(before), thread, stop, client)
     }
 
     /// Goes back to the last trap before the present position.
     pub fn back(&mut self, traps: &Traps, client: &mut dyn Client) -> Result<Stop, Error> {
         let first = *self.program.counts.start();
-        let signals = self.timeline.signals_before(self.position);
+        let stopping = (1..=64).filter(|number| !traps.passed_signals.contains(number));
+        let mask = stopping.fold(0, |mask, number| mask | Contents::bit_of(number));
+        let signals = self.timeline.some_signals_before(self.position, mask);
         let mut signals = signals.take_while(|it| it.at.count >= first);
         let signal = signals.find(|it| !traps.passed_signals.contains(&it.number));
         let signal =
             signal.map(|it| Hit { at: it.at, thread: it.thread, stop: Stop::Signal(it.number) });
         drop(signals);
-        let floor = signal.map_or(first, |hit| hit.at.count);
-        let (mut end, mut spanned, mut hit) = (self.position.count, 1, None);
-        // Each scan translates its code anew, so the stretches double.
-        while hit.is_none() && end > floor && traps.need_scan() {
-            let start = self.checkpoints.up_to(end - 1).take(spanned).last().unwrap_or(first);
-            let session = self.checkpoints.restore(start)?;
-            match Scan::run(session, end, traps, &self.timeline, client)? {
-                Some(scan) => (hit, end, spanned) = (scan.last, start, 2 * spanned),
-                None => return self.go_to(end.into()).map(|()| self.end_move(Stop::Interrupted)),
+        let (floor, end, mut hit) =
+            (signal.map_or(first, |hit| hit.at.count), self.position.count, None);
+        if traps.need_scan() && end > floor {
+            let starts = self.starts_between(floor, end)?;
+            match scan::find_last(&mut self.checkpoints, (&starts, end), traps, client)? {
+                Found::Last(last) => hit = last,
+                Found::Interrupted(count) => {
+                    return self.arrive(count.into(), Stop::Interrupted, &mut ());
+                }
             }
         }
-        match [hit, signal].into_iter().flatten().max_by_key(|hit| hit.at) {
-            Some(Hit { at, thread, stop }) => self.land(at, thread, stop),
-            None => self.go_to(first.into()).map(|()| self.end_move(Stop::Start)),
+        if let Some(hit) = hit.as_mut().filter(|hit| hit.at.events == 0) {
+            hit.at = self.timeline.before_instruction(hit.at.count);
         }
+        match [hit, signal].into_iter().flatten().max_by_key(|hit| hit.at) {
+            Some(Hit { at, thread, stop }) => self.land(at, thread, stop, client),
+            None => self.arrive(first.into(), Stop::Start, client),
+        }
+    }
+
+    /// The counts of both kinds of checkpoint before `end`, the latest first, down to one at or
+    /// before `floor`.
+    fn starts_between(&self, floor: Count, end: Count) -> Result<Vec<Count>, Error> {
+        let mut starts = BTreeSet::from_iter(self.checkpoints.up_to(end - 1));
+        let (process, recording) = (self.live.process(), self.live.recording());
+        if self.live.has_stream(process) {
+            let (index, wanted) = (recording.index(process)?, *self.program.counts.start()..end);
+            starts
+                .extend(index.stored().map(|it| it.first_count()).filter(|it| wanted.contains(it)));
+        }
+        let lowest = starts.range(..=floor).next_back().copied().unwrap_or(floor);
+        Ok(starts.range(lowest..).rev().copied().collect())
     }
 
     fn end_move(&mut self, stop: Stop) -> Stop {
@@ -277,13 +310,29 @@ impl History {
         stop
     }
 
-    fn land(&mut self, at: Position, thread: u32, stop: Stop) -> Result<Stop, Error> {
-        self.go_to(at)?;
-        self.thread = thread;
-        Ok(self.end_move(stop))
+    /// Ends a move at `at` with `stop`, unless the client interrupts it on the way.
+    fn arrive(&mut self, at: Position, stop: Stop, client: &mut dyn Client) -> Result<Stop, Error> {
+        let has_arrived = self.go_to(at, client)?;
+        Ok(self.end_move(if has_arrived { stop } else { Stop::Interrupted }))
     }
 
-    fn go_to(&mut self, goal: Position) -> Result<(), Error> {
+    /// The same for a stop that is about `thread`.
+    fn land(
+        &mut self,
+        at: Position,
+        thread: u32,
+        stop: Stop,
+        client: &mut dyn Client,
+    ) -> Result<Stop, Error> {
+        let stop = self.arrive(at, stop, client)?;
+        if stop != Stop::Interrupted {
+            self.thread = thread;
+        }
+        Ok(stop)
+    }
+
+    /// Returns false if the client has interrupted it.
+    fn go_to(&mut self, goal: Position, client: &mut dyn Client) -> Result<bool, Error> {
         let nearest = self.checkpoints.up_to(goal.count).next().unwrap_or(goal.count);
         if self.position.count < nearest || self.position > goal || self.live.is_over() {
             (self.live, self.armed) = (self.checkpoints.restore(goal.count)?, None);
@@ -293,23 +342,36 @@ impl History {
             }
         }
         self.arm(&Traps::default())?;
-        if goal.count - self.position.count > 2 * NEAR {
-            self.run_to(goal.count - NEAR)?;
+        if let Some(first) = self.live.jump_towards(goal.count)? {
+            let halt = self.live.run_to(first, &mut ())?;
+            (self.position, self.thread) = ((&halt).into(), halt.task.thread);
             self.checkpoint()?;
         }
-        self.run_to(goal.count)?;
+        if goal.count - self.position.count > 2 * NEAR {
+            if !self.run_to(goal.count - NEAR, client)? {
+                return Ok(false);
+            }
+            self.checkpoint()?;
+        }
+        self.run_to(goal.count, &mut ())?;
         if self.position < goal {
             let events = Goal { events: Some(goal.events), ..Goal::default() };
             self.run(goal.count.saturating_add(1), events, &mut ())?;
         }
-        Ok(())
+        Ok(true)
     }
 
-    fn run_to(&mut self, count: Count) -> Result<(), Error> {
+    /// Returns false if the client has interrupted it.
+    fn run_to(&mut self, count: Count, client: &mut dyn Client) -> Result<bool, Error> {
+        let start = self.position.count;
         while self.position.count < count && !self.live.is_over() {
+            client.advance(self.position.count - start, count - start);
+            if client.is_interrupted() {
+                return Ok(false);
+            }
             self.run(count, Goal::default(), &mut ())?;
         }
-        Ok(())
+        Ok(true)
     }
 
     fn arm(&mut self, traps: &Traps) -> Result<(), Error> {

@@ -1,10 +1,12 @@
 //! What the events alone say about a process: which thread ran when, where its programs begin, and
-//! where its signals and children come. Reading it runs no guest code.
+//! where its signals and children come. Reading it runs no guest code, and a stretch of events
+//! is read only when a question is about it.
 
 use std::ops::RangeInclusive;
+use std::sync::{Arc, OnceLock};
 
-use pinball_format::Tracker;
 use pinball_format::event::{Ending, Kind};
+use pinball_format::{Contents, Stretch};
 use pinball_guest::{Count, GuestAddr};
 
 use crate::{Error, Halt, Recording};
@@ -64,81 +66,117 @@ pub struct Child {
     pub process: u32,
     /// Its [`pid_of`].
     pub pid: u32,
+    /// It runs in its parent's memory until it executes a program.
+    pub is_vfork: bool,
 }
 
-pub struct Timeline {
-    /// Where each thread took over, in order.
+/// What one stretch of events has, each list in order.
+#[derive(Default)]
+struct Landmarks {
+    /// Where each thread took over.
     turns: Vec<(Position, u32)>,
     /// The first count of each program, and its path.
     programs: Vec<(Count, Option<Vec<u8>>)>,
-    pub signals: Vec<Signal>,
-    pub children: Vec<Child>,
+    signals: Vec<Signal>,
+    children: Vec<Child>,
+}
+
+pub struct Timeline {
+    recording: Arc<Recording>,
+    process: u32,
+    stretches: Vec<(Stretch, OnceLock<Landmarks>)>,
+    programs: Vec<(Count, Option<Vec<u8>>)>,
     pub last_count: Count,
     pub ending: Option<Ending>,
 }
 
 impl Timeline {
-    pub fn read(recording: &Recording, process: u32) -> Result<Self, Error> {
+    pub fn read(recording: &Arc<Recording>, process: u32) -> Result<Self, Error> {
         let listed = recording.pinball().manifest().process(process);
         let listed = listed.ok_or(Error::NoSuchProcess(process))?;
+        let index = listed.has_stream.then(|| recording.index(process)).transpose()?;
+        let stretches = index.iter().flat_map(|index| &index.stretches);
         let mut timeline = Self {
-            turns: vec![(Count::ZERO.into(), 0)],
-            programs: vec![(Count(listed.first_count), None)],
-            signals: Vec::new(),
-            children: Vec::new(),
+            recording: Arc::clone(recording),
+            process,
+            stretches: stretches.map(|&stretch| (stretch, OnceLock::new())).collect(),
+            programs: Vec::new(),
             last_count: Count(listed.instructions),
             ending: listed.ending,
         };
-        if listed.has_stream {
-            timeline.follow_stream(recording, process)?;
-        }
+        let executed =
+            timeline.up_to(Count::MAX, |it| it.programs).flat_map(|it| it.programs.clone());
+        timeline.programs =
+            [(Count(listed.first_count), None)].into_iter().chain(executed).collect();
         Ok(timeline)
     }
 
-    fn follow_stream(&mut self, recording: &Recording, process: u32) -> Result<(), Error> {
-        let (mut reader, mut tracker) = (recording.pinball().events(process)?, Tracker::default());
-        let (mut events, mut executed) = (0, None);
-        // Of a damaged stream, the replay reports the damage when it gets there.
+    /// The landmarks of the stretches that begin at or before `count`, and have what is `wanted`.
+    fn up_to(
+        &self,
+        count: Count,
+        wanted: impl Fn(&Contents) -> bool,
+    ) -> impl DoubleEndedIterator<Item = &Landmarks> {
+        self.landmarks(0..self.stretches.partition_point(|it| it.0.start.count <= count.0), wanted)
+    }
+
+    fn landmarks(
+        &self,
+        numbers: std::ops::Range<usize>,
+        wanted: impl Fn(&Contents) -> bool,
+    ) -> impl DoubleEndedIterator<Item = &Landmarks> {
+        let numbers = numbers.filter(move |&number| wanted(&self.stretches[number].0.contents));
+        numbers.map(|number| self.stretches[number].1.get_or_init(|| self.read_stretch(number)))
+    }
+
+    /// Of a damaged stream, the replay reports the damage when it gets there.
+    fn read_stretch(&self, number: usize) -> Landmarks {
+        let (stretch, mut found) = (&self.stretches[number].0, Landmarks::default());
+        let end = self.stretches.get(number + 1).map_or(u64::MAX, |next| next.0.start.events);
+        let Ok(mut reader) = self.recording.pinball().events(self.process) else { return found };
+        reader.seek(stretch);
+        let (mut tracker, mut events) = (stretch.tracker(self.process), stretch.start.events);
+        let mut executed = None;
         while let Ok(Some(event)) = reader.next_event() {
             tracker.follow(&event);
-            events += 1;
+            events = events.saturating_add(1);
             let (at, thread) =
                 (Position { count: Count(tracker.count()), events }, tracker.task().thread);
+            let undelivered = found
+                .signals
+                .last_mut()
+                .filter(|it| it.at.count == at.count && it.handler.is_none());
             match event.kind {
-                _ if tracker.task().process != process => {}
-                Kind::Start(_) => self.turns[0].1 = thread,
-                Kind::Switch(_) => self.turns.push((at, thread)),
-                Kind::Exec { path, .. } => executed = Some(path.to_vec()),
+                // An `execve` or a signal's delivery can go on in the next stretch.
+                _ if events > end && executed.is_none() && undelivered.is_none() => break,
+                _ if tracker.task().process != self.process => {}
                 Kind::Ready | Kind::Syscall(_) if executed.is_some() => {
-                    self.programs.push((at.count, executed.take()));
-                }
-                Kind::Signal { number, code, fault } => {
-                    let fault = fault.map(GuestAddr);
-                    self.signals.push(Signal { at, handler: None, thread, number, code, fault });
+                    found.programs.push((at.count, executed.take()))
                 }
                 // The vector registers are the last that a signal's delivery sets.
-                Kind::Vectors(_) => {
-                    let delivered = self.signals.last_mut().filter(|it| it.at.count == at.count);
-                    delivered.into_iter().for_each(|signal| _ = signal.handler.get_or_insert(at));
+                Kind::Vectors(_) => undelivered.into_iter().for_each(|it| it.handler = Some(at)),
+                _ if events > end => {}
+                Kind::Start(_) => found.turns.push((Count::ZERO.into(), thread)),
+                Kind::Switch(_) => found.turns.push((at, thread)),
+                Kind::Exec { path, .. } => executed = Some(path.to_vec()),
+                Kind::Signal { number, code, fault } => {
+                    let fault = fault.map(GuestAddr);
+                    found.signals.push(Signal { at, handler: None, thread, number, code, fault });
                 }
-                Kind::Fork { process } => self.add_child(recording, at, process),
-                Kind::Birth { task, .. } if task.process != process => {
-                    self.add_child(recording, at, task.process)
+                Kind::Fork { process } => found.children.extend(self.child(at, process, false)),
+                Kind::Birth { task, .. } if task.process != self.process => {
+                    found.children.extend(self.child(at, task.process, true))
                 }
                 _ => {}
             }
         }
-        Ok(())
+        found
     }
 
     /// A `fork` that failed has an event, but no process.
-    fn add_child(&mut self, recording: &Recording, at: Position, process: u32) {
-        let listed = recording.pinball().manifest().process(process);
-        self.children.extend(listed.map(|_| Child {
-            at,
-            process,
-            pid: pid_of(recording, process),
-        }));
+    fn child(&self, at: Position, process: u32, is_vfork: bool) -> Option<Child> {
+        let listed = self.recording.pinball().manifest().process(process);
+        listed.map(|_| Child { at, process, pid: pid_of(&self.recording, process), is_vfork })
     }
 
     /// The program that runs at `count`.
@@ -149,10 +187,19 @@ impl Timeline {
         Program { counts: first..=last, path }
     }
 
+    /// The turns that begin at or before `count`, the latest first.
+    fn turns_up_to(&self, count: Count) -> impl Iterator<Item = (Position, u32)> {
+        let turns =
+            self.up_to(count, |it| it.turns).rev().flat_map(move |Landmarks { turns, .. }| {
+                turns[..turns.partition_point(|it| it.0.count <= count)].iter().rev().copied()
+            });
+        // A `vfork` child that has no stream has one thread.
+        turns.chain([(Count::ZERO.into(), 0)])
+    }
+
     /// The count just before the last instruction that a thread has completed by `count`.
     pub fn last_instruction(&self, thread: u32, mut count: Count) -> Option<Count> {
-        let begun = self.turns.partition_point(|(start, _)| start.count < count);
-        for &(start, running) in self.turns[..begun].iter().rev() {
+        for (start, running) in self.turns_up_to(count) {
             if running == thread && start.count < count {
                 return Some(count - 1);
             }
@@ -163,25 +210,46 @@ impl Timeline {
 
     /// The moment just before the instruction after `count`: past any switch and signal.
     pub fn before_instruction(&self, count: Count) -> Position {
-        let turn = self.turns[..self.turns.partition_point(|it| it.0.count <= count)].last();
-        let signal = self.signals[..self.signals.partition_point(|it| it.at.count <= count)].last();
-        let latest = [turn.map(|it| it.0), signal.and_then(|it| it.handler)];
+        let signal = self.signals_before(Position { count, events: u64::MAX }).next();
+        let latest =
+            [self.turns_up_to(count).next().map(|it| it.0), signal.and_then(|it| it.handler)];
         latest.into_iter().flatten().fold(count.into(), Position::max)
     }
 
     /// The signals that arrive before `position`, the latest first.
     pub fn signals_before(&self, position: Position) -> impl Iterator<Item = &Signal> {
-        self.signals[..self.signals.partition_point(|it| it.at < position)].iter().rev()
+        self.some_signals_before(position, u64::MAX)
+    }
+
+    /// The same, with at least those whose [bit](Contents::bit_of) is in `mask`.
+    pub fn some_signals_before(
+        &self,
+        position: Position,
+        mask: u64,
+    ) -> impl Iterator<Item = &Signal> {
+        let landmarks = self.up_to(position.count, move |it| it.signals & mask != 0).rev();
+        landmarks.flat_map(move |Landmarks { signals, .. }| {
+            signals[..signals.partition_point(|it| it.at < position)].iter().rev()
+        })
     }
 
     /// The signal that arrives just at `position`.
     pub fn signal_at(&self, position: Position) -> Option<Signal> {
-        self.signals.binary_search_by_key(&position, |it| it.at).ok().map(|at| self.signals[at])
+        let after = Position { events: position.events.saturating_add(1), ..position };
+        self.signals_before(after).next().filter(|it| it.at == position).copied()
     }
 
     /// The first child that is born after `position`.
     pub fn child_after(&self, position: Position) -> Option<Child> {
-        self.children.get(self.children.partition_point(|it| it.at <= position)).copied()
+        let first = self
+            .stretches
+            .partition_point(|it| it.0.start.count < position.count.0)
+            .saturating_sub(1);
+        self.landmarks(first..self.stretches.len(), |it| it.births).find_map(
+            |Landmarks { children, .. }| {
+                children.get(children.partition_point(|it| it.at <= position)).copied()
+            },
+        )
     }
 }
 

@@ -1,13 +1,14 @@
-//! Where a move through a replay is to stop, why it did, and who hears of it on the way.
+//! Where a move through a replay is to stop, and why it did.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use pinball_guest::GuestAddr;
+use pinball_protocol::condition::Condition;
 
 use super::timeline::Child;
-use crate::{Error, Listener, Session, Watchpoint};
+use crate::{Error, Session, Watchpoint};
 
-/// Instructions between two calls of [`Client::is_interrupted`].
+/// Instructions between two calls of [`Client::is_interrupted`](crate::Client).
 pub(crate) const SLICE: u64 = 1 << 25;
 
 /// Where a debugger wants to stop.
@@ -15,6 +16,8 @@ pub(crate) const SLICE: u64 = 1 << 25;
 pub struct Traps {
     /// Before these instructions.
     pub breakpoints: Vec<GuestAddr>,
+    /// A breakpoint that is listed here stops only if one of its conditions may hold.
+    pub conditions: BTreeMap<GuestAddr, Vec<Condition>>,
     /// Going forwards, after an access to these; going backwards, before it.
     pub watchpoints: Vec<Watchpoint>,
     /// At these system calls; at all of them if the set is empty.
@@ -28,6 +31,7 @@ pub struct Traps {
 impl Traps {
     pub(crate) fn arm(&self, session: &mut Session) -> Result<(), Error> {
         session.set_breakpoints(self.breakpoints.clone(), 0)?;
+        session.set_conditions(self.conditions.clone().into_iter().collect())?;
         session.set_watchpoints(self.watchpoints.clone())
     }
 
@@ -60,16 +64,10 @@ pub enum Stop {
     Child(Child),
     /// Code has been mapped.
     Code,
-    /// The [`Client`] asked.
+    /// The client asked.
     Interrupted,
     /// The program begins here.
     Start,
     /// The program ends here.
     End,
-}
-
-/// Whoever waits for a move. It hears the output of a move that goes forwards.
-pub trait Client: Listener {
-    /// Whether the move should end early. Asked many times a second.
-    fn is_interrupted(&mut self) -> bool;
 }

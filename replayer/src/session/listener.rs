@@ -40,6 +40,11 @@ pub trait Listener {
     /// With events: the name of a task that is about to die, followed by zeros.
     fn last_name(&mut self, _task: Task, _name: [u8; 16]) {}
 
+    /// A long run has come to this count of this process. It is told about ten times a second.
+    fn progress(&mut self, _process: u32, _count: Count) -> Result<(), Error> {
+        Ok(())
+    }
+
     /// A task is about to run a probed instruction.
     fn probe(&mut self, _task: Task, _count: Count, _registers: &Registers) -> Result<(), Error> {
         Ok(())

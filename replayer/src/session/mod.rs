@@ -6,6 +6,7 @@
 mod listener;
 mod memory;
 mod requests;
+mod seek;
 mod serve;
 
 use std::os::fd::AsFd;
@@ -58,7 +59,11 @@ impl Session {
         let mut lineage = lineage.into_iter().rev();
         let mut session =
             Self::start(recording, lineage.next().map_or(process, |oldest| oldest.index))?;
-        for child in lineage.filter(|child| child.forked) {
+        for child in lineage {
+            session.jump_towards_birth(child.index)?;
+            if !child.forked {
+                continue;
+            }
             while session.advance(Goal::default(), &mut ())?.reason != Reason::Forked(child.index) {
                 if session.is_over() {
                     return Err(Error::NoSuchProcess(child.index));
@@ -186,7 +191,7 @@ impl Session {
         listener: &mut dyn Listener,
     ) -> Result<Halt, Error> {
         self.sandbox.sender.send(&Request::Run(goal), None)?;
-        let halt = match self.serve(listener) {
+        let halt = match self.serve(listener, None) {
             // The pages that the next event needs did not reach the disk.
             Err(Error::Damaged(_))
                 if self.recording.partial

@@ -4,6 +4,7 @@ use std::os::fd::BorrowedFd;
 
 use pinball_format::event::{Span, Task, Vectors};
 use pinball_guest::{Count, GuestAddr};
+use pinball_protocol::condition::Condition;
 use pinball_protocol::{
     Diversion, Halt, Mapping, Observation, Reply, Request, Thread, Touches, Translation, Watchpoint,
 };
@@ -71,6 +72,14 @@ impl Session {
     /// Replaces the addresses at which [`Listener::probe`] is called.
     pub fn set_probes(&mut self, addresses: Vec<GuestAddr>) -> Result<(), Error> {
         self.tell(&Request::Probes(addresses), None)
+    }
+
+    /// Replaces the conditions of breakpoints and probes.
+    pub fn set_conditions(
+        &mut self,
+        conditions: Vec<(GuestAddr, Vec<Condition>)>,
+    ) -> Result<(), Error> {
+        self.tell(&Request::Conditions(conditions), None)
     }
 
     /// Replaces the watchpoints.

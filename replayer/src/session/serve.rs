@@ -5,16 +5,23 @@
 use std::os::fd::AsFd;
 
 use pinball_format::event::Source;
-use pinball_format::wire;
+use pinball_format::{Problem, wire};
 use pinball_protocol::{Halt, MOST_BYTES_AT_ONCE, Reply, Request};
 
 use super::{Listener, Session, SliceCounts, out_of_turn};
 use crate::Error;
 use crate::sandbox::Sandbox;
 
+/// Gives some encoded events at each call, and none at their end.
+pub(super) type OtherEvents<'a> = &'a mut dyn FnMut() -> Result<Vec<u8>, Problem>;
+
 impl Session {
-    /// Answers the sandbox's needs until it halts.
-    pub(super) fn serve(&mut self, listener: &mut dyn Listener) -> Result<Halt, Error> {
+    /// Answers the sandbox's needs until it halts. `other` gives events in place of the stream's.
+    pub(super) fn serve(
+        &mut self,
+        listener: &mut dyn Listener,
+        mut other: Option<OtherEvents>,
+    ) -> Result<Halt, Error> {
         let Self { recording, sandbox: Sandbox { sender, receiver, .. }, events, .. } = self;
         loop {
             match receiver.receive()? {
@@ -33,11 +40,17 @@ impl Session {
                 Reply::Sample(task, address, count) => listener.sample(task, address, count),
                 Reply::LastName(task, name) => listener.last_name(task, name),
                 Reply::Counts(count, packed) => listener.slice(count, SliceCounts::new(packed))?,
+                Reply::Progress(process, count) => listener.progress(process, count)?,
+                Reply::NeedEvents if let Some(other) = &mut other => {
+                    sender.send(&Request::Supply(&other()?), None)?
+                }
                 Reply::NeedEvents => {
                     let frame = events.next_frame().or_else(|problem| {
                         if recording.partial { Ok(None) } else { Err(problem) }
                     })?;
                     sender.send(&Request::Supply(frame.unwrap_or_default()), None)?;
+                    // The sandbox is busy for a while, perhaps on another core.
+                    events.read_ahead();
                 }
                 Reply::NeedLeftOut => sender.send(&Request::Supply(&recording.left_out()), None)?,
                 Reply::NeedObject(id) => {

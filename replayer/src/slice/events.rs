@@ -3,7 +3,6 @@
 //! The instructions of an event that is left out are added to the next, so the counts stay the
 //! source's. Digests are kept for as long as they still hold.
 
-use pinball_format::Tracker;
 use pinball_format::digest::Chain;
 use pinball_format::event::{Ending, Event, Kind};
 
@@ -51,9 +50,12 @@ impl Copier<'_, '_, '_> {
         stream: u32,
         ordinals: std::ops::Range<u64>,
     ) -> Result<(), SliceError> {
-        let (mut reader, mut tracker) = (recording.pinball().events(stream)?, Tracker::default());
+        let stretch = *recording.index(stream)?.stretch_of(ordinals.start);
+        let (mut reader, mut tracker) =
+            (recording.pinball().events(stream)?, stretch.tracker(stream));
+        reader.seek(&stretch);
         let process = self.out.process;
-        for ordinal in 0..ordinals.end {
+        for ordinal in stretch.start.events..ordinals.end {
             let Some(event) = reader.next_event()? else { break };
             let is_own = tracker.task().process == process;
             tracker.follow(&event);

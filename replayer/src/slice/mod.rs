@@ -16,7 +16,9 @@ use pinball_format::{Header, Manifest, Process, Region, WriteError, WriteOptions
 use pinball_guest::Count;
 
 use self::store::{Kept, Tables};
-use crate::{Error, Goal, Halt, Point, Recording, Session};
+
+use crate::waiting::Silent;
+use crate::{Client, Error, Goal, Halt, Point, Recording, Session};
 
 /// Why a region was not cut.
 #[derive(Debug, thiserror::Error)]
@@ -98,14 +100,15 @@ pub fn slice(
     (start, length, warmup): (&Point, u64, u64),
     dir: &Path,
     options: Options,
+    client: &mut dyn Client,
 ) -> Result<Manifest, SliceError> {
     let start = match *start {
         Point::Count(count) => count,
-        _ => start.reach(&mut Session::open(recording, process)?, &mut ())?.count.0,
+        _ => start.seek(&mut Session::open(recording, process)?, client)?.count.0,
     };
     let region = fit(recording, process, Region { start, warmup, length, weight: None })?;
     let cut = Cut { dir: dir.into(), region };
-    Cutter::new(options).cut(&mut Session::open(recording, process)?, &cut)
+    Cutter::new(options).cut(&mut Session::open(recording, process)?, &cut, client)
 }
 
 /// The count of `start`, and the length from there to `end`.
@@ -114,10 +117,11 @@ pub fn between(
     process: u32,
     start: &Point,
     end: &Point,
+    client: &mut dyn Client,
 ) -> Result<(Point, u64), Error> {
     let mut session = Session::open(recording, process)?;
-    let start = start.reach(&mut session, &mut ())?.count;
-    Ok((Point::Count(start.0), end.length_from(&mut session)?))
+    let start = start.seek(&mut session, client)?.count;
+    Ok((Point::Count(start.0), end.length_from(&mut session, client)?))
 }
 
 /// Cuts any number of regions from one replay, in the order of their first counts.
@@ -133,10 +137,15 @@ impl Cutter {
     }
 
     /// Takes `session` to the first count of `cut`, and leaves it there.
-    pub fn cut(&mut self, session: &mut Session, cut: &Cut) -> Result<Manifest, SliceError> {
+    pub fn cut(
+        &mut self,
+        session: &mut Session,
+        cut: &Cut,
+        client: &mut dyn Client,
+    ) -> Result<Manifest, SliceError> {
         let header = header(session, cut.region, self.options.origin)?;
         let mut writer = Writer::create(&cut.dir, header, self.options.write)?;
-        match self.write(session, cut, &mut writer) {
+        match self.write(session, cut, &mut writer, client) {
             Ok(()) => Ok(writer.finish(None)?),
             Err(error) => {
                 writer.abandon();
@@ -150,15 +159,16 @@ impl Cutter {
         session: &mut Session,
         cut: &Cut,
         writer: &mut Writer,
+        client: &mut dyn Client,
     ) -> Result<(), SliceError> {
         let recording = Arc::clone(session.recording());
-        let first = Point::Count(cut.first_count()).reach(session, &mut ())?;
+        let first = Point::Count(cut.first_count()).seek(session, client)?;
         let mut ahead = session.fork()?;
         ahead.observe(Default::default())?;
         if !self.options.fat {
             ahead.track_touches()?;
         }
-        let last = run_through(&mut ahead, cut.region)?;
+        let last = run_through(&mut ahead, cut.region, client)?;
         let length = last.count.0.saturating_sub(cut.region.start);
         if length == 0 {
             return Err(SliceError::Range(format!(
@@ -196,13 +206,18 @@ fn header(session: &Session, region: Region, origin: &str) -> Result<Header, Err
 }
 
 /// A region that ends with its process takes in how the process ended.
-fn run_through(session: &mut Session, region: Region) -> Result<Halt, Error> {
+fn run_through(
+    session: &mut Session,
+    region: Region,
+    client: &mut dyn Client,
+) -> Result<Halt, Error> {
     let end = region.start + region.length;
+    let mut listener = Silent::new(client, session, Some(Count(end)));
     let process = listed(session.recording(), session.process())?;
     if end == process.instructions && process.ending.is_some() {
-        session.run(Goal::default(), &mut ())
+        session.run(Goal::default(), &mut listener)
     } else {
-        session.run_to(Count(end), &mut ())
+        session.run_to(Count(end), &mut listener)
     }
 }
 
@@ -215,10 +230,15 @@ fn write_start(session: &mut Session, at: &Halt, out: &mut Output) -> Result<(),
     out.emit(Kind::Start(Start { task, tid, count, forked: false, chain, components }))?;
     // A `vfork` child's region leaves out the parent whose memory it runs in.
     let is_in_parent = session.stream() != session.process();
-    threads.retain(|thread| thread.task != task && !is_in_parent);
-    for crate::Thread { task, tid, count: Count(count), registers, .. } in threads {
+    threads.retain(|thread| thread.task == task || !is_in_parent);
+    let others = threads.iter().filter(|thread| thread.task != task);
+    for &crate::Thread { task, tid, count: Count(count), registers, .. } in others {
         out.emit(Kind::Vectors(session.vectors(task)?))?;
         out.emit(Kind::Birth { task, tid, count, registers })?;
+    }
+    for thread in threads.iter().filter(|thread| thread.name[0] != 0) {
+        let name = thread.name.split(|&byte| byte == 0).next().unwrap_or_default();
+        out.emit(Kind::Name { task: thread.task, name })?;
     }
     out.emit(Kind::Vectors(session.vectors(task)?))?;
     Ok(out.emit(Kind::Registers(at.registers))?)

@@ -26,7 +26,7 @@ use crate::host::turn::Turn;
 use crate::host::xsave::HostXsave;
 use crate::host::{detach_signal, hidden, signals, stacks};
 use crate::log;
-use crate::memory::Guest;
+
 use crate::state::{AddressSpace, AlternateStack, Task, Thread};
 use crate::syscalls::finish::SYSCALL_LENGTH;
 
@@ -165,9 +165,10 @@ fn log_thread(Task { thread, space }: &mut Task, interrupted: &mut Option<Restar
         thread.saved.0.rip += SYSCALL_LENGTH;
         thread.saved.0.general[RAX] = sys::join(Err(Errno::EINTR)) as u64;
     }
-    let guest: &mut Guest = &mut space.guest;
+    let AddressSpace { guest, range, .. } = &mut **space;
     thread.robust_list().publish(guest);
     (guest.machine.cpu.registers, *guest.machine.cpu.xmm()) = thread.saved;
+    range.park(guest, thread.ids(), (Count::ZERO, &thread.saved.0));
     let vectors = guest.machine.cpu.vectors();
     guest.log_vectors(&vectors);
     let registers = event::Registers(thread.saved.0.to_words());

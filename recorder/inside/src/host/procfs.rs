@@ -6,8 +6,8 @@ use core::ops::Range;
 
 use linux_raw_sys::general::O_RDONLY;
 use pinball_engine::pagemap::written_pages;
-use pinball_engine::sys::{self, Errno};
-use pinball_guest::{GuestAddr, GuestRange};
+use pinball_engine::sys::{self, Errno, Sysno};
+use pinball_guest::{GuestAddr, GuestRange, PAGE};
 
 use super::files::{self, CWD, Fd};
 use super::limits::RaisedLimits;
@@ -38,8 +38,14 @@ pub fn can_run(tid: u32) -> bool {
     matches!(state, Some(b'R' | b'S' | b'D'))
 }
 
-/// The kernel's list of this process's pages.
+/// The kernel's list of this process's pages. A process that is not dumpable may not read it.
 pub struct Pagemap(sys::Result<Fd>);
+
+/// `PAGEMAP_SCAN`, from Linux 6.7 on, and the kinds of page that it knows.
+const SCAN: u64 = 0xc060_6610;
+const FILE: u64 = 1 << 2;
+const PRESENT: u64 = 1 << 3;
+const SWAPPED: u64 = 1 << 4;
 
 impl Pagemap {
     pub fn open() -> Self {
@@ -47,16 +53,75 @@ impl Pagemap {
         Self(files::open(CWD, c"/proc/thread-self/pagemap", O_RDONLY))
     }
 
-    /// The private pages of `range` that have been written. A process that is not dumpable may not
-    /// read the list, and gets all of `range`.
+    /// Otherwise [`Self::written`] also gives pages that have not been written.
+    pub fn is_exact(&self) -> bool {
+        self.0.is_ok()
+    }
+
+    /// Of so many mapped bytes, how many [`Self::written`] looks at although they were never used.
+    pub fn bytes_to_walk(&self, mapped: u64) -> u64 {
+        if self.scan(&(0..PAGE)).is_ok() { 0 } else { mapped }
+    }
+
+    /// The private pages of `range` that have been written.
     pub fn written(&self, range: Range<GuestAddr>) -> Vec<Range<GuestAddr>> {
         let read = |buffer: &mut [u8], offset| {
-            let got = sys::read_at(self.0.as_ref().map_err(|errno| *errno)?.0, buffer, offset)?;
+            let got = sys::read_at(self.fd()?, buffer, offset)?;
             if got == buffer.len() { Ok(()) } else { Err(Errno::EIO) }
         };
-        match written_pages(&range.raw(), read) {
+        let raw = range.raw();
+        match self.scan(&raw).or_else(|_| written_pages(&raw, read)).or_else(|_| resident(&raw)) {
             Ok(runs) => runs.iter().map(GuestAddr::range).collect(),
             Err(_) => [range].into(),
         }
     }
+
+    fn fd(&self) -> sys::Result<i32> {
+        self.0.as_ref().map(|file| file.0).map_err(|errno| *errno)
+    }
+
+    /// Unlike a read, this takes no time over terabytes that were only reserved.
+    fn scan(&self, range: &Range<u64>) -> sys::Result<Vec<Range<u64>>> {
+        let (mut runs, mut found, mut start) = (Vec::new(), [[0u64; 3]; 128], range.start);
+        while start < range.end {
+            let (list, room) = (sys::output(&mut found), found.len() as u64);
+            // A `pm_scan_arg`, for pages that are no file's, and are present or swapped.
+            let mut request =
+                [96, 0, start, range.end, 0, list, room, 0, FILE, FILE, PRESENT | SWAPPED, 0];
+            // SAFETY: the kernel writes to `found`, and where it has stopped to `request`.
+            let count = unsafe {
+                sys::call(Sysno::ioctl, [self.fd()? as u64, SCAN, sys::output(&mut request)])
+            }?;
+            let found = &found[..count as usize];
+            runs.extend(found.iter().map(|&[start, end, _]| start..end));
+            start = found.last().filter(|_| count == room).map_or(range.end, |&[_, end, _]| end);
+        }
+        Ok(runs)
+    }
+}
+
+/// The pages of `range` that are in memory. They include all written ones, unless swap is in use.
+fn resident(range: &Range<u64>) -> sys::Result<Vec<Range<u64>>> {
+    let (mut runs, mut states) = (Vec::<Range<u64>>::new(), [0u8; 4096]);
+    for start in range.clone().step_by(states.len() * PAGE as usize) {
+        let states = &mut states[..((range.end - start) / PAGE).min(4096) as usize];
+        // SAFETY: the kernel writes one byte for each page.
+        unsafe {
+            sys::call(Sysno::mincore, [start, states.len() as u64 * PAGE, sys::output(states)])
+        }?;
+        for (page, _) in
+            (start..).step_by(PAGE as usize).zip(states).filter(|(_, it)| **it & 1 != 0)
+        {
+            match runs.last_mut() {
+                Some(run) if run.end == page => run.end += PAGE,
+                _ => runs.push(page..page + PAGE),
+            }
+        }
+    }
+    // SAFETY: the structure is all integers, and the kernel writes just that much.
+    let system = unsafe {
+        let mut system: linux_raw_sys::system::sysinfo = core::mem::zeroed();
+        sys::call(Sysno::sysinfo, [sys::output(&mut system)]).map(|_| system)
+    }?;
+    if system.freeswap == system.totalswap { Ok(runs) } else { Err(Errno::EAGAIN) }
 }

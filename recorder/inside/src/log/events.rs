@@ -135,7 +135,11 @@ impl Log {
         let is_due = self.since_digest >= EVENTS_BETWEEN_DIGESTS
             || matches!(
                 kind,
-                Kind::Output { .. } | Kind::End(_) | Kind::Progress | Kind::Signal { .. }
+                Kind::Output { .. }
+                    | Kind::End(_)
+                    | Kind::Progress
+                    | Kind::Checkpoint
+                    | Kind::Signal { .. }
             );
         if is_due {
             self.since_digest = 0;

@@ -1,46 +1,43 @@
-//! Records only a range of the first process.
+//! Logs the whole state of a process in the middle of its run: as a [checkpoint], or where the range
+//! begins if only a range of the first process is recorded.
 //!
-//! Until shortly before a count, or until a [search](search) ends, the guest runs with the log muted.
-//! Then its whole state is logged. The supervisor cuts the exact range from that log.
+//! Until shortly before a count, or until a [search] ends, the guest runs with the log muted. Then
+//! its whole state is logged. The supervisor cuts the exact range from that log.
 //!
 //! The rest of the recorder meets this at these methods of [`RangeRecorder`], and nowhere else:
-//! `begin_process` at a start or a `fork`, `park` and `forget` when a thread waits or exits, `cap`
-//! and `before_run` in the loop, `at_breakpoint` and `undo_hit`, and `before_end`.
+//! `begin_process` at a start or a `fork`, `park` and `forget` when a thread waits or exits, `cap`,
+//! `before_run` and `after_run` in the loop, `at_breakpoint` and `undo_hit`, and `before_end`.
 
+mod checkpoint;
+mod parked;
 mod search;
 
-use alloc::boxed::Box;
-use alloc::collections::BTreeMap;
 use core::sync::atomic::Ordering::Relaxed;
 
 use pinball_engine::Limit;
-use pinball_engine::vector::VectorState;
-use pinball_format::event::{self, Ending, Kind, Task};
+use pinball_format::event::{Ending, Kind, Task};
 use pinball_guest::{Count, Registers};
-use pinball_link::Logged;
+use pinball_link::{Checkpointing, Logged, Settings};
 
+use self::checkpoint::Checkpointer;
+use self::parked::ParkedTasks;
 use self::search::Search;
 use crate::memory::{Guest, dump};
 
 /// More instructions than a guest can run past a limit.
 const MARGIN: u64 = 1 << 16;
 
-/// A task that waits for its turn. Most of its vector state is in the CPU of another host thread,
-/// so it must be saved while it still can be.
-struct Parked {
-    tid: u32,
-    count: Count,
-    registers: Registers,
-    vectors: VectorState,
-}
-
 pub struct RangeRecorder {
     /// What is still to be logged.
     logged: Logged,
     /// The count at which the log is next turned on or off.
     edge: Count,
-    /// `Some` for as long as the log has yet to begin.
-    parked: Option<BTreeMap<Task, Box<Parked>>>,
+    /// The log has yet to begin.
+    is_to_come: bool,
+    /// It is kept up to date only for such a log, and for checkpoints.
+    parked: ParkedTasks,
+    checkpointing: Checkpointing,
+    checkpointer: Option<Checkpointer>,
     search: Option<Search>,
 }
 
@@ -55,8 +52,17 @@ pub enum Breakpoint {
 }
 
 impl RangeRecorder {
-    pub fn new(logged: Logged) -> Self {
-        Self { logged, edge: Count::MAX, parked: None, search: None }
+    pub fn new(&Settings { logged, checkpointing, .. }: &Settings) -> Self {
+        let (parked, checkpointer) = (ParkedTasks::default(), Checkpointer::new(checkpointing));
+        Self {
+            logged,
+            edge: Count::MAX,
+            is_to_come: false,
+            parked,
+            checkpointing,
+            checkpointer,
+            search: None,
+        }
     }
 
     /// What the program that an `execve` starts is still to log.
@@ -66,6 +72,8 @@ impl RangeRecorder {
 
     /// Must come before a process logs anything.
     pub fn begin_process(&mut self, guest: &mut Guest, process: u32) {
+        (self.parked, self.checkpointer) =
+            (ParkedTasks::default(), Checkpointer::new(self.checkpointing));
         let is_left_out = process != 0 && self.logged != Logged::All;
         self.set(guest, if is_left_out { Logged::Nothing } else { self.logged });
     }
@@ -85,20 +93,27 @@ impl RangeRecorder {
         if let Logged::From { address, .. } = logged {
             self.search = Some(Search::begin(guest, address));
         }
-        (self.logged, self.edge, self.parked) = (logged, edge, is_to_come.then(BTreeMap::new));
+        (self.logged, self.edge, self.is_to_come) = (logged, edge, is_to_come);
     }
 
     /// Keeps the state of a task that has the CPU's vector registers, and is about to wait.
     #[inline]
-    pub fn park(&mut self, guest: &mut Guest, (task, tid): (Task, u32), at: (Count, &Registers)) {
-        if let Some(parked) = &mut self.parked {
-            let (count, registers, vectors) = (at.0, *at.1, guest.machine.cpu.vectors());
-            parked.insert(task, Box::new(Parked { tid, count, registers, vectors }));
+    pub fn park(&mut self, guest: &mut Guest, ids: (Task, u32), at: (Count, &Registers)) {
+        if self.is_to_come || self.checkpointer.is_some() {
+            self.parked.park(&mut guest.machine.cpu, ids, at);
         }
     }
 
     pub fn forget(&mut self, task: Task) {
-        self.parked.iter_mut().for_each(|parked| _ = parked.remove(&task));
+        self.parked.forget(task);
+    }
+
+    /// Takes a checkpoint if one is due. The guest must have come to a limit, or back from a call.
+    #[inline]
+    pub fn after_run(&mut self, guest: &mut Guest, current: (Task, u32)) {
+        if let Some(checkpointer) = &mut self.checkpointer {
+            checkpointer.take_if_due(guest, current, &self.parked);
+        }
     }
 
     /// Ends a run of a process at the edge of the range.
@@ -121,7 +136,7 @@ impl RangeRecorder {
     #[cold]
     fn cross_edge(&mut self, guest: &mut Guest, current: (Task, u32)) {
         let (Logged::Range { end, .. }, 0) = (self.logged, current.0.process) else { return };
-        if self.parked.is_some() {
+        if self.is_to_come {
             return self.begin_log(guest, current, Count(end));
         }
         guest.log_event(Kind::End(Ending::Unrecorded));
@@ -153,18 +168,11 @@ impl RangeRecorder {
 
     /// Logs the whole state, and all that follows up to the count `end`.
     fn begin_log(&mut self, guest: &mut Guest, (current, tid): (Task, u32), end: Count) {
-        let mut others = self.parked.take().unwrap_or_default();
-        others.remove(&current);
         self.set(guest, Logged::Range { start: 0, end: end.0 });
         // The translator's remarks on the code so far were muted, so it must make them again.
         guest.machine.flush();
         guest.log.start(&guest.machine.cpu, current, tid, false);
-        for (task, parked) in others {
-            let (tid, count) = (parked.tid, parked.count.0);
-            let registers = event::Registers(parked.registers.to_words());
-            guest.log_vectors(&parked.vectors);
-            guest.log_event(Kind::Birth { task, tid, count, registers });
-        }
+        self.parked.describe(current, |kind| guest.log_event(kind));
         let vectors = guest.machine.cpu.vectors();
         guest.log_vectors(&vectors);
         guest.log_registers();
@@ -174,7 +182,7 @@ impl RangeRecorder {
 
     /// A process that ends before its range leaves a stream that says at which count it ended.
     pub fn before_end(&mut self, guest: &mut Guest, (current, tid): (Task, u32)) {
-        if current.process == 0 && self.parked.take().is_some() {
+        if current.process == 0 && core::mem::take(&mut self.is_to_come) {
             guest.log.is_muted = false;
             guest.log.start(&guest.machine.cpu, current, tid, false);
             guest.log_event(Kind::Ready);

@@ -53,7 +53,12 @@ pub fn run(task: &mut Task) -> ! {
         if !task.space.guest.machine.cpu.remarks.is_empty() {
             note_remarks(task.guest());
         }
+        let is_calm = matches!(stop, Stop::Syscall | Stop::Limit);
         state.handle(task, stop);
+        if is_calm {
+            let AddressSpace { guest, range, .. } = &mut *task.space;
+            range.after_run(guest, task.thread.ids());
+        }
     }
 }
 

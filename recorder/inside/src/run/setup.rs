@@ -83,7 +83,7 @@ pub unsafe fn create_task(
     let next_thread = handoff.resumed.map_or(1, |it| it.next_thread);
     let space = AddressSpace {
         guest,
-        range: RangeRecorder::new(settings.logged),
+        range: RangeRecorder::new(&settings),
         schedule: Schedule::new(settings.chaos, number),
         stacks,
         translations: SharedTranslations::default(),
