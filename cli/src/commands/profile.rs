@@ -15,6 +15,7 @@ use crate::arguments::positive_count;
 use crate::failure::Failure;
 use crate::open::{open, subject};
 use crate::output::json_line;
+use crate::progress::Seeking;
 use crate::{cleanup, progress};
 
 /// The lines of a row on a terminal.
@@ -159,10 +160,15 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
     let mut files = Files::create(&args)?;
     let (session, command) = (&mut subject.open()?, subject.process.command.join(" "));
     if let Some(point) = &args.start {
-        point.reach(session, &mut ())?;
+        point.seek(session, &mut Seeking::begin())?;
     }
     let start = session.count().0;
-    let length = args.end.as_ref().map(|end| end.length_from(session)).transpose()?.or(args.length);
+    let length = args
+        .end
+        .as_ref()
+        .map(|end| end.length_from(session, &mut Seeking::begin()))
+        .transpose()?
+        .or(args.length);
     let end = start.saturating_add(length.unwrap_or(u64::MAX)).min(subject.process.instructions);
     let scope = Scope { start, end, thread: args.thread };
     let bar = progress::bar("profile", end.saturating_sub(start));
