@@ -9,7 +9,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use pinball_format::{Scratch, enclosing_pinball, parent_of};
+use pinball_format::{Scratch, enclosing_pinball, is_packed, parent_of};
 use rustix::fs::{AtFlags, CWD, Mode, OFlags};
 
 use crate::compression::{Compression, Compressor};
@@ -38,6 +38,9 @@ pub enum OutputError {
         /// The pinball around it.
         pinball: PathBuf,
     },
+    /// It would replace a packed pinball.
+    #[error("{0} is a pinball; choose another name")]
+    IsPinball(PathBuf),
 }
 
 fn remedy(cause: &io::Error) -> &'static str {
@@ -76,6 +79,14 @@ struct Draft {
 impl OutputFile {
     /// Starts a file that is compressed as its ending says. `-` is stdout.
     pub fn create(path: &Path) -> Result<Self, OutputError> {
+        match is_packed(path) {
+            true => Err(OutputError::IsPinball(path.into())),
+            false => Self::create_over_pinball(path),
+        }
+    }
+
+    /// The same, for a file that may replace a packed pinball.
+    pub fn create_over_pinball(path: &Path) -> Result<Self, OutputError> {
         let unwritable = |cause| OutputError::unwritable(path, cause);
         let (out, draft): (Box<dyn Write + Send>, _) = if path == "-" {
             (Box::new(io::stdout()), None)

@@ -29,6 +29,10 @@ mod manifest;
 #[cfg(feature = "std")]
 mod name;
 #[cfg(feature = "std")]
+mod pack;
+#[cfg(feature = "std")]
+mod pinball;
+#[cfg(feature = "std")]
 mod problem;
 #[cfg(feature = "std")]
 mod read;
@@ -49,9 +53,11 @@ pub use self::{
         Process, Region, Stop,
     },
     name::FileName,
+    pinball::Pinball,
     problem::{Code, OpenError, Problem},
     read::{
-        Checkpoint, Checkpoints, EventReader, ObjectInfo, PageStore, Pinball, Restoration, Stretch,
+        Checkpoint, Checkpoints, EventReader, ObjectInfo, PageStore, Restoration, Stretch,
+        files::is_packed,
     },
     verify::{Report, check_files, check_needed_files, check_sizes, verify},
     write::{Destination, Scratch, WriteError, WriteOptions, Writer, enclosing_pinball, parent_of},

@@ -4,6 +4,8 @@
 pub const MAX_MANIFEST_BYTES: u64 = 1 << 30;
 /// Processes in a pinball.
 pub const MAX_PROCESSES: usize = 1 << 20;
+/// Files in a pinball, or members of an archive.
+pub const MAX_FILES: usize = 4 * MAX_PROCESSES;
 /// Tasks that live in one stream at once.
 pub const MAX_TASKS: usize = 1 << 20;
 /// Separate address ranges that one stream maps.

@@ -146,7 +146,9 @@ impl Serialize for Problem {
 #[derive(Debug, thiserror::Error)]
 pub enum OpenError {
     /// There is none there.
-    #[error("{path} is not a pinball: {reason}; name a directory that `pinball record` made")]
+    #[error(
+        "{path} is not a pinball: {reason}; name a directory that `pinball record` made, or a file that `pinball pack` made"
+    )]
     NotAPinball {
         /// Where we looked.
         path: PathBuf,

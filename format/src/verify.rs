@@ -8,9 +8,10 @@ use std::thread;
 use crate::event::Topic;
 use crate::manifest::{Exit, FileRecord, Manifest, Process};
 use crate::name::FileName;
+use crate::pinball::{Pinball, Scan};
 use crate::problem::{Code, OpenError, Problem};
+use crate::read::files::{self, Files};
 use crate::read::framed::FramedFile;
-use crate::read::{Pinball, Scan, files};
 use crate::summary::status_fits;
 
 /// Large enough for BLAKE3's widest code, and small enough to stay in the cache.
@@ -43,7 +44,7 @@ pub fn verify(dir: &Path) -> Result<Report, OpenError> {
             let mut problems = vec![problem];
             if let Some(rest) = Pinball::salvage(dir).filter(|_| readable) {
                 problems.extend(find_damage(&rest));
-                problems.extend(empty_address_files(dir));
+                problems.extend(empty_address_files(&rest.files));
             }
             Ok(Report { problems, ..Report::default() })
         }
@@ -92,11 +93,11 @@ fn join_or<T>(
     }
 }
 
-fn empty_address_files(dir: &Path) -> impl Iterator<Item = Problem> {
+fn empty_address_files(files: &Files) -> impl Iterator<Item = Problem> {
     let is_empty = |&name: &FileName| {
-        matches!(name, FileName::Address(_)) && matches!(files::open(dir, name), Ok((_, 0)))
+        matches!(name, FileName::Address(_)) && files.open(name).is_ok_and(|it| it.size == 0)
     };
-    let empty = files::list(dir).unwrap_or_default().into_iter().filter(is_empty);
+    let empty = files.list().unwrap_or_default().into_iter().filter(is_empty);
     empty.map(|name| Problem::new(Code::EmptyAddressFile, name, "is empty"))
 }
 
@@ -120,7 +121,7 @@ pub fn check_sizes(pinball: &Pinball) -> Vec<Problem> {
 }
 
 fn check_size(pinball: &Pinball, name: FileName, record: &FileRecord) -> Result<(), Problem> {
-    files::check_size(name, files::open(pinball.path(), name)?.1, record)
+    files::check_size(name, pinball.files.open(name)?.size, record)
 }
 
 fn check_each(
@@ -134,13 +135,13 @@ fn check_each(
 
 fn check_file(pinball: &Pinball, name: FileName, record: &FileRecord) -> Result<(), Problem> {
     if !matches!(name, FileName::Address(_)) {
-        FramedFile::open(pinball.path(), name, &pinball.stored)?;
+        FramedFile::open(&pinball.files, name, &pinball.stored)?;
     }
-    let (file, size) = files::open(pinball.path(), name)?;
-    files::check_size(name, size, record)?;
+    let file = pinball.files.open(name)?;
+    files::check_size(name, file.size, record)?;
     let mut hasher = blake3::Hasher::new();
-    let buffer_bytes = size.min(HASH_BUFFER_BYTES as u64) as usize;
-    std::io::copy(&mut BufReader::with_capacity(buffer_bytes, file), &mut hasher)
+    let buffer_bytes = file.size.min(HASH_BUFFER_BYTES as u64) as usize;
+    std::io::copy(&mut BufReader::with_capacity(buffer_bytes, file.reader()), &mut hasher)
         .map_err(|error| Problem::io(name, &error))?;
     files::check_hash(name, hasher.finalize(), record)
 }

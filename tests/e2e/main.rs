@@ -12,6 +12,7 @@ mod guests;
 mod hangs;
 mod importing;
 mod outputs;
+mod packing;
 mod parallel;
 mod pinpoints;
 mod points;

@@ -9,6 +9,7 @@ pub mod export;
 pub mod import;
 pub mod info;
 pub mod man;
+pub mod pack;
 pub mod pinpoints;
 pub mod profile;
 pub mod record;

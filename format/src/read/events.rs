@@ -42,7 +42,7 @@ pub struct EventReader {
 }
 
 impl EventReader {
-    pub(super) fn new(file: FramedFile) -> Self {
+    pub(crate) fn new(file: FramedFile) -> Self {
         let (current, next) = (FIRST_FRAME, FIRST_FRAME);
         Self { file, current, next, label: None, scratch: Vec::new(), raw: Vec::new(), used: 0 }
     }
@@ -124,7 +124,7 @@ impl EventReader {
 
     /// Shows the events of the next frame, faster than one by one. Returns its label; `None` at the end.
     #[inline]
-    pub(super) fn visit_frame(
+    pub(crate) fn visit_frame(
         &mut self,
         mut visit: impl FnMut(&Event) -> Result<(), Problem>,
     ) -> Result<Option<Label>, Problem> {
@@ -149,7 +149,7 @@ impl EventReader {
         Ok(())
     }
 
-    pub(super) fn mislabelled(&self) -> Problem {
+    pub(crate) fn mislabelled(&self) -> Problem {
         self.file.problem(Code::Malformed, self.current, "has a label that does not fit its events")
     }
 

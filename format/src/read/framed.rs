@@ -1,11 +1,8 @@
 //! Reading the frames of one file. A frame is handed out only if its checksum and its sizes hold.
 
 use std::fmt::Display;
-use std::fs::File;
-use std::os::unix::fs::FileExt;
-use std::path::Path;
 
-use super::files;
+use super::files::{self, Files, Member};
 use crate::compression::Compression;
 use crate::frame::{HEAD_BYTES, Head, PREAMBLE_BYTES, Preamble};
 use crate::limits::{MAX_FRAME_BYTES, MAX_RATIO};
@@ -30,17 +27,16 @@ impl Frame {
 
 pub struct FramedFile {
     name: FileName,
-    file: File,
-    size: u64,
+    file: Member,
     preamble: Preamble,
     record: Option<FileRecord>,
 }
 
 impl FramedFile {
-    pub fn open(dir: &Path, name: FileName, manifest: &Manifest) -> Result<Self, Problem> {
-        let (file, size) = files::open(dir, name)?;
+    pub fn open(files: &Files, name: FileName, manifest: &Manifest) -> Result<Self, Problem> {
+        let file = files.open(name)?;
         let (preamble, record) = (Preamble::new(&manifest.id, name), manifest.record_of(name));
-        let this = Self { name, file, size, preamble, record: record.cloned() };
+        let this = Self { name, file, preamble, record: record.cloned() };
         let mut found = Preamble([0; PREAMBLE_BYTES]);
         this.read(0, &mut found.0)?;
         match (found == preamble, found.is_intact()) {
@@ -60,15 +56,21 @@ impl FramedFile {
     }
 
     fn check_size(&self) -> Result<(), Problem> {
-        self.record.iter().try_for_each(|record| files::check_size(self.name, self.size, record))
+        self.record
+            .iter()
+            .try_for_each(|record| files::check_size(self.name, self.file.size, record))
     }
 
     fn require_bytes(&self, position: u64, length: usize) -> Result<(), Problem> {
-        if position.saturating_add(length as u64) <= self.size {
+        if position.saturating_add(length as u64) <= self.file.size {
             return Ok(());
         }
         self.check_size()?;
-        Err(Problem::new(Code::Truncated, self.name, format!("breaks off at byte {}", self.size)))
+        Err(Problem::new(
+            Code::Truncated,
+            self.name,
+            format!("breaks off at byte {}", self.file.size),
+        ))
     }
 
     fn read(&self, position: u64, into: &mut [u8]) -> Result<(), Problem> {
@@ -78,8 +80,8 @@ impl FramedFile {
 
     /// The frame at `position`; `None` where the file ends and should.
     pub fn next(&self, position: u64) -> Result<Option<Frame>, Problem> {
-        let listed_end = self.record.as_ref().map_or(self.size, |record| record.bytes);
-        if position >= self.size.min(listed_end) {
+        let listed_end = self.record.as_ref().map_or(self.file.size, |record| record.bytes);
+        if position >= self.file.size.min(listed_end) {
             return self.check_size().map(|()| None);
         }
         self.frame(position).map(Some)

@@ -56,7 +56,7 @@ pub struct PageStore {
 
 impl PageStore {
     /// Indexes the frames up to the first bad one.
-    pub(super) fn index(file: FramedFile, finished: bool) -> Self {
+    pub(crate) fn index(file: FramedFile, finished: bool) -> Self {
         let mut store = Self {
             file,
             files: BTreeMap::new(),
@@ -277,7 +277,8 @@ mod tests {
         (1..=count).for_each(|index| add(entry(at(index)), &[]));
         let dir = tempfile::tempdir().unwrap();
         std::fs::write(dir.path().join("pages"), bytes).unwrap();
-        PageStore::index(FramedFile::open(dir.path(), FileName::Pages, &manifest).unwrap(), true)
+        let files = crate::read::files::Files::Directory(dir.path().into());
+        PageStore::index(FramedFile::open(&files, FileName::Pages, &manifest).unwrap(), true)
     }
 
     #[test]

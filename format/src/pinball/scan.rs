@@ -1,11 +1,12 @@
 //! Reading every stream to its end, or to its first fault.
 
-use super::{PageStore, Pinball};
+use super::Pinball;
 use crate::event::{Event, Kind};
 use crate::limits::MAX_PROCESSES;
 use crate::manifest::Note;
 use crate::name::FileName;
 use crate::problem::{Code, Problem};
+use crate::read::PageStore;
 use crate::summary::{Notes, StreamSummary, Summary};
 
 pub struct Scan {
