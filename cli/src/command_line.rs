@@ -24,6 +24,7 @@ const EXAMPLE: &str = "Example:
 #[derive(Subcommand)]
 enum Command {
     Record(commands::record::Args),
+    Save(commands::save::Args),
     Replay(commands::replay::Args),
     Verify(commands::verify::Args),
     Info(commands::info::Args),
@@ -48,6 +49,7 @@ enum Command {
 fn run(command: Command) -> Result<ExitCode, Failure> {
     match command {
         Command::Record(args) => commands::record::run(args),
+        Command::Save(args) => commands::save::run(args),
         Command::Replay(args) => commands::replay::run(args),
         Command::Verify(args) => commands::verify::run(args),
         Command::Info(args) => commands::info::run(args),

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 /// Speed matters more than size: the writer runs beside the guest.
 const ZSTD_LEVEL: i32 = 1;
-/// For checkpoints, whose number depends on what each costs. It takes half the time.
+/// For checkpoints and spools, most of which is never read. It takes half the time.
 const HASTY_ZSTD_LEVEL: i32 = -3;
 
 /// How frames are compressed. The numbers are the format's.

@@ -177,14 +177,20 @@ fn output(sequence: u64, stream: Standard, data: OutputData) -> Fields {
     [vec![("stream", name.into()), ("sequence", sequence.into())], place].concat()
 }
 
+fn words(command: &[u8]) -> (&'static str, Value) {
+    let words = command.strip_suffix(&[0]).unwrap_or(command).split(|&byte| byte == 0);
+    ("command", words.map(text).collect())
+}
+
 fn describe(kind: &Kind) -> (&'static str, Fields) {
     match *kind {
         Kind::Start(it) => ("start", vec![("tid", it.tid.into()), ("forked", it.forked.into())]),
         Kind::Ready => ("ready", Vec::new()),
-        Kind::Exec { path, command } => {
-            let command = command.strip_suffix(&[0]).unwrap_or(command).split(|&byte| byte == 0);
-            ("exec", vec![("path", text(path)), ("command", command.map(text).collect())])
+        Kind::Exec { path, command } => ("exec", vec![("path", text(path)), words(command)]),
+        Kind::Origin { parent, command } => {
+            ("origin", vec![("parent", parent.into()), words(command)])
         }
+        Kind::Inherited(range) => ("inherited", span(range, [])),
         Kind::Birth { task, tid, .. } => ("birth", vec![other_task(task), ("tid", tid.into())]),
         Kind::Switch(task) => ("switch", vec![other_task(task)]),
         Kind::Death(task) => ("death", vec![other_task(task)]),

@@ -195,6 +195,17 @@ pub enum Kind<'a> {
         #[serde(serialize_with = "bytes")]
         name: &'a [u8],
     },
+    /// Follows the [`Kind::Start`] of a *root*: a process whose birth a replay does not pass through.
+    /// If it is forked, its parent's state is made by its [prologue](ObjectId::of_prologue).
+    Origin {
+        /// The process that made it.
+        parent: Option<u32>,
+        /// As in [`Kind::Exec`]; empty if it is the pinball's.
+        #[serde(serialize_with = "bytes")]
+        command: &'a [u8],
+    },
+    /// A root's prologue has mapped this range at some time.
+    Inherited(Span),
 }
 
 impl Kind<'_> {
@@ -299,6 +310,11 @@ impl ObjectId {
     /// The name for an object that is known by these bytes: its contents, or its file's identity.
     pub fn of(bytes: &[u8]) -> Self {
         Self(twox_hash::XxHash3_128::oneshot(bytes))
+    }
+
+    /// The object whose pieces are the events that lead up to the fork of a root.
+    pub fn of_prologue(process: u32) -> Self {
+        Self::of(alloc::format!("prologue {process}").as_bytes())
     }
 }
 

@@ -27,6 +27,8 @@ impl Preamble {
         let (kind, stream) = match file {
             FileName::Events(stream) => (b'E', stream),
             FileName::Checkpoints(stream) => (b'C', stream),
+            FileName::Segment(stream, _) => (b'S', stream),
+            FileName::Object(number) => (b'O', number),
             _ => (b'P', 0),
         };
         let mut bytes = [MAGIC, &[kind][..], id.as_bytes(), &stream.to_le_bytes()].concat();

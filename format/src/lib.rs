@@ -37,9 +37,13 @@ mod problem;
 #[cfg(feature = "std")]
 mod read;
 #[cfg(feature = "std")]
+mod spool;
+#[cfg(feature = "std")]
 mod summary;
 #[cfg(feature = "std")]
 mod verify;
+#[cfg(feature = "std")]
+mod window;
 #[cfg(feature = "std")]
 mod write;
 
@@ -50,7 +54,7 @@ pub use self::{
     index::{Contents, Place},
     manifest::{
         ARCHITECTURE, Cause, Cpu, Cutoff, Exit, FORMAT_VERSION, FileRecord, Header, Manifest, Note,
-        Process, Region, Stop,
+        Process, Region, Stop, Window,
     },
     name::FileName,
     pinball::Pinball,
@@ -60,5 +64,6 @@ pub use self::{
         files::is_packed,
     },
     verify::{Report, check_files, check_needed_files, check_sizes, verify},
+    window::{SaveError, save},
     write::{Destination, Scratch, WriteError, WriteOptions, Writer, enclosing_pinball, parent_of},
 };

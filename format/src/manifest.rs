@@ -122,6 +122,9 @@ pub struct Process {
     pub forked: bool,
     /// The stream that holds its `Fork`, or its `Birth` as a `vfork` child.
     pub born_in: Option<u32>,
+    /// Its stream has an [`Origin`](crate::event::Kind::Origin), so it needs no other to replay.
+    #[serde(default)]
+    pub is_root: bool,
 }
 
 impl Process {
@@ -207,6 +210,17 @@ pub enum Cutoff {
     FirstProcessEnded,
 }
 
+/// What `record --last` has kept.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Window {
+    /// The value of `--last`.
+    pub seconds: f64,
+    /// Processes begin at different moments. From this sequence number on, no output is missing.
+    pub first_output: u64,
+    /// The other files are a spool, and no pinball yet.
+    pub is_spooled: bool,
+}
+
 /// A file as it was written.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FileRecord {
@@ -235,6 +249,9 @@ pub struct Manifest {
     /// `None` unless `record` ended the recording while processes were alive.
     #[serde(default)]
     pub cutoff: Option<Cutoff>,
+    /// `None` unless only the end of the run was kept.
+    #[serde(default)]
+    pub window: Option<Window>,
     /// The failed write that ended the recording, if one did.
     pub stopped: Option<Stop>,
     /// Each different note, once.
@@ -306,6 +323,10 @@ impl Manifest {
     /// Whether the writer got to list the files and the processes.
     pub(crate) fn is_finished(&self) -> bool {
         !self.files.is_empty()
+    }
+
+    pub(crate) fn is_spool(&self) -> bool {
+        self.window.is_some_and(|window| window.is_spooled)
     }
 
     pub(crate) fn record_of(&self, file: FileName) -> Option<&FileRecord> {

@@ -17,6 +17,10 @@ pub enum FileName {
     Address(u32),
     /// `N.checkpoints`
     Checkpoints(u32),
+    /// `N.K.segment`, in a spool
+    Segment(u32, u32),
+    /// `K.object`, in a spool
+    Object(u32),
 }
 
 impl FileName {
@@ -28,9 +32,18 @@ impl FileName {
             Some((_, "next")) => Self::NextManifest,
             Some((number, "events")) => Self::Events(number.parse().ok()?),
             Some((number, "checkpoints")) => Self::Checkpoints(number.parse().ok()?),
+            Some((number, "object")) => Self::Object(number.parse().ok()?),
+            Some((stream, rest)) if let Some(number) = rest.strip_suffix(".segment") => {
+                Self::Segment(stream.parse().ok()?, number.parse().ok()?)
+            }
             Some((number, _)) => Self::Address(number.parse().ok()?),
         };
         (file.to_string() == name).then_some(file)
+    }
+
+    /// Whether it is part of a spool.
+    pub(crate) fn is_spooled(&self) -> bool {
+        matches!(self, Self::Segment(..) | Self::Object(_))
     }
 }
 
@@ -43,6 +56,8 @@ impl fmt::Display for FileName {
             Self::Events(stream) => write!(out, "{stream}.events"),
             Self::Address(process) => write!(out, "{process}.address"),
             Self::Checkpoints(stream) => write!(out, "{stream}.checkpoints"),
+            Self::Segment(stream, number) => write!(out, "{stream}.{number}.segment"),
+            Self::Object(number) => write!(out, "{number}.object"),
         }
     }
 }

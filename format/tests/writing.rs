@@ -147,10 +147,10 @@ fn repeated_and_zero_pieces_cost_little() {
     let root = tempdir().unwrap();
     let mut writer = create(&root.path().join("p"), Compression::None);
     writer.store_piece(FILE, 0, &[1; 1 << 20]).unwrap();
-    let before = writer.bytes_written();
+    let before = writer.bytes_written().unwrap();
     writer.store_piece(ObjectId(8), 0, &[1; 1 << 20]).unwrap();
     writer.store_piece(ObjectId(9), 0, &[0; 1 << 20]).unwrap();
-    assert!(writer.bytes_written() - before < 100);
+    assert!(writer.bytes_written().unwrap() - before < 100);
 }
 
 fn compression() -> impl Strategy<Value = Compression> {

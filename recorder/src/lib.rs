@@ -72,9 +72,14 @@ pub struct Options {
 
 impl Options {
     fn checkpointing(&self) -> Checkpointing {
-        match self.checkpoints && self.logged == Logged::All && self.write.max_size.is_none() {
-            true => Checkpointing::Incremental,
-            false => Checkpointing::Off,
+        let is_whole = self.logged == Logged::All && self.write.max_size.is_none();
+        match self.write.last {
+            // The window is then up to half as long again as it has to be.
+            Some(length) => {
+                Checkpointing::Periodic((length / 2).as_millis().try_into().unwrap_or(u64::MAX))
+            }
+            None if self.checkpoints && is_whole => Checkpointing::Incremental,
+            None => Checkpointing::Off,
         }
     }
 }

@@ -275,9 +275,16 @@ impl<'a> Supervisor<'a> {
         for (process, pid) in self.processes() {
             // What it sent before it died must come first, so its end waits for an empty socket.
             let is_gone = kill(pid, None) == Err(Errno::ESRCH) && self.receive_all().is_ok();
-            if is_gone { self.close(process) } else { self.drain(process) }
+            if is_gone {
+                self.close(process)
+            } else {
+                self.drain(process)
+            }
+            self.arrival(process)
+                .into_iter()
+                .for_each(|bytes| self.send(Job::Arrival(process, bytes)));
         }
-        self.send(Job::Flush);
+        self.send(Job::Swept);
     }
 
     /// Returns whether any recorded process is left.
@@ -325,7 +332,8 @@ impl<'a> Supervisor<'a> {
     fn handle(&mut self, message: Message, file: Option<File>, pid: Pid) {
         match (message, file) {
             (Message::Hello(process), Some(file)) => {
-                self.drain(process);
+                // Its birth must come before its own events.
+                self.drain_up_to(process);
                 match RingView::open(&file) {
                     Ok(ring) => {
                         _ = self
@@ -356,12 +364,7 @@ impl<'a> Supervisor<'a> {
                 self.give_up(locate::Failure::NoDescriptors.to_string())
             }
             (Message::Locate(path), file) => self.locate(file, &String::from_utf8_lossy(path)),
-            (Message::Filling(process), _) => {
-                // Older processes first: a replay of this one may need their events.
-                let older: Vec<_> =
-                    self.streams.range(..=process).map(|(&older, _)| older).collect();
-                older.into_iter().for_each(|process| self.drain(process));
-            }
+            (Message::Filling(process), _) => self.drain_up_to(process),
             (Message::Recordable, _) => self.has_started = true,
             (Message::Stopped, _) => {}
             (Message::Done(process), _) => self.close(process),
@@ -400,13 +403,23 @@ impl<'a> Supervisor<'a> {
     /// A process that is in a system call gets its arrival there as the last event.
     fn end_stream(&mut self, process: u32, ending: Job) {
         self.drain(process);
-        let Some(stream) = self.streams.remove(&process) else { return };
-        if let Some(arrival) = stream.ring.arrival() {
-            let mut bytes = Vec::new();
-            arrival.encode(&mut bytes);
-            self.send(Job::Events(process, bytes));
+        self.arrival(process).into_iter().for_each(|bytes| self.send(Job::Events(process, bytes)));
+        if self.streams.remove(&process).is_some() {
+            self.send(ending);
         }
-        self.send(ending);
+    }
+
+    /// The encoded event for the call that a process is in, if its ring is empty.
+    fn arrival(&self, process: u32) -> Option<Vec<u8>> {
+        let mut bytes = Vec::new();
+        self.streams.get(&process)?.ring.arrival()?.encode(&mut bytes);
+        Some(bytes)
+    }
+
+    /// Older processes first: a replay of this one may need their events.
+    fn drain_up_to(&mut self, process: u32) {
+        let older: Vec<_> = self.streams.range(..=process).map(|(&older, _)| older).collect();
+        older.into_iter().for_each(|process| self.drain(process));
     }
 
     fn drain(&mut self, process: u32) {

@@ -40,6 +40,8 @@ pub struct MappedFile {
 
 pub enum Job {
     Events(u32, Vec<u8>),
+    /// The event for the call that a stream is in now.
+    Arrival(u32, Vec<u8>),
     Close(u32),
     /// The stream ends here, and its process goes on.
     Cut(u32),
@@ -50,7 +52,8 @@ pub enum Job {
     /// A piece of a file has been used.
     Need(ObjectId, u64),
     Lost(String),
-    Flush,
+    /// Every ring has just been emptied.
+    Swept,
 }
 
 /// A file of which more may be needed.
@@ -92,16 +95,19 @@ pub fn run(
     };
     let (start, mut settled, mut has_warned, mut has_failed) = (Instant::now(), None, false, false);
     while let Some(job) = writing.next_job(jobs) {
-        let is_flush = matches!(job, Job::Flush);
+        let is_flush = matches!(job, Job::Swept);
         if let (Err(error), false) = (writing.handle(job), has_failed) {
             has_failed = true;
             control.abandoned.store(true, Relaxed);
             notify(Notice::WritingFailed(&error));
         }
-        if is_flush && !has_warned && !has_failed {
-            let (since, before) =
-                *settled.get_or_insert((Instant::now(), writing.writer.bytes_written()));
-            let rate = (writing.writer.bytes_written() - before) / since.elapsed().as_secs().max(1);
+        if let Some(written) = writing.writer.bytes_written()
+            && is_flush
+            && !has_warned
+            && !has_failed
+        {
+            let (since, before) = *settled.get_or_insert((Instant::now(), written));
+            let rate = (written - before) / since.elapsed().as_secs().max(1);
             let left = writing.writer.free_space().and_then(|free| free.checked_div(rate));
             if let Some(seconds) = left.filter(|&left| {
                 left < WARNING_SECONDS && start.elapsed().as_secs() >= SETTLING_SECONDS
@@ -111,7 +117,7 @@ pub fn run(
             }
         }
     }
-    writing.writer.add_features(Features(control.used_features.load(Relaxed)).names());
+    writing.note_features();
     writing.writer
 }
 
@@ -135,10 +141,11 @@ impl Writing<'_> {
             Job::Events(stream, events) => {
                 self.unflushed += events.len();
                 if self.unflushed > MOST_UNFLUSHED {
-                    self.handle(Job::Flush)?;
+                    self.flush()?;
                 }
                 self.writer.append_events(stream, &events)
             }
+            Job::Arrival(stream, event) => self.writer.note_arrival(stream, &event),
             Job::Close(stream) => self.writer.close_stream(stream),
             Job::Cut(stream) => self.writer.cut_stream(stream),
             Job::Blob(id, bytes) => self.writer.store_piece(id, 0, &bytes),
@@ -158,11 +165,22 @@ impl Writing<'_> {
                 self.writer.note(Topic::Lost, &why);
                 Ok(())
             }
-            Job::Flush => {
-                self.unflushed = 0;
-                self.writer.flush()
+            Job::Swept => {
+                self.note_features();
+                self.flush().and_then(|()| self.writer.move_window())?;
+                self.sources.retain(|&id, _| !self.writer.has_dropped(id));
+                Ok(())
             }
         }
+    }
+
+    fn flush(&mut self) -> Result<(), WriteError> {
+        self.unflushed = 0;
+        self.writer.flush()
+    }
+
+    fn note_features(&mut self) {
+        self.writer.add_features(Features(self.control.used_features.load(Relaxed)).names());
     }
 
     fn add_file(
@@ -170,7 +188,10 @@ impl Writing<'_> {
         MappedFile { id, file, path, whole, copy }: MappedFile,
     ) -> Result<(), WriteError> {
         let mut wanted = Vec::new();
-        if !self.sources.contains_key(&id) {
+        if self.sources.contains_key(&id) {
+            // This keeps it in a window until the event that maps it has come.
+            self.writer.describe_object(id, &path, 0)?;
+        } else {
             let first_seen = match file.metadata() {
                 Ok(metadata) => metadata,
                 Err(error) => return self.handle(unreadable(&path, &error)),

@@ -32,14 +32,16 @@ struct Queue {
 pub(crate) struct Merger<'a> {
     sink: Sink<'a>,
     queues: BTreeMap<u32, Queue>,
+    first: u64,
     next: u64,
     /// The memory that waiting outputs take.
     pub held: usize,
 }
 
 impl<'a> Merger<'a> {
-    pub fn new(sink: Sink<'a>) -> Self {
-        Self { sink, queues: BTreeMap::new(), next: 0, held: 0 }
+    /// Outputs before the sequence number `first` are dropped.
+    pub fn new(sink: Sink<'a>, first: u64) -> Self {
+        Self { sink, queues: BTreeMap::new(), first, next: first, held: 0 }
     }
 
     pub fn open(&mut self, source: u32) {
@@ -57,7 +59,9 @@ impl<'a> Merger<'a> {
 
     pub fn push(&mut self, source: u32, output: Output, data: &[u8]) -> io::Result<()> {
         let sequence = output.sequence;
-        if self.held == 0 && (sequence <= self.next || self.queues.len() == 1) {
+        if sequence < self.first {
+            return Ok(());
+        } else if self.held == 0 && (sequence <= self.next || self.queues.len() == 1) {
             self.next = self.next.max(sequence.saturating_add(1));
             return (self.sink)(output, data);
         }
@@ -102,7 +106,7 @@ mod tests {
             seen.extend(data);
             Ok(())
         };
-        let mut merger = Merger::new(&mut sink);
+        let mut merger = Merger::new(&mut sink, 0);
         merger.open(0);
         merger.open(1);
         merger.push(1, output(1), b"b").unwrap();

@@ -36,13 +36,22 @@ pub fn replay_one<T>(
 
 /// Replays every process, and returns where the first one ended.
 pub fn replay_all(recording: &Arc<Recording>, sink: Sink) -> Result<Halt, Error> {
-    let first = recording.first_process();
-    let mut state =
-        State { merger: Merger::new(sink), running: 1, started: [first].into(), failure: None };
-    state.merger.open(first);
+    let (manifest, first) = (recording.pinball().manifest(), recording.first_process());
+    let others =
+        manifest.processes.iter().filter(|it| it.is_root && it.index != first).map(|it| it.index);
+    let started = BTreeSet::from_iter(others.clone().chain([first]));
+    let mut merger = Merger::new(sink, manifest.window.map_or(0, |it| it.first_output));
+    started.iter().for_each(|&root| merger.open(root));
+    let state = State { merger, running: started.len(), started, failure: None };
     let most_running = thread::available_parallelism().map_or(1, usize::from) + 1;
     let tree = Tree { recording, most_running, state: Mutex::new(state), changed: Condvar::new() };
-    let end = thread::scope(|scope| tree.follow(scope, first, Session::start(recording, first)));
+    let end = thread::scope(|scope| {
+        for root in others {
+            let tree = &tree;
+            scope.spawn(move || tree.follow_root(scope, root));
+        }
+        tree.follow_root(scope, first)
+    });
     let failure = tree.lock().failure.take();
     failure.map_or_else(|| end.ok_or_else(|| Error::sandbox("the first process did not end")), Err)
 }
@@ -107,6 +116,12 @@ impl<'s> Tree<'_, 's> {
         }
         state.running += 1;
         if state.failure.is_some() { Err(another_failed()) } else { Ok(state) }
+    }
+
+    fn follow_root<'t>(&'t self, scope: &'t Scope<'t, '_>, root: u32) -> Option<Halt> {
+        let admitted =
+            self.wait_while(self.lock(), |state| state.running >= self.most_running).map(drop);
+        self.follow(scope, root, admitted.and_then(|()| Session::start(self.recording, root)))
     }
 
     fn follow<'t>(

@@ -524,3 +524,20 @@ fn a_pinball_in_the_way_and_a_second_recorder_leave_the_process_alone() {
     ended(recorder).assert_exit(0);
     scratch.pinball(&["verify", "run", "--replay"]).assert_exit(0);
 }
+
+#[test]
+fn a_window_of_a_running_process_is_kept() {
+    let scratch = Scratch::new();
+    let script = "print('ready', flush=True)\nwhile True: print(sum(range(10**6)), flush=True)";
+    let running = Running::start(&scratch, &["python3", "-c", script]);
+    let arguments = ["record", "-o", "run", "--last", "0.2", "--attach", &running.pid];
+    let mut recorder = scratch.command(PINBALL).args(arguments).spawn().unwrap();
+    eventually("the window has a start", || scratch.path("run/0.0.segment").exists());
+    eventually("the window has moved", || !scratch.path("run/0.0.segment").exists());
+    running.signal("KILL");
+    recorder.wait().unwrap();
+    let info = scratch.pinball(&["info", "run", "--json"]).json();
+    assert_ne!(info["region"]["start"], 0);
+    let end = scratch.pinball(&["replay", "run"]).assert_exit(0).stdout();
+    assert!(!end.is_empty() && running.printed().ends_with(&end));
+}

@@ -30,3 +30,4 @@ mod translator;
 mod true_data;
 mod unstored;
 mod until_failure;
+mod window;

@@ -48,6 +48,7 @@ pub fn run(
     let subject = subject(open(&dir, false)?, &process, None)?;
     let file = OutputFile::create(&output)?;
     let region = subject.recording.pinball().manifest().header.region;
+    let region = region.filter(|_| subject.index() == subject.recording.first_process());
     let options = Options { warmup_end: Count(region.map_or(0, |it| it.start)), gem5 };
     let bar = progress::bar("export", subject.instructions());
     let mut advance = |count: Count| bar.set_position(count.0 - subject.process.first_count);

@@ -84,6 +84,7 @@ fn to_json(facts: &Facts) -> Value {
         "bytes": facts.bytes,
         "exit": manifest.exit,
         "cutoff": manifest.cutoff,
+        "last_seconds": manifest.window.map(|window| window.seconds),
         "region": header.region,
         "origin": header.origin,
         "cpu": header.cpu,
@@ -109,6 +110,9 @@ fn rows(facts: &Facts) -> Vec<(&'static str, String)> {
         ("made by", format!("{}, format {version}", header.origin)),
     ];
     rows.extend(manifest.cutoff.as_ref().map(|cutoff| ("cut off", describe_cutoff(cutoff))));
+    rows.extend(
+        manifest.window.map(|it| ("window", format!("at least the last {} s", it.seconds))),
+    );
     rows.extend(header.region.map(|region| ("region", describe_region(region))));
     if !header.cpu.features.is_empty() {
         rows.push(("cpu", format!("{} ({})", header.cpu.vendor, header.cpu.level)));

@@ -14,6 +14,7 @@ pub mod pinpoints;
 pub mod profile;
 pub mod record;
 pub mod replay;
+pub mod save;
 pub mod simpoint;
 pub mod slice;
 pub mod snippet;

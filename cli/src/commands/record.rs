@@ -27,7 +27,7 @@ const MOST_JOBS: u64 = 1024;
     after_help = "Exit status: the program's own (128 + N for signal N); 124 --timeout ended it;\n\
 125 the recording failed; 126 the program cannot be run; 127 it is not found.
 
-Examples:\n  pinball record -o run -- python3 script.py\n  pinball record -o failed --keep failure --timeout 600 -- make check\n  pinball record -o busy --attach 4242 --duration 2"
+Examples:\n  pinball record -o run -- python3 script.py\n  pinball record -o failed --keep failure --timeout 600 -- make check\n  pinball record -o crash --last 30 -- ./server\n  pinball record -o busy --attach 4242 --duration 2"
 )]
 pub struct Args {
     /// Where the pinball goes; %p stands for the program's process id [default: PROGRAM.pinball, or PID.pinball]
@@ -63,6 +63,10 @@ pub struct Args {
     /// Keep the pinball always, or only if the program fails or times out
     #[arg(long, value_name = "WHEN", default_value = "always", ignore_case = true)]
     keep: Keep,
+    /// Keep only the end of the run, at least this long; disk and memory then stay level
+    #[arg(long, value_name = "SECONDS", value_parser = parse_seconds,
+        conflicts_with_all = ["start", "length", "end", "max_size", "no_checkpoints"])]
+    last: Option<Duration>,
     /// Keep only the range of the first process from a COUNT, SYMBOL[:N] or 0xADDRESS[:N] on
     #[arg(long, value_name = "POINT", conflicts_with = "until_failure")]
     start: Option<Point>,
@@ -116,7 +120,13 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
     let dir = args.output.clone().unwrap_or_else(named_after_program);
     let (compression, max_size) = (args.compress, args.max_size);
     let options = Options {
-        write: WriteOptions { compression, max_size, force: args.force, atomic: false },
+        write: WriteOptions {
+            compression,
+            max_size,
+            force: args.force,
+            atomic: false,
+            last: args.last,
+        },
         level: args.cpu,
         chaos: args.chaos,
         whole_files: args.whole_files,

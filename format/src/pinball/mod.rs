@@ -15,7 +15,7 @@ use crate::problem::{Code, OpenError, Problem};
 use crate::read::files::{self, Files};
 use crate::read::framed::FramedFile;
 use crate::read::{Checkpoints, EventReader, PageStore};
-use crate::{address, pack};
+use crate::{address, pack, window};
 
 /// An open pinball. Opening reads the manifest alone.
 pub struct Pinball {
@@ -43,6 +43,10 @@ impl Pinball {
             Ok(manifest) if is_foreign(&files, &manifest, &names) => {
                 Problem::new(Code::ForeignFile, FileName::Manifest, "is from another pinball")
             }
+            Ok(manifest) if manifest.is_spool() => match window::snapshot(&files) {
+                Ok(copy) => return Self::open_files(path, copy.unwrap_or(files)),
+                Err(problem) => problem,
+            },
             Ok(manifest) => return Ok(Self::with_manifest(path, files, manifest, &names)),
             Err(problem) => problem,
         };

@@ -9,6 +9,7 @@ mod events;
 pub(crate) mod files;
 pub(crate) mod framed;
 mod pages;
+pub(crate) mod spool;
 
 pub use self::checkpoints::{Checkpoint, Checkpoints, Restoration};
 pub use self::events::{EventReader, Stretch};

@@ -41,8 +41,10 @@ impl Summary {
         Self { streams, born_in }
     }
 
+    /// A root has none, even if an event shows it: what followed that is gone.
     fn birth(&self, process: u32) -> Option<(&StreamSummary, &Member)> {
-        let stream = &self.streams[self.born_in.get(&process)?];
+        let is_root = self.streams.get(&process).is_some_and(|own| own.is_root);
+        let stream = &self.streams[self.born_in.get(&process).filter(|_| !is_root)?];
         Some((stream, &stream.members[&process]))
     }
 
@@ -87,6 +89,12 @@ impl Summary {
         if let Some(start) = own.and_then(|own| own.start) {
             (process.has_stream, process.forked) = (true, start.forked);
         }
+        if let Some(root) = own.filter(|own| own.is_root) {
+            let is_listed =
+                |it: &u32| self.streams.contains_key(it) || self.born_in.contains_key(it);
+            (process.is_root, process.parent) =
+                (true, root.members[&index].parent.filter(is_listed));
+        }
         let as_vfork_child = birth.filter(|(_, member)| !member.forked);
         let lives = as_vfork_child.into_iter().chain(own.map(|own| (own, &own.members[&index])));
         for (life, (stream, member)) in lives.enumerate() {
@@ -128,7 +136,9 @@ impl Summary {
                 |&process: &u32| process != stream.owner && self.born_in[&process] != stream.owner;
             let what = if !stream.ended {
                 "stops before its process has ended"
-            } else if stream.start?.forked != birth.is_some_and(|member| member.forked) {
+            } else if !stream.is_root
+                && stream.start?.forked != birth.is_some_and(|member| member.forked)
+            {
                 "and its parent's stream disagree about its fork"
             } else if birth.is_some_and(|member| member.ending.is_some()) {
                 "is of a process that had already ended"

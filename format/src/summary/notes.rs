@@ -20,6 +20,10 @@ impl Notes {
         *texts.entry(if fits { text } else { OVERFLOW }.to_owned()).or_default() += 1;
     }
 
+    pub fn add_unless_known(&mut self, note: &Note) {
+        self.0.entry(note.topic).or_default().entry(note.text.clone()).or_insert(note.count);
+    }
+
     pub fn to_list(&self) -> Vec<Note> {
         let mut list = Vec::new();
         for (&topic, texts) in &self.0 {

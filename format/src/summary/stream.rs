@@ -38,6 +38,8 @@ pub struct StreamSummary {
     pub members: BTreeMap<u32, Member>,
     pub ranges: RangeHistory,
     pub ended: bool,
+    /// It has an `Origin`.
+    pub is_root: bool,
     /// How many events have come.
     pub events: u64,
     /// What has come since this was last taken.
@@ -63,6 +65,7 @@ impl StreamSummary {
             members: BTreeMap::new(),
             ranges: RangeHistory::default(),
             ended: false,
+            is_root: false,
             events: 0,
             contents: Contents::default(),
             last_child: 0,
@@ -101,9 +104,18 @@ impl StreamSummary {
         match *kind {
             Kind::Checkpoint => self.last_checkpoint = Some(self.events),
             Kind::Start(start) => self.open(start)?,
+            Kind::Origin { parent, command } => {
+                require(self.events == 2, "is an origin that does not follow the start")?;
+                require(
+                    parent.is_none_or(|it| it < self.owner),
+                    "numbers a process before its parent",
+                )?;
+                self.is_root = true;
+                self.current().parent = parent;
+                self.current().command = (!command.is_empty()).then(|| shorten(command));
+            }
             Kind::Exec { command, .. } => {
-                let kept = &command[..command.len().min(MAX_COMMAND_BYTES + 1)];
-                self.current().command = Some(kept.into());
+                self.current().command = Some(shorten(command));
                 self.live.retain(|&task| task == current);
             }
             Kind::Birth { task, count, .. } => self.bear(task, count)?,
@@ -125,7 +137,7 @@ impl StreamSummary {
                 self.current_can_run = false;
                 self.ended = current.process == self.owner;
             }
-            Kind::Map { range, .. } => self.map(range)?,
+            Kind::Map { range, .. } | Kind::Inherited(range) => self.map(range)?,
             Kind::Move { range, to } => self.map(Span { start: to, ..range })?,
             Kind::Output { sequence, .. } => {
                 let last = self.last_output.replace((current, sequence));
@@ -238,6 +250,10 @@ impl StreamSummary {
         let last = self.live_task(self.owner).unwrap_or(start.task);
         vec![Kind::Switch(last), Kind::End(ending)]
     }
+}
+
+fn shorten(command: &[u8]) -> Arc<[u8]> {
+    command[..command.len().min(MAX_COMMAND_BYTES + 1)].into()
 }
 
 fn check_span(span: Span) -> Result<(), Disorder> {

@@ -131,7 +131,12 @@ pub fn enclosing_pinball(dir: &Path) -> Option<PathBuf> {
     holds_pinball(existing).then(|| existing.into())
 }
 
-fn lock(dir: &Path) -> Result<File, WriteError> {
+/// Whether a writer holds the directory.
+pub fn is_being_written(dir: &Path) -> bool {
+    File::open(dir).is_ok_and(|it| matches!(it.try_lock_shared(), Err(TryLockError::WouldBlock)))
+}
+
+pub(super) fn lock(dir: &Path) -> Result<File, WriteError> {
     let directory = File::open(dir).map_err(|error| WriteError::create(dir, error))?;
     match directory.try_lock() {
         Err(TryLockError::WouldBlock) => Err(WriteError::InUse { dir: dir.into() }),

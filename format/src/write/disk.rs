@@ -1,12 +1,12 @@
 //! The writer's only way to the file system, so that tests can fail each operation in turn.
 
-use std::fs::File;
+use std::fs::{File, TryLockError};
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{AtFlags, Mode, OFlags};
 
 use crate::name::FileName;
 
@@ -23,6 +23,9 @@ pub trait Disk: Send {
     fn free_space(&self) -> io::Result<u64>;
     /// Begins to write a range out, so that a later sync has less to wait for.
     fn hasten(&mut self, _file: FileName, _range: Range<u64>) {}
+    /// Deletes files of a spool, once no reader holds that. Returns false if it would have to wait,
+    /// and may not.
+    fn delete(&mut self, files: &[FileName], may_wait: bool) -> bool;
 }
 
 /// Holds the directory open, so that it may be moved meanwhile, and no file: there may be thousands.
@@ -74,6 +77,21 @@ impl Disk for Directory {
         let _ = self
             .file(file, OFlags::empty())
             .map(|it| rustix::fs::fadvise(it, range.start, length, advice));
+    }
+
+    fn delete(&mut self, files: &[FileName], may_wait: bool) -> bool {
+        let pages = self.file(FileName::Pages, OFlags::empty());
+        // Some network file systems cannot lock.
+        match &pages {
+            Ok(pages) if may_wait => _ = pages.lock(),
+            Ok(pages) if let Err(TryLockError::WouldBlock) = pages.try_lock() => return false,
+            _ => {}
+        }
+        // A file that stays behind only takes room.
+        files
+            .iter()
+            .for_each(|file| _ = rustix::fs::unlinkat(&self.0, file.to_string(), AtFlags::empty()));
+        true
     }
 
     fn free_space(&self) -> io::Result<u64> {

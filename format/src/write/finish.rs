@@ -2,14 +2,17 @@
 
 use std::io;
 
+use super::assemble::assemble;
 use super::sink::Growing;
 use super::streams::too_many_processes;
-use super::{Location, WriteError, Writer};
+use super::{Location, ROOM_FOR_STOP, WriteError, Writer};
 use crate::address;
-use crate::event::Topic;
+use crate::event::{Ending, Topic};
 use crate::limits::{MAX_MANIFEST_BYTES, MAX_PROCESSES};
-use crate::manifest::{Cause, Exit, Manifest, Process, Stop};
+use crate::manifest::{Cause, Exit, Manifest, Process, Region, Stop, Window};
 use crate::name::FileName;
+use crate::read::files::Files;
+use crate::read::spool::SpoolReader;
 use crate::summary::{Summary, status_fits};
 
 impl Writer {
@@ -18,8 +21,10 @@ impl Writer {
     pub fn finish(mut self, exit: Option<Exit>) -> Result<Manifest, WriteError> {
         self.manifest.exit = exit;
         let finished = self.attempt(|this| {
+            let spooled = this.close_window()?;
             let manifest = this.write_last_files()?;
             this.commit(&manifest)?;
+            this.sink.disk.delete(&spooled, true);
             Ok(manifest)
         });
         if finished.is_err() {
@@ -29,10 +34,49 @@ impl Writer {
         self.install(finished)
     }
 
+    /// Leaves a pinball that is as incomplete as `original`.
+    pub(crate) fn leave_unfinished(mut self, original: &Manifest) -> io::Result<()> {
+        self.flush().map_err(io::Error::other)?;
+        (self.manifest.exit, self.manifest.stopped) = (original.exit, original.stopped.clone());
+        self.commit_stop()
+    }
+
+    /// Brings a spool's manifest up to date, for those who read it before it is finished.
+    pub(super) fn publish_window(&mut self) -> Result<(), Stop> {
+        let (Some((spool, notes)), Some(window)) = (&self.spool, &mut self.manifest.window) else {
+            return Ok(());
+        };
+        (window.first_output, self.manifest.notes) = (spool.first_output, notes.to_list());
+        if self.manifest == self.published {
+            return Ok(());
+        }
+        self.published = self.manifest.clone();
+        let bytes = self.manifest.to_bytes();
+        self.write_next_manifest(&bytes)
+            .and_then(|()| self.sink.disk.rename(FileName::NextManifest, FileName::Manifest))
+            .and_then(|()| self.write_next_manifest(&vec![b' '; bytes.len() + ROOM_FOR_STOP]))
+            .map_err(|error| Stop::io(FileName::Manifest, &error))
+    }
+
+    /// Assembles the pinball beside its spool, if there is one. Returns the spool's files.
+    fn close_window(&mut self) -> Result<Vec<FileName>, Stop> {
+        if self.spool.is_none() {
+            return Ok(Vec::new());
+        }
+        self.publish_window()?;
+        self.spool = None;
+        let files = Files::Directory(self.location.dir.clone());
+        if let Some(spool) = SpoolReader::open(&files)? {
+            assemble(&spool, &mut self.sink, &mut self.contents, Some(Ending::Unrecorded))?;
+        }
+        let names = files.list().map_err(|error| Stop::io(FileName::Manifest, &error))?;
+        Ok(names.into_iter().filter(FileName::is_spooled).collect())
+    }
+
     /// Moves a pinball that was written beside its destination there. A failed write must not cost
     /// the user the old pinball too, unless it is the stop that `max_size` asks for.
     fn install(self, finished: Result<Manifest, WriteError>) -> Result<Manifest, WriteError> {
-        let Location { destination, scratch: Some(scratch), dir } = self.location else {
+        let Location { destination, scratch: Some(scratch), dir, .. } = self.location else {
             return finished;
         };
         let was_asked_for = self.options.max_size.is_some()
@@ -47,9 +91,11 @@ impl Writer {
     }
 
     fn write_last_files(&mut self) -> Result<Manifest, Stop> {
-        self.checkpoints.close(&mut self.sink, |stream| self.streams.has_stream(stream));
-        let summary = self.streams.finish(&mut self.sink)?;
-        self.sink.close(&self.store.file);
+        self.contents
+            .checkpoints
+            .close(&mut self.sink, |stream| self.contents.streams.has_stream(stream));
+        let summary = self.contents.streams.finish(&mut self.sink)?;
+        self.sink.close(&self.contents.store.file);
         let processes = summary.processes(&self.manifest, true);
         if processes.len() > MAX_PROCESSES {
             return Err(too_many_processes(FileName::Manifest));
@@ -63,8 +109,13 @@ impl Writer {
         let exit = self.manifest.exit.or_else(|| processes.first()?.exit());
         self.note_contradictions(&summary, processes.first(), exit);
         let files = self.sink.closed.iter().map(|(name, file)| (name.to_string(), file.clone()));
-        let (notes, files) = (self.streams.notes.to_list(), files.collect());
+        let (notes, files) = (self.contents.streams.notes.to_list(), files.collect());
         let mut manifest = Manifest { exit, notes, processes, files, ..self.manifest.clone() };
+        manifest.window = manifest.window.map(|it| Window { is_spooled: false, ..it });
+        if let (Some(_), Some(first)) = (manifest.window, manifest.processes.first()) {
+            let (start, length) = (first.first_count, first.instructions - first.first_count);
+            manifest.header.region = Some(Region { start, length, ..Region::default() });
+        }
         manifest.complete = manifest.shortcomings().is_empty();
         Ok(manifest)
     }

@@ -1,35 +1,43 @@
 //! Writing a pinball, so that every prefix of it is usable and every way to fail is named.
 
+mod assemble;
 mod checkpoints;
+mod contents;
 mod destination;
 mod disk;
 mod error;
 mod finish;
 mod scratch;
 mod sink;
+mod spool;
 mod store;
 mod streams;
 #[cfg(test)]
 mod tests;
 
+use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use self::checkpoints::CheckpointsWriter;
+use self::contents::Contents;
+pub(crate) use self::destination::is_being_written;
 pub use self::destination::{Destination, enclosing_pinball};
 use self::disk::{Directory, Disk};
 pub use self::error::WriteError;
 pub use self::scratch::{Scratch, parent_of};
 use self::sink::{Growing, Sink};
-use self::store::StoreWriter;
-use self::streams::StreamsWriter;
+use self::spool::Spool;
 use crate::checkpoint::Label;
 use crate::compression::{Compression, Packer};
 use crate::event::{Ending, Event, ObjectId, Source, Topic};
 use crate::frame::Preamble;
-use crate::manifest::{ARCHITECTURE, Cutoff, FORMAT_VERSION, Header, Manifest, Stop};
+use crate::manifest::{
+    ARCHITECTURE, Cutoff, FORMAT_VERSION, Header, Manifest, Region, Stop, Window,
+};
 use crate::name::FileName;
-use crate::summary::KILLED;
+use crate::read::spool::SpoolReader;
+use crate::summary::{KILLED, Notes};
 
 /// What a manifest needs, beyond the first one, to say why the writer stopped.
 const ROOM_FOR_STOP: usize = 1024;
@@ -46,6 +54,8 @@ pub struct WriteOptions {
     /// Let the pinball appear only when it is finished. Otherwise it grows in place, so that a
     /// recording that is killed leaves its log where the user looks for it.
     pub atomic: bool,
+    /// Keep only this much of the end. Each checkpoint must then have all of its pages.
+    pub last: Option<Duration>,
 }
 
 impl WriteOptions {
@@ -61,6 +71,8 @@ struct Location {
     /// The directory that they are written in, unless that is the destination itself.
     scratch: Option<Scratch>,
     dir: PathBuf,
+    /// Shows others that `scratch` is being written.
+    _lock: Option<File>,
 }
 
 impl Location {
@@ -68,10 +80,11 @@ impl Location {
         let mut destination = Destination::reserve(dir, options.force)?;
         if destination.holds_pinball() || options.atomic && !destination.is_empty_directory() {
             let scratch = destination.scratch()?;
-            return Ok(Self { destination, dir: scratch.path().into(), scratch: Some(scratch) });
+            let (dir, _lock) = (scratch.path().into(), Some(destination::lock(scratch.path())?));
+            return Ok(Self { destination, dir, scratch: Some(scratch), _lock });
         }
         destination.create_in_place()?;
-        Ok(Self { destination, scratch: None, dir: dir.into() })
+        Ok(Self { destination, scratch: None, dir: dir.into(), _lock: None })
     }
 }
 
@@ -84,9 +97,11 @@ pub struct Writer {
     options: WriteOptions,
     manifest: Manifest,
     sink: Sink,
-    store: StoreWriter,
-    streams: StreamsWriter,
-    checkpoints: CheckpointsWriter,
+    contents: Contents,
+    /// For a window, all goes here until the end, with the notes on all of the run.
+    spool: Option<(Spool, Notes)>,
+    /// The manifest that is on the disk.
+    published: Manifest,
     /// The bytes held for the final manifest.
     reserved: u64,
     encoded: Vec<u8>,
@@ -126,30 +141,37 @@ impl Writer {
         let id = format!("{:032x}", u128::from_le_bytes(random));
         let mut sink = Sink::new(disk, id.clone(), Packer::new(options.compression)?);
         let preamble = Preamble::new(&id, FileName::Pages);
+        let window = options.last.map(|it| Window {
+            seconds: it.as_secs_f64(),
+            first_output: 0,
+            is_spooled: true,
+        });
+        let region = header.region.or(window.map(|_| Region::default()));
         let manifest = Manifest {
             format_version: FORMAT_VERSION,
             architecture: ARCHITECTURE.into(),
             id,
-            header,
+            header: Header { region, ..header },
+            window,
             ..Default::default()
         };
         let first = manifest.to_bytes();
         let reserve = vec![b' '; first.len() + ROOM_FOR_STOP];
-        let mut store = StoreWriter::new();
+        let mut contents = Contents::new();
         sink.append(&mut Growing::new(FileName::Manifest), &first)
             .and_then(|()| sink.append(&mut Growing::new(FileName::NextManifest), &reserve))
-            .and_then(|()| sink.append(&mut store.file, &preamble.0))
+            .and_then(|()| sink.append(&mut contents.store.file, &preamble.0))
             .map_err(|stop| io::Error::other(stop.detail))?;
         // Even the smallest limit leaves a pinball that says why it is empty.
         sink.max_size = options.max_size;
         Ok(Self {
             location,
             options,
+            published: manifest.clone(),
             manifest,
             sink,
-            store,
-            streams: StreamsWriter::default(),
-            checkpoints: CheckpointsWriter::default(),
+            contents,
+            spool: options.last.map(|length| (Spool::new(length), Notes::default())),
             reserved: (first.len() + reserve.len()) as u64,
             encoded: Vec::new(),
         })
@@ -164,7 +186,7 @@ impl Writer {
             return Err(self.stopped(stop.clone()));
         }
         step(self).map_err(|stop| {
-            let stop = Stop { reached: self.streams.reached(), ..stop };
+            let stop = Stop { reached: self.contents.streams.reached(), ..stop };
             self.manifest.stopped = Some(stop.clone());
             self.stopped(stop)
         })
@@ -179,30 +201,56 @@ impl Writer {
 
     /// Appends whole, wire-encoded events to a stream.
     pub fn append_events(&mut self, stream: u32, encoded: &[u8]) -> Result<(), WriteError> {
-        self.attempt(|this| this.streams.append(&mut this.sink, stream, encoded))
+        self.attempt(|this| match &mut this.spool {
+            Some((spool, notes)) => spool.append(&mut this.sink, stream, encoded, notes),
+            None => this.contents.streams.append(&mut this.sink, stream, encoded),
+        })
+    }
+
+    /// Says that a stream waits at this event. A window that is saved before the next ends with it.
+    pub fn note_arrival(&mut self, stream: u32, encoded: &[u8]) -> Result<(), WriteError> {
+        self.attempt(|this| match &mut this.spool {
+            Some((spool, _)) => spool.append_arrival(&mut this.sink, stream, encoded),
+            None => Ok(()),
+        })
     }
 
     /// Appends one event to a stream.
     pub fn append(&mut self, stream: u32, event: &Event) -> Result<(), WriteError> {
-        self.encoded.clear();
-        event.encode(&mut self.encoded);
-        self.attempt(|this| this.streams.append(&mut this.sink, stream, &this.encoded))
+        let mut encoded = std::mem::take(&mut self.encoded);
+        encoded.clear();
+        event.encode(&mut encoded);
+        let appended = self.append_events(stream, &encoded);
+        self.encoded = encoded;
+        appended
     }
 
     /// The stream's process is gone. If it has logged no end, SIGKILL was its end.
     pub fn close_stream(&mut self, stream: u32) -> Result<(), WriteError> {
-        self.attempt(|this| this.streams.close(&mut this.sink, stream, KILLED))
+        self.end_stream(stream, KILLED)
     }
 
     /// Ends a stream at its last event. If its process has logged no end, it goes on unrecorded.
     pub fn cut_stream(&mut self, stream: u32) -> Result<(), WriteError> {
-        self.attempt(|this| this.streams.close(&mut this.sink, stream, Ending::Unrecorded))
+        self.end_stream(stream, Ending::Unrecorded)
+    }
+
+    fn end_stream(&mut self, stream: u32, ending: Ending) -> Result<(), WriteError> {
+        self.attempt(|this| match &mut this.spool {
+            Some((spool, _)) => spool.close(&mut this.sink, stream, ending),
+            None => this.contents.streams.close(&mut this.sink, stream, ending),
+        })
     }
 
     /// Appends a part of a stream's checkpoint. Returns false if no more are stored, which is no error.
     pub fn append_checkpoint(&mut self, stream: u32, label: &Label, body: &[u8]) -> bool {
-        self.manifest.stopped.is_none()
-            && self.checkpoints.append(&mut self.sink, stream, label, body)
+        let appended = self.attempt(|this| match &mut this.spool {
+            Some((spool, _)) => {
+                spool.append_checkpoint(&mut this.sink, stream, label, body).map(|()| true)
+            }
+            None => Ok(this.contents.checkpoints.append(&mut this.sink, stream, label, body)),
+        });
+        appended == Ok(true)
     }
 
     /// Says that an object is a file. A repeat is ignored.
@@ -212,12 +260,23 @@ impl Writer {
         path: &[u8],
         size: u64,
     ) -> Result<(), WriteError> {
-        self.attempt(|this| this.store.describe(&mut this.sink, id, path, size))
+        self.attempt(|this| match &mut this.spool {
+            Some((spool, _)) => spool.describe(&mut this.sink, id, path, size),
+            None => this.contents.store.describe(&mut this.sink, id, path, size),
+        })
+    }
+
+    /// Whether an object that was described has left the window since.
+    pub fn has_dropped(&self, id: ObjectId) -> bool {
+        self.spool.as_ref().is_some_and(|(spool, _)| spool.store_of(id).is_none())
     }
 
     /// Whether a piece that starts at `offset` is stored.
     pub fn has_piece(&self, id: ObjectId, offset: u64) -> bool {
-        self.store.has_piece(id, offset)
+        match &self.spool {
+            Some((spool, _)) => spool.store_of(id).is_some_and(|it| it.has_piece(id, offset)),
+            None => self.contents.store.has_piece(id, offset),
+        }
     }
 
     /// Stores up to 1 MiB of an object, at once. Pieces never overlap; a repeat is ignored.
@@ -227,22 +286,46 @@ impl Writer {
         offset: u64,
         bytes: &[u8],
     ) -> Result<(), WriteError> {
-        self.attempt(|this| this.store.store(&mut this.sink, Source { object: id, offset }, bytes))
+        let at = Source { object: id, offset };
+        self.attempt(|this| match &mut this.spool {
+            Some((spool, _)) => spool.store(&mut this.sink, at, bytes),
+            None => this.contents.store.store(&mut this.sink, at, bytes),
+        })
     }
 
     /// Writes all events so far to their files.
     pub fn flush(&mut self) -> Result<(), WriteError> {
-        self.attempt(|this| this.streams.flush(&mut this.sink))
+        self.attempt(|this| this.contents.streams.flush(&mut this.sink))
     }
 
-    /// The size of the files so far, without the checkpoints.
-    pub fn bytes_written(&self) -> u64 {
-        self.sink.written - self.checkpoints.bytes
+    /// Deletes what has left the window, if there is one. No event may be on its way.
+    pub fn move_window(&mut self) -> Result<(), WriteError> {
+        self.attempt(|this| {
+            this.spool.iter_mut().for_each(|(spool, _)| spool.drop_old());
+            this.publish_window()?;
+            this.spool.iter_mut().for_each(|(spool, _)| spool.delete_dropped(&mut this.sink));
+            Ok(())
+        })
+    }
+
+    /// Fills a new pinball from a spool. The next call reports a failure.
+    pub(crate) fn copy_window(&mut self, spool: &SpoolReader, cuts_streams: bool) {
+        self.manifest.window = spool.manifest.window.map(|it| Window { is_spooled: false, ..it });
+        (self.manifest.header, self.manifest.cutoff) =
+            (spool.manifest.header.clone(), spool.manifest.cutoff.clone());
+        let ending = cuts_streams.then_some(Ending::Unrecorded);
+        let _ = self
+            .attempt(|this| assemble::assemble(spool, &mut this.sink, &mut this.contents, ending));
+    }
+
+    /// The size of the files so far, without the checkpoints; `None` for a window, which stays level.
+    pub fn bytes_written(&self) -> Option<u64> {
+        self.spool.is_none().then_some(self.sink.written - self.contents.checkpoints.bytes)
     }
 
     /// The first process's count at its last event on disk.
     pub fn reached(&self) -> u64 {
-        self.streams.reached()
+        self.contents.streams.reached()
     }
 
     /// The bytes that are free on the pinball's disk, if it will say.
@@ -252,11 +335,14 @@ impl Writer {
 
     /// Adds a note that is in no stream. [`Topic::Lost`] makes the pinball incomplete.
     pub fn note(&mut self, topic: Topic, text: &str) {
-        self.streams.notes.add(topic, text);
+        self.spool
+            .as_mut()
+            .map_or(&mut self.contents.streams.notes, |(_, notes)| notes)
+            .add(topic, text);
     }
 
     /// Replaces the header's region, for a recording whose extent is known only at its end.
-    pub fn set_region(&mut self, region: crate::manifest::Region) {
+    pub fn set_region(&mut self, region: Region) {
         self.manifest.header.region = Some(region);
     }
 
@@ -267,7 +353,9 @@ impl Writer {
 
     /// Adds CPU features that a replay needs to the header.
     pub fn add_features<'a>(&mut self, names: impl Iterator<Item = &'a str>) {
-        self.manifest.header.cpu.features.extend(names.map(String::from));
+        let features = &mut self.manifest.header.cpu.features;
+        let new = Vec::from_iter(names.filter(|&name| !features.iter().any(|it| it == name)));
+        features.extend(new.into_iter().map(String::from));
     }
 
     /// Removes all that was written. A pinball that it was to replace stays.

@@ -21,6 +21,11 @@ fn live() -> MutexGuard<'static, Vec<PathBuf>> {
     LIVE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+fn prefix_for(output: &Path) -> Vec<u8> {
+    let name = output.file_name().unwrap_or_default().as_bytes();
+    [&name[..name.len().min(MOST_NAME_BYTES)], b".tmp-"].concat()
+}
+
 /// A private directory `NAME.tmp-XXXXXX`, which is removed with its contents when it is dropped.
 #[derive(Debug)]
 pub struct Scratch(PathBuf);
@@ -28,8 +33,7 @@ pub struct Scratch(PathBuf);
 impl Scratch {
     /// Makes one next to `output`, so that a rename from it stays on one file system.
     pub fn beside(output: &Path) -> io::Result<Self> {
-        let name = output.file_name().unwrap_or_default().as_bytes();
-        let prefix = [&name[..name.len().min(MOST_NAME_BYTES)], b".tmp-"].concat();
+        let prefix = prefix_for(output);
         let mut live = live();
         let made = tempfile::Builder::new()
             .prefix(OsStr::from_bytes(&prefix))
@@ -39,6 +43,11 @@ impl Scratch {
         let path = made.map_err(|error| io::Error::from(error.kind()))?.keep();
         live.push(path.clone());
         Ok(Self(path))
+    }
+
+    /// Whether `path` has the name of one that was made for `output`.
+    pub(crate) fn is_for(path: &Path, output: &Path) -> bool {
+        path.file_name().is_some_and(|name| name.as_bytes().starts_with(&prefix_for(output)))
     }
 
     /// The directory, as an absolute path.

@@ -93,7 +93,7 @@ impl Sink {
         let position = file.length + frame.len() as u64;
         let (compression, stored) = self
             .packer
-            .pack(raw, matches!(file.name, FileName::Checkpoints(_)))
+            .pack(raw, matches!(file.name, FileName::Checkpoints(_) | FileName::Segment(..)))
             .map_err(|error| Stop::io(file.name, &error))?;
         let body = Body { compression, stored, raw_length: raw.len() };
         preamble.seal(position, label, body, &mut frame);

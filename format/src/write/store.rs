@@ -22,14 +22,18 @@ pub struct StoreWriter {
 }
 
 impl StoreWriter {
-    pub fn new() -> Self {
+    pub fn new(name: FileName) -> Self {
         Self {
-            file: Growing::new(FileName::Pages),
+            file: Growing::new(name),
             described: HashSet::new(),
             pieces: BTreeMap::new(),
             frames: HashMap::new(),
             piece_bytes: 0,
         }
+    }
+
+    pub fn contains(&self, object: ObjectId) -> bool {
+        self.described.contains(&object) || self.has_piece(object, 0)
     }
 
     pub fn has_piece(&self, object: ObjectId, offset: u64) -> bool {

@@ -40,6 +40,10 @@ impl Disk for Failing {
         self.pass().and_then(|()| self.real.rename(from, to))
     }
 
+    fn delete(&mut self, files: &[FileName], may_wait: bool) -> bool {
+        self.real.delete(files, may_wait)
+    }
+
     fn free_space(&self) -> io::Result<u64> {
         self.real.free_space()
     }

@@ -252,6 +252,8 @@ impl Replay {
             | Kind::Output { .. }
             | Kind::Progress
             | Kind::Checkpoint
+            | Kind::Origin { .. }
+            | Kind::Inherited(_)
             | Kind::Note { .. } => {}
         }
         Ok(())

@@ -173,10 +173,15 @@ impl Timeline {
         found
     }
 
-    /// A `fork` that failed has an event, but no process.
+    /// A `fork` that failed has an event, but no process. A root does not begin at its birth.
     fn child(&self, at: Position, process: u32, is_vfork: bool) -> Option<Child> {
         let listed = self.recording.pinball().manifest().process(process);
-        listed.map(|_| Child { at, process, pid: pid_of(&self.recording, process), is_vfork })
+        listed.filter(|it| !it.is_root).map(|_| Child {
+            at,
+            process,
+            pid: pid_of(&self.recording, process),
+            is_vfork,
+        })
     }
 
     /// The program that runs at `count`.

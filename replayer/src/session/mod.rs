@@ -87,19 +87,17 @@ impl Session {
         Ok(session)
     }
 
-    /// A new sandbox, before the first event of a stream that inherits nothing.
+    /// A new sandbox, before the first event of a stream that needs no other.
     pub(crate) fn start(recording: &Arc<Recording>, stream: u32) -> Result<Self, Error> {
         let (events, sandbox) = (recording.pinball().events(stream)?, Sandbox::start(recording)?);
-        let recording = Arc::clone(recording);
-        Ok(Self {
-            recording,
-            sandbox,
-            process: stream,
-            stream,
-            events,
-            program: Vec::new(),
-            last: None,
-        })
+        let listed = recording.pinball().manifest().process(stream);
+        let (recording, program) = (Arc::clone(recording), Vec::new());
+        let mut session =
+            Self { recording, sandbox, process: stream, stream, events, program, last: None };
+        if listed.is_some_and(|it| it.is_root && it.forked) {
+            session.replay_prologue()?;
+        }
+        Ok(session)
     }
 
     /// Goes on with another stream, from the present state.

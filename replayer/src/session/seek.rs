@@ -3,6 +3,9 @@
 //! A jump changes nothing that can be seen of the session but that the output and the traps on the
 //! way are passed over. Its settings stay.
 
+use std::sync::Arc;
+
+use pinball_format::event::ObjectId;
 use pinball_guest::Count;
 use pinball_protocol::{Goal, Halt, Reason, Reply, Request};
 
@@ -62,8 +65,17 @@ impl Session {
         Ok(Some(stored.first_count()))
     }
 
+    /// Makes the state that a root was forked from.
+    pub(super) fn replay_prologue(&mut self) -> Result<(), Error> {
+        let (recording, id) = (Arc::clone(&self.recording), ObjectId::of_prologue(self.stream));
+        let pages = recording.pinball().pages()?;
+        let mut pieces = pages.pieces(id).map(|(offset, _)| pages.read_piece(id, offset));
+        self.apply_all(&mut || pieces.next().unwrap_or(Ok(Vec::new())))?;
+        self.tell(&Request::ChangeStream, None)
+    }
+
     /// Replays events that are not the stream's, to their end.
-    pub(super) fn apply_all(&mut self, events: OtherEvents) -> Result<(), Error> {
+    fn apply_all(&mut self, events: OtherEvents) -> Result<(), Error> {
         loop {
             self.sandbox.sender.send(&Request::Run(Goal::default()), None)?;
             let halt = self.serve(&mut (), Some(&mut *events))?;
