@@ -44,6 +44,10 @@ impl Diversion {
         self.change(Change::SetXmm(task, number, bytes))
     }
 
+    pub fn map(&mut self, range: Range<GuestAddr>) -> Result<bool, Error> {
+        self.change(Change::Map(range))
+    }
+
     pub fn write(&mut self, address: GuestAddr, bytes: &[u8]) -> Result<bool, Error> {
         self.change(Change::Write(address, bytes))
     }

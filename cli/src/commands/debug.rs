@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use pinball_format::units::parse_size;
-use pinball_replayer::gdb::{Port, Server, run_gdb};
+use pinball_replayer::gdb::{Debugger, Port, Server};
 use pinball_replayer::history::CHECKPOINT_MEMORY;
 use pinball_replayer::{Point, ProcessChoice};
 
@@ -15,7 +15,7 @@ use crate::open::{chosen, open};
 use crate::output::say;
 use crate::progress::Seeking;
 
-/// Open a pinball in gdb, which can then run it forwards and backwards
+/// Open a pinball in gdb or another debugger, which can then run it forwards and backwards
 #[derive(clap::Args)]
 #[command(after_help = "In gdb, `monitor count` shows the count and `seek POINT` goes to a moment.
 
@@ -35,7 +35,13 @@ pub struct Args {
     /// What checkpoints may take; with less, going backwards is slower [default: 1G]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     checkpoint_memory: Option<u64>,
-    /// Passed on to gdb
+    /// Another gdb, such as rust-gdb; or lldb, rust-lldb or dlv
+    #[arg(long, value_name = "PROGRAM", default_value = "gdb")]
+    debugger: OsString,
+    /// Serve an editor: run gdb's adapter for the Debug Adapter Protocol on stdin and stdout
+    #[arg(long)]
+    dap: bool,
+    /// Passed on to the debugger
     #[arg(last = true, value_name = "GDB-ARGS")]
     gdb_args: Vec<OsString>,
 }
@@ -79,6 +85,8 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
     let memory = args.checkpoint_memory.unwrap_or(CHECKPOINT_MEMORY);
     let server =
         Server::open(&recording, process, args.start.as_ref(), memory, &mut Seeking::begin())?;
-    let status = run_gdb(server, &args.gdb_args)?;
+    let debugger =
+        Debugger { program: &args.debugger, arguments: &args.gdb_args, is_adapter: args.dap };
+    let status = debugger.run(server)?;
     Ok(ExitCode::from(status.code().map_or(USAGE, |code| code as u8)))
 }

@@ -26,6 +26,16 @@ pub fn apply(replay: &mut Replay, change: Diversion) -> Progress {
                 replay.machine.memory.protect(range, 0).or(Err(failed))?;
             }
         }
+        Diversion::Map(range) => {
+            let (memory, area) =
+                (&mut replay.machine.memory, Area { protection: 7, hidden: false });
+            if !memory.areas(&range).is_empty()
+                || memory.map(range.clone(), area, sys::FRESH, None).is_err()
+            {
+                return Err(Reason::Fault(SIGSYS as u8, range.start));
+            }
+            replay.space.map(range, None, b"");
+        }
         Diversion::SetRegister(task, assignment) => {
             replay.switch(task)?;
             replay.assign(assignment)?;

@@ -135,6 +135,8 @@ pub enum Request<'a> {
 pub enum Diversion<'a> {
     /// Makes any use of these pages fault.
     Withhold(Vec<Range<GuestAddr>>),
+    /// Maps zeros with all rights, if the range is free.
+    Map(Range<GuestAddr>),
     /// Sets one of a task's general registers.
     SetRegister(Task, Assignment),
     /// Sets one of its `xmm0` to `xmm15`.

@@ -11,6 +11,7 @@ use pinball_format::text::escape;
 use pinball_guest::registers::{RFLAGS, RSI};
 use pinball_guest::{Count, GuestAddr};
 
+use super::allocations::Allocations;
 use super::connection::Connection;
 use super::modules::Modules;
 use super::packet::Resume;
@@ -32,6 +33,8 @@ pub enum Event {
     Executed,
     /// A seek is done.
     Sought,
+    /// A [`Pending::Back`] is done. The debugger takes it for a move forwards, and must not go on.
+    WentBack(Stop),
     /// The child of a `vfork` has left the memory. gdb puts its breakpoints back only then, so it is told
     /// before anything has moved.
     VforkDone,
@@ -45,6 +48,15 @@ pub enum Target {
     Position(Position),
 }
 
+/// A move that a monitor's command has asked for. The next resume makes it, so that the debugger
+/// refreshes all that it knows.
+pub enum Pending {
+    Seek(Target),
+    /// For a debugger with no packets of its own for this: back from a position, by a step of a
+    /// thread or else to a trap.
+    Back(Position, Option<u32>),
+}
+
 pub struct Inferior {
     pub history: History,
     pub modules: Modules,
@@ -53,13 +65,15 @@ pub struct Inferior {
     /// The last event, and the thread that it was about.
     pub event: Event,
     pub thread: u32,
-    /// A seek that the next resume reports, so that the debugger refreshes all that it knows.
-    pub pending_seek: Option<Target>,
+    pub pending: Option<Pending>,
     /// By their numbers.
     pub bookmarks: BTreeMap<u32, Position>,
     diversion: Option<Diversion>,
     /// The debugger has saved the signal's information, as gdb does before each call.
     expects_call: bool,
+    /// lldb has said that its last call is over, so that a write now would be the user's own.
+    has_returned: bool,
+    allocations: Allocations,
 }
 
 /// The id by which the debugger knows a thread of the process `pid`. The log lacks the kernel's id
@@ -88,7 +102,8 @@ impl Inferior {
         let modules = Modules::new(history.session(), &program, sysroot)?;
         let (traps, event, thread) =
             (Traps::default(), Event::Stop(Stop::Arrived), history.thread());
-        let (pid, pending_seek, bookmarks, diversion, expects_call) = Default::default();
+        let (pid, pending, bookmarks, diversion, expects_call, has_returned, allocations) =
+            Default::default();
         let mut inferior = Self {
             history,
             modules,
@@ -96,10 +111,12 @@ impl Inferior {
             pid,
             event,
             thread,
-            pending_seek,
+            pending,
             bookmarks,
             diversion,
             expects_call,
+            has_returned,
+            allocations,
         };
         inferior.pid = match inferior.threads()?.first() {
             Some(oldest) if oldest.tid != 0 => oldest.tid,
@@ -156,7 +173,7 @@ impl Inferior {
 
     /// The kernel's `siginfo_t` for the present stop.
     pub fn signal_information(&mut self) -> Result<Vec<u8>, Error> {
-        self.expects_call = true;
+        self.expect_call();
         let mut bytes = vec![0; SIGINFO_BYTES];
         let signal = self.history.signal();
         let (number, code, fault) =
@@ -175,16 +192,59 @@ impl Inferior {
         Ok(bytes)
     }
 
+    /// The debugger's writes from here on are part of a call.
+    pub fn expect_call(&mut self) {
+        (self.expects_call, self.has_returned) = (true, false);
+    }
+
+    /// Gives each thread its recorded registers back. Memory stays as the call has left it.
+    pub fn undo_call(&mut self) -> Result<(), Error> {
+        (self.expects_call, self.has_returned) = (false, true);
+        let Some(diversion) = &mut self.diversion else { return Ok(()) };
+        for Thread { task, registers, .. } in threads_of(self.history.session())? {
+            for (register, value) in registers.0.into_iter().enumerate() {
+                diversion.set_register(task, register, value)?;
+            }
+            let xmm = self.history.session().vectors(task)?.xmm.to_vec();
+            let mut xmm = xmm.into_iter().chain(std::iter::repeat(0));
+            for number in 0..16 {
+                diversion.set_xmm(
+                    task,
+                    number,
+                    std::array::from_fn(|_| xmm.next().unwrap_or(0)),
+                )?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn allocate(&mut self, length: usize) -> Option<GuestAddr> {
+        self.allocations.allocate(length)
+    }
+
+    /// What a range holds, if the debugger has allocated it and no call can have written it.
+    pub fn allocated(&mut self, address: GuestAddr, length: usize) -> Option<&[u8]> {
+        self.allocations
+            .get_mut(address, length)
+            .filter(|_| self.diversion.is_none())
+            .map(|it| &*it)
+    }
+
     /// The diversion for a write, if the write is part of a call.
     fn divert(&mut self) -> Result<Option<&mut Diversion>, Error> {
         if self.diversion.is_none() && self.expects_call {
-            self.diversion = Some(Diversion::of(self.history.session())?);
+            let diversion = self.diversion.insert(Diversion::of(self.history.session())?);
+            self.allocations.copy_to(diversion)?;
         }
-        Ok(self.diversion.as_mut())
+        Ok(self.diversion.as_mut().filter(|_| !self.has_returned))
     }
 
     /// Whether it was allowed, and worked.
     pub fn write_memory(&mut self, address: GuestAddr, bytes: &[u8]) -> Result<bool, Error> {
+        if let Some(allocated) = self.allocations.get_mut(address, bytes.len()) {
+            allocated.copy_from_slice(bytes);
+            return self.diversion.as_mut().map_or(Ok(true), |it| it.write(address, bytes));
+        }
         self.divert()?.map_or(Ok(false), |diversion| diversion.write(address, bytes))
     }
 
@@ -264,30 +324,18 @@ impl Inferior {
         self.modules.update(self.history.session(), sysroot)
     }
 
-    /// Moves `thread` as asked, and leaves the outcome in `event`. Unless `reports_libraries`, the
-    /// debugger finds new libraries by itself.
+    /// Moves `thread` as asked, and leaves the outcome in `event`. Only gdb is told of new libraries:
+    /// others find them by themselves.
     pub fn resume(
         &mut self,
         (resume, thread): (Resume, u32),
-        reports_libraries: bool,
+        is_gdb: bool,
         sysroot: &mut Sysroot,
         client: &mut Connection,
     ) -> Result<(), Error> {
-        if let Some(target) = self.pending_seek.take() {
-            let Some(position) = self.locate(target, client)? else {
-                self.event = Event::Sought;
-                return Ok(());
-            };
-            let is_news = self.seek(position, sysroot, client)?;
-            let reached = self.history.position();
-            if is_news && reports_libraries {
-                // gdb loads the libraries and resumes, and is then told of the same moment again.
-                (self.event, self.pending_seek) =
-                    (Event::Stop(Stop::Code), Some(Target::Position(reached)));
-            } else {
-                client.print(format!("count {}\n", reached.count).as_bytes());
-            }
-            return Ok(());
+        // lldb would not show a stop that comes while it steps over a breakpoint.
+        if let Some(pending) = self.pending.take_if(|_| is_gdb || !resume.is_step) {
+            return self.resume_pending(pending, is_gdb, sysroot, client);
         } else if matches!(self.event, Event::Stop(Stop::Child(child)) if child.is_vfork) {
             self.event = Event::VforkDone;
             return Ok(());
@@ -322,11 +370,46 @@ impl Inferior {
                 {
                     break Event::Exited;
                 }
-                Stop::Code if !(is_news && reports_libraries) => {}
+                Stop::Code if !(is_news && is_gdb) => {}
                 _ => break Event::Stop(stop),
             }
         };
         self.thread = self.history.thread();
+        Ok(())
+    }
+
+    fn resume_pending(
+        &mut self,
+        pending: Pending,
+        is_gdb: bool,
+        sysroot: &mut Sysroot,
+        client: &mut Connection,
+    ) -> Result<(), Error> {
+        let position = match pending {
+            Pending::Seek(target) => self.locate(target, client)?,
+            Pending::Back(from, step) => {
+                self.seek(from, sysroot, client)?;
+                let stop = match step {
+                    Some(thread) => self.history.step_back(&self.traps, thread, client)?,
+                    None => self.history.back(&self.traps, client)?,
+                };
+                (self.event, self.thread) = (Event::WentBack(stop), self.history.thread());
+                return self.modules.update(self.history.session(), sysroot).map(drop);
+            }
+        };
+        let Some(position) = position else {
+            self.event = Event::Sought;
+            return Ok(());
+        };
+        let is_news = self.seek(position, sysroot, client)?;
+        let reached = self.history.position();
+        if is_news && is_gdb {
+            // gdb loads the libraries and resumes, and is then told of the same moment again.
+            (self.event, self.pending) =
+                (Event::Stop(Stop::Code), Some(Pending::Seek(Target::Position(reached))));
+        } else {
+            client.print(format!("count {}\n", reached.count).as_bytes());
+        }
         Ok(())
     }
 

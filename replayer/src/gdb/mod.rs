@@ -4,6 +4,7 @@
 //! `inferior`, which is a [`History`](crate::history::History) with what a debugger adds to it.
 //! The recorded run never changes: threads run and signals arrive as they did, whatever is asked.
 
+mod allocations;
 mod connection;
 mod directory;
 mod elf;
@@ -20,6 +21,6 @@ mod report;
 mod server;
 mod sysroot;
 
-pub use self::launch::run_gdb;
+pub use self::launch::Debugger;
 pub use self::port::Port;
 pub use self::server::Server;

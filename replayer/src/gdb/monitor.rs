@@ -3,13 +3,15 @@
 use pinball_format::units::show_size;
 
 use super::connection::Connection;
-use super::inferior::{Inferior, Target};
+use super::inferior::{Inferior, Pending, Target};
 use super::sysroot::Sysroot;
 use crate::Error;
 
 const HELP: &str = "monitor count              show the count\n\
                     monitor goto POINT         let the next `continue` go there\n\
                     monitor seek POINT         go there at once; then run `maintenance flush register-cache`\n\
+                    monitor back               let the next `continue` go backwards\n\
+                    monitor step-back          let it undo one instruction\n\
                     monitor bookmark           mark this moment\n\
                     monitor bookmarks          list the bookmarks\n\
                     monitor goto-bookmark N    as `goto`, for a bookmark, `start` or `end`\n\
@@ -33,8 +35,13 @@ pub fn run(
                 if word == "goto" { point(argument) } else { bookmark(argument, inferior) };
             let text = target.as_ref().err().cloned().unwrap_or_default();
             // A `continue` follows all the same, and must then stay here.
-            inferior.pending_seek = Some(target.unwrap_or(Target::Position(here)));
+            inferior.pending = Some(Pending::Seek(target.unwrap_or(Target::Position(here))));
             text
+        }
+        "back" | "step-back" => {
+            inferior.pending =
+                Some(Pending::Back(here, (word == "step-back").then_some(inferior.thread)));
+            String::new()
         }
         "seek" => match point(argument) {
             Ok(target) => {

@@ -95,8 +95,14 @@ pub enum Request<'a> {
     Resume(Resume),
     PassSignals(BTreeSet<u8>),
     CatchSyscalls(Option<BTreeSet<u64>>),
-    /// A part of a document: its name, the offset and the length.
-    ReadDocument(&'a str, usize, usize),
+    /// A part of a document: its name and its annex, the offset and the length.
+    ReadDocument((&'a str, &'a str), usize, usize),
+    /// lldb's, before a call of a function.
+    SaveRegisters,
+    /// And after it.
+    RestoreRegisters,
+    /// lldb wants so many bytes for its expressions.
+    Allocate(usize),
     /// A thread, an offset in a module's thread-local storage, and the module's `lm`.
     ThreadLocal(ThreadId, u64, GuestAddr),
     /// `vFile`: the operation, and its arguments.
@@ -191,6 +197,10 @@ impl<'a> Request<'a> {
             }
             "Z" => Self::Insert(trap(rest)?),
             "z" => Self::Remove(trap(rest)?),
+            "_" if let Some(rest) = rest.strip_prefix('M') => {
+                Self::Allocate(number(rest.split(',').next()?)? as usize)
+            }
+            "_" if rest.starts_with('m') => Self::Constant("OK"),
             "c" | "C" => plain(false, false),
             "s" | "S" => plain(true, false),
             "b" if matches!(rest, "c" | "s") => plain(rest == "s", true),
@@ -205,6 +215,8 @@ impl<'a> Request<'a> {
         Some(match name {
             "qSupported" => Self::Supported(rest),
             "QStartNoAckMode" => Self::StopAcknowledging,
+            "QSaveRegisterState" => Self::SaveRegisters,
+            "QRestoreRegisterState" => Self::RestoreRegisters,
             "qC" => Self::CurrentThread,
             "qfThreadInfo" => Self::ListThreads,
             "qsThreadInfo" => Self::Constant("l"),
@@ -231,8 +243,9 @@ impl<'a> Request<'a> {
             }
             "qXfer" => {
                 let (document, rest) = rest.split_once(":read:")?;
-                let (offset, length) = pair(rest.rsplit(':').next()?)?;
-                Self::ReadDocument(document, offset as usize, length as usize)
+                let (annex, (offset, length)) =
+                    rest.rsplit_once(':').and_then(|(annex, rest)| Some((annex, pair(rest)?)))?;
+                Self::ReadDocument((document, annex), offset as usize, length as usize)
             }
             _ => return None,
         })

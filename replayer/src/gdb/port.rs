@@ -19,6 +19,11 @@ impl Port {
         TcpListener::bind((Ipv4Addr::LOCALHOST, number)).map(Self)
     }
 
+    /// Makes [`Self::accept`] fail with `WouldBlock` where it would wait.
+    pub(super) fn without_waiting(self) -> io::Result<Self> {
+        self.0.set_nonblocking(true).map(|()| self)
+    }
+
     /// Where it listens.
     pub fn address(&self) -> io::Result<SocketAddr> {
         self.0.local_addr()

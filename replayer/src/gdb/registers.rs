@@ -32,7 +32,10 @@ const VECTOR: &str = r#"<vector id="v4f" type="ieee_single" count="4"/>
 /// A thread's registers. One walk makes both the description and the bytes, so they cannot disagree.
 #[derive(Default)]
 pub struct RegisterFile {
-    pub xml: String,
+    /// Each feature's name and its document. Delve finds only registers that are included so.
+    features: Vec<(&'static str, String)>,
+    /// The text of the feature that is being described.
+    xml: String,
     pub bytes: Vec<u8>,
     /// By gdb's number: each register's name, and its place in `bytes`.
     pub registers: Vec<(String, Range<usize>)>,
@@ -43,8 +46,6 @@ pub struct RegisterFile {
 impl RegisterFile {
     pub fn new(general: &Registers, vectors: &Vectors, components: u64) -> Self {
         let mut file = Self::default();
-        file.xml += "<?xml version=\"1.0\"?><target version=\"1.0\">\
-            <architecture>i386:x86-64</architecture><osabi>GNU/Linux</osabi>";
         file.feature("core", |file| {
             file.general(general);
             file.x87(vectors);
@@ -68,14 +69,26 @@ impl RegisterFile {
         if components & AVX512 == AVX512 {
             file.feature("avx512", |file| file.avx512(vectors));
         }
-        file.xml += "</target>";
         file
     }
 
-    fn feature(&mut self, name: &str, fill: impl FnOnce(&mut Self)) {
+    /// The document with this name: `target.xml`, or one that it includes.
+    pub fn description(&self, annex: &str) -> String {
+        if let Some((_, xml)) = self.features.iter().find(|(name, _)| *name == annex) {
+            return xml.clone();
+        }
+        let includes =
+            self.features.iter().map(|(name, _)| format!(r#"<xi:include href="{name}"/>"#));
+        format!(
+            r#"<?xml version="1.0"?><!DOCTYPE target SYSTEM "gdb-target.dtd"><target version="1.0"><architecture>i386:x86-64</architecture><osabi>GNU/Linux</osabi>{}</target>"#,
+            String::from_iter(includes)
+        )
+    }
+
+    fn feature(&mut self, name: &'static str, fill: impl FnOnce(&mut Self)) {
         let _ = write!(self.xml, "<feature name=\"org.gnu.gdb.i386.{name}\">");
         fill(self);
-        self.xml += "</feature>";
+        self.features.push((name, std::mem::take(&mut self.xml) + "</feature>"));
     }
 
     fn add(&mut self, name: &str, kind: &str, size: usize, bytes: &[u8]) {

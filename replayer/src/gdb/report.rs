@@ -14,6 +14,14 @@ use crate::{Error, Thread, Watchpoint};
 const SIGINT: u8 = 2;
 const SIGTRAP: u8 = 5;
 
+/// Has lldb read the list of libraries again.
+const NEW_LIBRARIES: &str = "library:;";
+
+/// A reason at which lldb always stops, with the words that it shows.
+fn described(text: &str) -> String {
+    format!("reason:exception;description:{};", hex::encode(text))
+}
+
 /// What the debugger has listed in `qSupported`.
 #[derive(Clone, Copy, Default)]
 pub struct Dialect {
@@ -81,7 +89,21 @@ impl Dialect {
             }
             (Event::Exited, _) => self.reason(Stop::End, inferior),
             // gdb stops at signal 0, and names no cause.
-            (Event::Sought, _) => (0, String::new()),
+            (Event::Sought, _) if self.is_gdb => (0, String::new()),
+            (Event::Sought, _) => (SIGTRAP, described("arrived") + NEW_LIBRARIES),
+            (Event::WentBack(stop), _) => {
+                let text = match stop {
+                    Stop::Breakpoint => "went back to a breakpoint".into(),
+                    Stop::Watch(address) => format!("went back to a use of {address}"),
+                    Stop::Signal(number) => format!("went back to signal {number}"),
+                    Stop::Start => "went back to the start".into(),
+                    _ => "went back".into(),
+                };
+                match self.is_gdb {
+                    true => self.reason(stop, inferior),
+                    false => (SIGTRAP, described(&text) + NEW_LIBRARIES),
+                }
+            }
             (Event::VforkDone, _) => (SIGTRAP, "vforkdone:;".into()),
             (Event::Executed, _) => {
                 let path = inferior
@@ -129,7 +151,10 @@ impl Dialect {
             }
             Stop::Code => "library:;".into(),
             Stop::Start => "replaylog:begin;".into(),
-            Stop::End => "replaylog:end;".into(),
+            Stop::End if self.is_gdb => "replaylog:end;".into(),
+            Stop::End => {
+                described("end of the run; one more continue ends the process") + "replaylog:end;"
+            }
         };
         (SIGTRAP, reason)
     }

@@ -169,7 +169,7 @@ impl Server {
                     .map(|(pid, tid)| self.dialect.thread_id(pid, tid));
                 return Ok(format!("m{}", Vec::from_iter(ids).join(",")).into());
             }
-            (Request::ReadDocument("threads", offset, length), _) => {
+            (Request::ReadDocument(("threads", _), offset, length), _) => {
                 return Ok(part(self.thread_list()?.as_bytes(), offset, length));
             }
             (Request::Resume(resume), _) => return self.resume(resume, connection).map(Vec::from),
@@ -223,6 +223,14 @@ impl Server {
             }
             Request::ReadMemory(address, length) => self.read_memory(address, length)?,
             Request::WriteMemory(address, bytes) => done(inferior.write_memory(address, &bytes)?),
+            Request::SaveRegisters => {
+                inferior.expect_call();
+                "1".into()
+            }
+            Request::RestoreRegisters => inferior.undo_call().map(|()| OK.into())?,
+            Request::Allocate(length) => {
+                inferior.allocate(length).map_or(FAILED.into(), |at| format!("{at:x}"))
+            }
             Request::ThreadLocal(id, offset, module) => {
                 let pointer = inferior.find_thread(id.tid)?.map_or(0, |it| it.registers.0[FS_BASE]);
                 let block = inferior.thread_local(module, GuestAddr(pointer));
@@ -287,6 +295,9 @@ impl Server {
     fn read_memory(&mut self, address: GuestAddr, length: usize) -> Result<String, Error> {
         self.examined = self.selected;
         let mut bytes = vec![0; length.min(PACKET_BYTES / 2)];
+        if let Some(allocated) = self.inferior.allocated(address, bytes.len()) {
+            return Ok(hex::encode(allocated));
+        }
         match self.inferior.session().read_known(address, &mut bytes)? {
             (0, Some(why)) => {
                 // gdb reads one byte of code wherever it plans a breakpoint of its own.
@@ -308,10 +319,10 @@ impl Server {
         }
     }
 
-    fn document(&mut self, name: &str) -> Result<Option<Vec<u8>>, Error> {
+    fn document(&mut self, (name, annex): (&str, &str)) -> Result<Option<Vec<u8>>, Error> {
         let modules = &self.inferior.modules;
         Ok(match name {
-            "features" => Some(self.registers()?.0.xml.into()),
+            "features" => Some(self.registers()?.0.description(annex).into()),
             "libraries-svr4" => Some(modules.list(&self.sysroot, self.dialect.is_gdb).into()),
             "auxv" => Some(modules.auxv.clone()),
             "exec-file" => modules
