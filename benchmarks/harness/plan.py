@@ -7,7 +7,7 @@ from . import tools
 from .tools import Tool
 from .workload import Workload
 
-SECTIONS = ["record", "bbv", "pinpoints", "check", "trace", "profile", "verify", "scaling"]
+SECTIONS = ["record", "checkpoints", "bbv", "pinpoints", "check", "trace", "profile", "verify", "scaling"]
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,8 @@ def class_studies(
             chosen.append(tools.replay(pinball))
             # qemu would leave the children to run natively.
             chosen += [t for t in installed if (t.name, workload.kind) != ("qemu", "processes")]
+        if workload.kind == "cpu" and "checkpoints" in sections:
+            chosen.append(tools.record_without_checkpoints(pinball))
         if workload.kind == "cpu" and "bbv" in sections:
             chosen.append(tools.reader(pinball, "bbv", "-o", "{out}"))
             if "valgrind" in peers:

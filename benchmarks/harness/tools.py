@@ -60,6 +60,10 @@ def record(pinball: str) -> Tool:
     return wrapper(RECORDING, pinball, "record", "-o", "{out}", "--")
 
 
+def record_without_checkpoints(pinball: str) -> Tool:
+    return wrapper("no-checkpoints", pinball, "record", "--no-checkpoints", "-o", "{out}", "--")
+
+
 def replay(pinball: str) -> Tool:
     return reader(pinball, "replay", output=Output.RECORDED)
 
