@@ -167,3 +167,13 @@ fn checkpoints_stay_within_their_memory() {
     assert!(kept("1G") > 12);
     assert!((2..=6).contains(&kept("32M")));
 }
+
+#[test]
+fn another_debugger_is_run_by_its_name() {
+    let scratch = crashed("");
+    let ran = debug(&scratch, &["run", "--debugger", "rust-gdb"], &["continue", "reverse-stepi"]);
+    assert_in_order(&ran, &["SIGSEGV", "return *pointer;"]);
+    debug(&scratch, &["run", "--debugger", "no-such-gdb"], &[])
+        .assert_exit(2)
+        .assert_says("cannot run no-such-gdb");
+}
