@@ -48,7 +48,7 @@ fn children_that_have_slept_since_their_fork_replay() {
     assert_eq!(end, "grandchild 99\nchild 99\nparent later\n");
     assert_ne!(info["processes"][0]["first_count"], 0);
     assert_eq!(info["processes"][1]["parent"], 0);
-    let child = scratch.pinball(&["replay", "run", "--process", "1"]).assert_exit(0);
+    let child = scratch.pinball(&["replay", "run", "--process", "2"]).assert_exit(0);
     assert_eq!(child.stdout(), "child 99\n");
 }
 

@@ -151,6 +151,10 @@ impl PageStore {
         self.files.get(&id)
     }
 
+    pub(crate) fn any_object(&self) -> Option<ObjectId> {
+        self.files.keys().chain(self.pieces.keys().map(|(id, _)| id)).next().copied()
+    }
+
     /// All objects that were files.
     pub fn objects(&self) -> impl Iterator<Item = (ObjectId, &ObjectInfo)> {
         self.files.iter().map(|(&id, info)| (id, info))

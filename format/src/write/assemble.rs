@@ -232,11 +232,10 @@ impl<'a> Assembly<'a> {
 
     fn copy_objects(&mut self) -> Result<(), Stop> {
         for pages in self.spool.objects() {
-            let Some((id, file)) = pages.objects().next().filter(|(id, _)| self.used.contains(id))
-            else {
-                continue;
-            };
-            self.out.store.describe(self.sink, id, &file.path, file.size)?;
+            let Some(id) = pages.any_object().filter(|id| self.used.contains(id)) else { continue };
+            if let Some(file) = pages.object(id) {
+                self.out.store.describe(self.sink, id, &file.path, file.size)?;
+            }
             for (offset, _) in pages.pieces(id) {
                 self.store(id, offset, &pages.read_piece(id, offset)?)?;
             }

@@ -116,7 +116,13 @@ impl Spool {
         match *kind {
             Kind::Note { topic, text } => notes.add(topic, text),
             Kind::Exec { command, .. } => this.command = command.into(),
-            Kind::Map { source: Some(source), .. } => _ = this.objects.insert(source.object),
+            Kind::Map { source: Some(Source { object, .. }), .. } => {
+                this.objects.insert(object);
+                // Every later checkpoint maps it again, as it does a file.
+                if let Some((bytes, _)) = self.blobs.remove(&object) {
+                    self.announce(object).store(sink, Source { object, offset: 0 }, &bytes)?;
+                }
+            }
             Kind::Load { source, .. } => match self.blobs.remove(&source.object) {
                 Some((bytes, loads)) => {
                     this.write(sink, &Label::Blob(source.object), &bytes)?;
@@ -196,6 +202,10 @@ impl Spool {
         path: &[u8],
         size: u64,
     ) -> Result<(), Stop> {
+        self.announce(id).describe(sink, id, path, size)
+    }
+
+    fn announce(&mut self, id: ObjectId) -> &mut StoreWriter {
         let object = self.objects.entry(id).or_insert_with(|| {
             self.next_object = self.next_object.wrapping_add(1);
             let (number, store) =
@@ -203,7 +213,7 @@ impl Spool {
             Object { number, store, announced_at: Instant::now() }
         });
         object.announced_at = Instant::now();
-        object.store.describe(sink, id, path, size)
+        &mut object.store
     }
 
     pub fn store_of(&self, id: ObjectId) -> Option<&StoreWriter> {

@@ -3,8 +3,8 @@
 from typing import Any
 
 import gdb
-from gdb.dap import server
 from gdb.dap.events import exec_and_expect_stop
+from gdb.dap.server import _commands, capability, request
 from gdb.dap.state import set_thread
 
 
@@ -14,18 +14,18 @@ def open_replay(**_: Any) -> Any:
 
 
 target = gdb.convenience_variable("pinball_socket").string()
-attach = server._commands["attach"]
-server._commands.update(attach=open_replay, launch=open_replay)
+attach = _commands["attach"]
+_commands.update(attach=open_replay, launch=open_replay)
 
 
-@server.capability("supportsStepBack")
-@server.request("stepBack", response=False)
+@capability("supportsStepBack")
+@request("stepBack", response=False)
 def step_back(*, threadId: int, granularity: str = "statement", **_: Any) -> None:
     set_thread(threadId)
     exec_and_expect_stop("reverse-nexti" if granularity == "instruction" else "reverse-next")
 
 
-@server.request("reverseContinue", response=False)
+@request("reverseContinue", response=False)
 def reverse_continue(*, threadId: int, **_: Any) -> None:
     set_thread(threadId)
     exec_and_expect_stop("reverse-continue")

@@ -18,14 +18,14 @@ pub fn prepare(lldb: &mut Command, server: &Server, socket: &Path) -> io::Result
     let mut text = String::from(
         "settings set target.load-script-from-symbol-file false\n\
          settings set plugin.process.gdb-remote.packet-timeout 3600\n\
-         command alias -- monitor process plugin packet monitor\n",
+         command regex monitor 's/(.*)/process plugin packet monitor %1/'\n",
     );
     for (name, word, help) in BACKWARDS {
         let script = directory.join(name);
         fs::write(&script, format!("monitor {word}\ncontinue\n"))?;
         let _ = writeln!(
             text,
-            "command alias -h \"{help}\" -- {name} command source -s true \"{}\"",
+            "command alias -h \"{help}\" -- {name} command source \"{}\"",
             script.display()
         );
     }
