@@ -7,7 +7,17 @@ from . import tools
 from .tools import Tool
 from .workload import Workload
 
-SECTIONS = ["record", "checkpoints", "bbv", "pinpoints", "check", "trace", "profile", "verify", "scaling"]
+SECTIONS = [
+    "record",
+    "checkpoints",
+    "bbv",
+    "pinpoints",
+    "check",
+    "trace",
+    "profile",
+    "verify",
+    "scaling",
+]
 
 
 @dataclass(frozen=True)
