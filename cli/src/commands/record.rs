@@ -260,8 +260,6 @@ fn conclude(
     if io::stderr().is_terminal() {
         for note in &manifest.notes {
             match note.topic {
-                // The C library asks for it in every program, and does as well without.
-                Topic::Denied if note.text.starts_with("rseq ") => {}
                 Topic::Denied => say(format!("denied: {}", note.text)),
                 Topic::Native if note.text.contains(RAN_NATIVELY) => {}
                 Topic::Native => say(&note.text),

@@ -10,7 +10,8 @@
 //! | `memory` | The guest's mappings, mapped files and shared memory, and all access to guest bytes |
 //! | `range` | The whole state in mid-run: checkpoints, and the start of a range |
 //! | `state` | What a thread, a process and an address space have, and who runs next |
-//! | `process` | Loading, `execve`, `clone`, exit, and what `/proc` shows |
+//! | `remote` | What recorded processes ask of each other: memory, entries of `/proc`, and `ptrace` |
+//! | `process` | Loading, `execve`, `clone` and exit |
 //! | `signals` | Signal frames, and delivery to the guest |
 //! | `syscalls` | The table of system calls, their buffers, and those that need more than a row |
 //! | `attach` | Taking over a running process, and detaching from it |
@@ -25,6 +26,7 @@ mod log;
 mod memory;
 mod process;
 mod range;
+mod remote;
 mod run;
 mod signals;
 mod state;

@@ -8,8 +8,10 @@ use core::sync::atomic::{AtomicBool, AtomicI64, AtomicU8, AtomicU32, AtomicU64};
 
 use crate::handoff::Identity;
 
+/// The part through which recorded processes ask things of each other.
+pub const EXCHANGE: Range<u64> = Control::SIZE as u64..10 << 20;
 /// The part that holds snapshots of translations.
-pub const SNAPSHOTS: Range<u64> = Control::SIZE as u64..512 << 20;
+pub const SNAPSHOTS: Range<u64> = EXCHANGE.end..512 << 20;
 /// The part that holds [copies](crate::copies) of programs and libraries.
 pub const COPIES: Range<u64> = SNAPSHOTS.end..1 << 62;
 /// The part whose bytes are only ever locked: one for each program that runs.
@@ -26,6 +28,8 @@ pub struct Control {
     pub refuses_checkpoints: AtomicBool,
     /// The [weight](crate::checkpoint::weight) of the checkpoints that are still to be stored.
     pub waiting_checkpoints: AtomicI64,
+    /// Some recorded process has traced another.
+    pub has_tracing: AtomicBool,
     /// The ids of the supervisor and of its process group.
     pub supervisor: [AtomicU32; 2],
     /// The sequence number of the next output.

@@ -108,6 +108,8 @@ pub struct Resumed {
     pub mask: u64,
     /// The signals that it ignores.
     pub ignored: u64,
+    /// The recorded thread that made the process: the number and the id of its process, and its id.
+    pub parent: Option<[u32; 3]>,
 }
 
 /// All that outlives an `execve`.

@@ -21,7 +21,9 @@ use pinball_format::event::ObjectId;
 use serde::{Deserialize, Serialize};
 
 pub use self::attachment::{Attachment, Contents, Region, Restart, Resume, Rseq, Stubs, Thread};
-pub use self::control::{Control, FileFlags, FileSlot, RUNNING_PROGRAMS, SNAPSHOTS, Table};
+pub use self::control::{
+    Control, EXCHANGE, FileFlags, FileSlot, RUNNING_PROGRAMS, SNAPSHOTS, Table,
+};
 pub use self::handoff::{
     Checkpointing, Descriptors, EMULATED_LIMITS, Handoff, Identity, Logged, Resumed, Settings,
 };

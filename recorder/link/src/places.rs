@@ -12,6 +12,8 @@ const GIB: u64 = 1 << 30;
 pub const CONTROL: u64 = high::SPARE.start;
 /// The encoded [`Attachment`](crate::Attachment).
 pub const ATTACHMENT: u64 = CONTROL + Control::SIZE as u64;
+/// The control file's [`EXCHANGE`](crate::EXCHANGE).
+pub const EXCHANGE: u64 = RING - (16 << 20);
 /// The ring.
 pub const RING: u64 = CONTROL + GIB;
 /// A block for each host thread.

@@ -4,32 +4,30 @@ use alloc::format;
 use alloc::string::String;
 
 use linux_raw_sys::general as k;
-use linux_raw_sys::net::{SO_TYPE, SOL_SOCKET};
 use pinball_engine::fault::SYNCHRONOUS;
-use pinball_engine::sys::{self, Errno, Sysno};
+use pinball_engine::sys::{Errno, Sysno};
 use pinball_format::event::{Kind, RAN_NATIVELY, Topic};
-use pinball_link::Restart;
 use pinball_link::transfer::Continuation;
 
 use super::process::{Attached, detach_before};
-use super::waits::{self, Deadline, Suspended};
-use super::{detach, memory, rseq};
+use super::{detach, memory, waits};
 use crate::host::outcome::Outcome;
 use crate::host::signals::{self, IGNORE};
 use crate::host::{files, handler};
 use crate::memory::{Guest, change};
 use crate::process::fork;
-use crate::state::Task;
+use crate::state::{Deadline, Suspended, Task};
 use crate::syscalls;
 use crate::syscalls::handlers::{control, lifecycle};
 use crate::syscalls::reply::{Failure, Reply};
+use crate::syscalls::restart::restart_of;
 use crate::syscalls::row::Call;
 
 /// Makes a call in such a way that the guest does not notice if we are asked to detach during it.
 #[cold]
 pub fn run(task: &mut Task, attached: &Attached, suspended: &mut Option<Suspended>) -> Outcome {
     let call = syscalls::begin(task);
-    let deadline = Deadline::of(task.guest(), &call);
+    let deadline = Deadline::of(&mut task.space.guest, call.row.number, &call.arguments, None);
     let mut outcome = match dispatch(task, attached, &call) {
         Err(Failure::Denied(denial)) if detach_before(task, &denial.what) => Outcome::NotStarted,
         reply => syscalls::outcome_of(task, reply),
@@ -41,7 +39,7 @@ pub fn run(task: &mut Task, attached: &Attached, suspended: &mut Option<Suspende
     };
     if outcome != Outcome::NotStarted {
         let restart = restart_of(&call, outcome).filter(|_| is_cut_by_us);
-        *suspended = restart.map(|restart| Suspended { restart, deadline });
+        *suspended = restart.map(|restart| Suspended { restart, deadline, done: 0 });
         if restart.is_some() {
             (task.thread.temporary_mask, outcome) = (None, Outcome::NotStarted);
         }
@@ -61,38 +59,16 @@ pub fn run(task: &mut Task, attached: &Attached, suspended: &mut Option<Suspende
     outcome
 }
 
-/// How a call that a signal has ended goes on, if it did end by one.
-fn restart_of(call: &Call, outcome: Outcome) -> Option<Restart> {
-    let operation = call.arguments[1] as u32 & k::FUTEX_CMD_MASK as u32;
-    match (outcome, call.row.number) {
-        // A lock with priority inheritance never fails for a signal, so it can simply start again.
-        (Outcome::Restarted, Sysno::futex)
-            if ![k::FUTEX_WAIT, k::FUTEX_WAIT_BITSET].contains(&operation) =>
-        {
-            None
-        }
-        (Outcome::Restarted, _) => Some(Restart::IfAsked),
-        (_, Sysno::close) => None,
-        _ => outcome.is(Errno::EINTR).then_some(Restart::Never),
-    }
-}
-
 /// Sends a thread whose write has been cut short to the stub that does the rest.
 fn continue_transfer(guest: &mut Guest, attached: &Attached, call: &Call) {
-    let is_stream = |fd: i32| {
-        let (mut kind, mut size) = (0u32, 4u32);
-        let arguments = [
-            fd as u64,
-            SOL_SOCKET.into(),
-            SO_TYPE.into(),
-            sys::output(&mut kind),
-            sys::output(&mut size),
-        ];
-        // SAFETY: the kernel writes one integer to each.
-        unsafe { sys::call(Sysno::getsockopt, arguments) }.is_ok() && kind == Continuation::STREAM
-    };
     let (registers, stub) = (*guest.registers(), attached.stubs.transfer);
-    let rest = Continuation::of(call.number, &registers, stub, |at| guest.peek_word(at), is_stream);
+    let rest = Continuation::of(
+        call.number,
+        &registers,
+        stub,
+        |at| guest.peek_word(at),
+        files::is_stream_socket,
+    );
     if let Some(rest) = rest.filter(|rest| guest.write(rest.registers.sp(), &rest.stack).is_ok()) {
         *guest.registers() = rest.registers;
         guest.log_registers();
@@ -102,7 +78,6 @@ fn continue_transfer(guest: &mut Guest, attached: &Attached, call: &Call) {
 fn dispatch(task: &mut Task, attached: &Attached, call: &Call) -> Reply {
     let code = call.arguments[0] as u32;
     let is_declined = match call.row.number {
-        Sysno::rseq => return rseq::rseq(task, call),
         Sysno::restart_syscall if call.row.denial.is_some() => {
             return waits::restart_syscall(task, call);
         }
@@ -189,7 +164,7 @@ fn execve(task: &mut Task, call: &Call) -> Reply {
             } else {
                 Outcome::NotStarted
             };
-            ignored().for_each(|(signal, action)| handler::install(*signal, action));
+            ignored().for_each(|(signal, action)| handler::install(*signal, action, false));
             outcome
         })
     };

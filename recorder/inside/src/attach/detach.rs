@@ -21,7 +21,6 @@ use pinball_link::Resume;
 use zerocopy::IntoBytes;
 
 use super::process::Attached;
-use super::waits::Suspended;
 use super::{memory, rseq};
 use crate::host::mailbox::Mailbox;
 use crate::host::{detach_signal, futex, handler, signals};
@@ -30,7 +29,9 @@ use crate::memory::{Guest, change};
 use crate::process::exit;
 use crate::signals::deliver_pending;
 use crate::signals::frame::{self, CONTEXT_SIZE, RED_ZONE};
+use crate::state::Suspended;
 use crate::state::{Process, Task, Thread};
+use crate::syscalls::end_suspended;
 use crate::syscalls::finish::SYSCALL_LENGTH;
 
 const ARCH_SET_GS: u64 = 0x1001;
@@ -54,8 +55,8 @@ struct ExitPlan {
 #[cold]
 pub fn detach(task: &mut Task, attached: &Attached, suspended: Option<Suspended>) -> ! {
     signals::block_all();
-    let suspended = if deliver_pending(task) { None } else { suspended };
-    task.abort_restartable_sequence();
+    let suspended = if deliver_pending(task, end_suspended) { None } else { suspended };
+    task.note_preemption();
     let (plan, ready) =
         (ExitPlan::make(task, attached, suspended), attached.ready.fetch_add(1, Relaxed) + 1);
     let own = task.thread.mailbox;

@@ -20,9 +20,8 @@ use alloc::format;
 use pinball_engine::{Mnemonic, Remark, Stop};
 
 use self::process::{Attached, detach_before};
-use self::waits::Suspended;
 use crate::host::outcome::Outcome;
-use crate::state::Task;
+use crate::state::{Suspended, Task};
 
 /// One thread of an attached process.
 pub struct AttachedThread {

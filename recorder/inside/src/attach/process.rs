@@ -10,8 +10,7 @@ use pinball_format::event::{self, Topic};
 use pinball_guest::GuestAddr;
 use pinball_link::{Restart, Stubs};
 
-use super::waits::Suspended;
-use crate::state::Task;
+use crate::state::{Suspended, Task};
 
 static ATTACHED: AtomicPtr<Attached> = AtomicPtr::new(core::ptr::null_mut());
 
@@ -42,7 +41,7 @@ impl Attached {
     /// The call that a thread was found in.
     pub fn first_suspended(&self, id: event::Task) -> Option<Suspended> {
         let restart = (*self.interrupted.get(id.thread as usize).filter(|_| id.process == 0)?)?;
-        Some(Suspended { restart, deadline: None })
+        Some(Suspended::new(restart))
     }
 
     /// The stub that stands in for the vDSO's function at an address.

@@ -1,17 +1,9 @@
-//! Restartable sequences. The kernel would write their area at any moment, so while we are attached
-//! it knows of none. The area keeps one CPU's number, and we abort a sequence that is preempted.
+//! Takes a thread's restartable sequences from the kernel, and gives them back.
 
-use pinball_engine::sys::{self, Errno, Sysno};
+use pinball_engine::sys::{self, Sysno};
 use pinball_link::Rseq;
 
-use crate::host::ids;
-use crate::state::Task;
-use crate::syscalls::reply::{Reply, zero_or_error};
-use crate::syscalls::row::Call;
-
-const UNREGISTER: u64 = 1;
-/// The least size of an area, and its alignment.
-const LEAST_SIZE: u32 = 32;
+use crate::state::rseq::{LEAST_SIZE, UNREGISTER};
 
 /// # Safety
 /// The kernel writes to the area, from now on or for the last time.
@@ -37,19 +29,4 @@ pub unsafe fn take_from_kernel(rseq: Rseq) {
 pub unsafe fn give_to_kernel(rseq: Rseq) {
     // SAFETY: the area is the guest's.
     let _ = unsafe { tell_kernel(rseq, 0) };
-}
-
-/// A C library that has registered one thread takes a failure in the next for fatal.
-pub fn rseq(Task { thread, space }: &mut Task, call: &Call) -> Reply {
-    let [area, size, flags, signature, ..] = call.arguments;
-    let given = Rseq { area, size: size as u32, signature: signature as u32 };
-    let (numbers, registered) = match (thread.rseq, u64::from(flags as u32)) {
-        (Some(known), UNREGISTER) if known == given => ([0, u32::MAX], None),
-        (Some(known), 0) if known == given => return Err(Errno::EBUSY.into()),
-        (None, 0) if given.size >= LEAST_SIZE && area.is_multiple_of(LEAST_SIZE.into()) => {
-            ([ids::cpu_number(); 2], Some(given))
-        }
-        _ => return Err(Errno::EINVAL.into()),
-    };
-    zero_or_error(space.guest.put(call.address(0), &numbers).map(|()| thread.rseq = registered))
 }

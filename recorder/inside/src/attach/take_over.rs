@@ -17,7 +17,6 @@ use pinball_link::{Attachment, Contents, Descriptors, EMULATED_LIMITS, Message, 
 use pinball_runtime::socket;
 
 use super::process::Attached;
-use super::waits::Suspended;
 use super::{memory, rseq};
 use crate::host::files::Fd;
 use crate::host::limits::{self, RaisedLimits};
@@ -26,8 +25,7 @@ use crate::host::turn::Turn;
 use crate::host::xsave::HostXsave;
 use crate::host::{detach_signal, hidden, signals, stacks};
 use crate::log;
-
-use crate::state::{AddressSpace, AlternateStack, Task, Thread};
+use crate::state::{AddressSpace, AlternateStack, Suspended, Task, Thread};
 use crate::syscalls::finish::SYSCALL_LENGTH;
 
 /// What the main thread has made for the others. Each uses its own part, during its turns.
@@ -116,7 +114,7 @@ pub unsafe fn other_thread(mailbox: &'static Mailbox, index: usize) -> Task<'sta
     // turn it is follows it.
     unsafe {
         let prepared = || &mut *PREPARED.load(Acquire);
-        let space = Turn::join(mailbox, || prepared().turn);
+        let space = Turn::join_later(mailbox, || prepared().turn);
         let thread =
             Box::leak(prepared().threads[index].take().expect("each thread has its own index"));
         let mut task = Task { thread, space };
@@ -137,19 +135,19 @@ unsafe fn take_from_kernel(Task { thread, space }: &mut Task, found: &pinball_li
     thread.saved = (Registers::from_words(found.registers), zerocopy::transmute!(found.xmm));
     (thread.tid, thread.mask, thread.rseq) = (found.tid, found.mask, found.rseq);
     thread.mailbox.tid.store(found.tid, Relaxed);
+    thread.publish_saved();
     let (mut stack, mut size) = ([0u64; 3], 0u64);
-    // SAFETY: the kernel writes one value to each, and later clears the mailbox's word. The rest is
-    // the caller's promise.
+    // SAFETY: the kernel writes one value to each. The rest is the caller's promise.
     unsafe {
         let (robust_head, clear_tid) =
             (sys::output(&mut thread.robust_head), sys::output(&mut thread.clear_tid));
         let _ = sys::call(Sysno::sigaltstack, [0, sys::output(&mut stack)]);
         let _ = sys::call(Sysno::get_robust_list, [0, robust_head, sys::output(&mut size)]);
         let _ = sys::call(Sysno::prctl, [PR_GET_TID_ADDRESS.into(), clear_tid]);
-        let _ = sys::call(Sysno::set_tid_address, [sys::input(&thread.mailbox.occupied)]);
         found.rseq.into_iter().for_each(|rseq| rseq::take_from_kernel(rseq));
         stacks::use_for_signals(thread.mailbox);
     }
+    stacks::clear_at_exit(thread.mailbox);
     thread.alternate_stack = AlternateStack::from_words(stack).unwrap_or_default();
     space.guest.machine.cpu.reset_host_gs();
     // Our copies may fault.
@@ -159,8 +157,7 @@ unsafe fn take_from_kernel(Task { thread, space }: &mut Task, found: &pinball_li
 /// Makes the CPU hold this thread's registers, and logs them. If a signal is pending that would have
 /// ended the call that the thread was in, that call fails now.
 fn log_thread(Task { thread, space }: &mut Task, interrupted: &mut Option<Restart>) {
-    let ended_by =
-        |restart| Suspended { restart, deadline: None }.ended_by(&space.process, thread.mask);
+    let ended_by = |restart| Suspended::new(restart).ended_by(&space.process, thread.mask);
     if interrupted.take_if(|restart| ended_by(*restart) & signals::pending() != 0).is_some() {
         thread.saved.0.rip += SYSCALL_LENGTH;
         thread.saved.0.general[RAX] = sys::join(Err(Errno::EINTR)) as u64;

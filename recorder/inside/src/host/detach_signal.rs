@@ -15,9 +15,10 @@ use pinball_link::ATTACHABLE_COMPONENTS;
 
 use super::files::{self, Fcntl, fcntl};
 use super::ids::Id;
-use super::signals::{self, bit};
+use super::signals;
 
-/// The guest cannot block this signal for real, and our own code never raises it.
+/// The guest cannot block this signal for real, and our own code never raises it. It is also the
+/// [doorbell](super::doorbell).
 pub const SIGNAL: u32 = k::SIGFPE;
 
 static IS_EXPECTED: AtomicBool = AtomicBool::new(false);
@@ -33,11 +34,6 @@ pub fn is_expected() -> bool {
 
 pub fn matches(info: &SignalInfo) -> bool {
     info.signal == SIGNAL && info.code == k::SI_SIGIO && is_expected()
-}
-
-/// Takes our signal out of a set that a call is to block or wait for. `None` if none is expected.
-pub fn leave_out_of(set: u64) -> Option<u64> {
-    is_expected().then_some(set & !bit(SIGNAL))
 }
 
 /// Asks the kernel for the signal. Returns whether the supervisor is still there.

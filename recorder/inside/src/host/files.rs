@@ -7,8 +7,10 @@ use core::ffi::CStr;
 
 use linux_raw_sys::general as k;
 use linux_raw_sys::ioctl::FIONREAD;
+use linux_raw_sys::net::{SO_TYPE, SOL_SOCKET};
 use pinball_engine::sys::{self, Errno, Result, Sysno};
 use pinball_link::Identity;
+use pinball_link::transfer::Continuation;
 
 /// The directory argument for a path that is relative to the working directory.
 pub const CWD: i32 = k::AT_FDCWD;
@@ -95,6 +97,34 @@ pub fn status(fd: i32) -> Result<k::stat> {
     if fd < 0 { Err(Errno::EBADF) } else { status_at(fd, c"", k::AT_EMPTY_PATH) }
 }
 
+/// The type, mode, size and identity of a file, without asking a server for the latest of them.
+pub fn cached_status(fd: i32) -> Result<k::stat> {
+    let flags = k::AT_EMPTY_PATH | k::AT_STATX_DONT_SYNC;
+    let wanted = k::STATX_TYPE | k::STATX_MODE | k::STATX_INO | k::STATX_SIZE;
+    // SAFETY: both structures are all integers, and the kernel writes just one `statx`.
+    let (found, empty) = unsafe {
+        let mut found: k::statx = core::mem::zeroed();
+        let arguments =
+            [fd as u64, sys::input(c""), flags.into(), wanted.into(), sys::output(&mut found)];
+        if fd < 0 || sys::call(Sysno::statx, arguments).is_err() {
+            return status(fd);
+        }
+        (found, core::mem::zeroed())
+    };
+    Ok(k::stat {
+        st_dev: device_number(found.stx_dev_major, found.stx_dev_minor),
+        st_rdev: device_number(found.stx_rdev_major, found.stx_rdev_minor),
+        st_ino: found.stx_ino,
+        st_mode: found.stx_mode.into(),
+        st_size: found.stx_size as i64,
+        ..empty
+    })
+}
+
+pub const fn device_number(major: u32, minor: u32) -> u64 {
+    (minor & 0xff | major << 8 | (minor & !0xff) << 12) as u64
+}
+
 pub fn identity(status: &k::stat) -> Identity {
     (status.st_dev, status.st_ino)
 }
@@ -103,14 +133,25 @@ pub fn is_regular(status: &k::stat) -> bool {
     status.st_mode & k::S_IFMT == k::S_IFREG
 }
 
-/// The `ST_` flags of the mount that holds a file; none if they cannot be read.
-pub fn mount_flags(fd: i32) -> u64 {
+/// All zeros if it cannot be read.
+pub fn file_system_of(fd: i32) -> k::statfs {
     // SAFETY: the structure is all integers, and the kernel writes just that much.
     unsafe {
         let mut status: k::statfs = core::mem::zeroed();
         let _ = sys::call(Sysno::fstatfs, [fd as u64, sys::output(&mut status)]);
-        status.f_flags as u64
+        status
     }
+}
+
+/// The `ST_` flags of the mount that holds a file.
+pub fn mount_flags(fd: i32) -> u64 {
+    file_system_of(fd).f_flags as u64
+}
+
+/// Makes a file reach the byte at `offset`, which nobody uses. It never cuts the file short.
+pub fn extend_to(fd: i32, offset: u64) -> Result<()> {
+    // SAFETY: the kernel reads one byte.
+    unsafe { sys::call(Sysno::pwrite64, [fd as u64, sys::input(&0u8), 1, offset]) }.map(drop)
 }
 
 /// Checks `X_OK` or `W_OK` for the effective user, as `execve` and `open` do.
@@ -172,11 +213,10 @@ pub fn advance(fd: i32, by: u64) -> Result {
     unsafe { sys::call(Sysno::lseek, [fd as u64, by, k::SEEK_CUR.into()]) }
 }
 
-/// Makes `fd` lead to another file. It keeps its close-on-exec flag.
-pub fn replace(fd: i32, with: &Fd) {
-    let flags = if fcntl(fd, Fcntl::GetFd, 0) == Ok(0) { 0 } else { k::O_CLOEXEC };
-    // SAFETY: no memory is involved. With two open descriptors it cannot fail.
-    let _ = unsafe { sys::call(Sysno::dup3, [with.0 as u64, fd as u64, flags.into()]) };
+/// Sets a file's position.
+pub fn seek(fd: i32, to: u64) -> Result {
+    // SAFETY: no memory is involved.
+    unsafe { sys::call(Sysno::lseek, [fd as u64, to, k::SEEK_SET.into()]) }
 }
 
 pub fn close_range(first: u32, last: u32, flags: u32) -> Result<()> {
@@ -188,6 +228,19 @@ pub fn close_range(first: u32, last: u32, flags: u32) -> Result<()> {
 pub fn unshare_descriptors() -> Result<()> {
     // SAFETY: no memory is involved.
     unsafe { sys::call(Sysno::unshare, [k::CLONE_FILES.into()]) }.map(drop)
+}
+
+pub fn is_stream_socket(fd: i32) -> bool {
+    let (mut kind, mut size) = (0u32, 4u32);
+    let arguments = [
+        fd as u64,
+        SOL_SOCKET.into(),
+        SO_TYPE.into(),
+        sys::output(&mut kind),
+        sys::output(&mut size),
+    ];
+    // SAFETY: the kernel writes one integer to each.
+    unsafe { sys::call(Sysno::getsockopt, arguments) }.is_ok() && kind == Continuation::STREAM
 }
 
 /// The bytes that wait in a pipe.

@@ -14,6 +14,10 @@ pub fn wait(word: &AtomicU32, value: u32, milliseconds: Option<u64>) -> Result {
     unsafe { sys::call(Sysno::futex, arguments) }
 }
 
+pub fn sleep(milliseconds: u64) {
+    let _ = wait(&AtomicU32::new(0), 0, Some(milliseconds));
+}
+
 pub fn wake_one(address: u64) {
     wake(address, 1);
 }

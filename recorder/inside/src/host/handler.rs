@@ -8,7 +8,7 @@ use pinball_engine::fault::{Action, SYNCHRONOUS, SignalInfo, UserContext};
 use pinball_engine::{handlers, sys};
 
 use super::signals::{self, ALWAYS_OPEN, DEFAULT, IGNORE, IGNORED_BY_DEFAULT, STOPPING, bit};
-use super::{detach_signal, mailbox, stacks};
+use super::{core_dump, detach_signal, doorbell, mailbox, stacks};
 
 /// The flags that the kernel itself must act on.
 const PASSED_ON: u64 = (k::SA_RESTART | k::SA_NOCLDSTOP | k::SA_NOCLDWAIT) as u64;
@@ -21,13 +21,21 @@ pub fn is_caught(signal: u32, guest: &Action) -> bool {
     !is_harmless || bit(signal) & ALWAYS_OPEN != 0
 }
 
-/// Sets the real action that serves a guest's.
-pub fn install(signal: u32, guest: &Action) {
-    let real = if is_caught(signal, guest) { Action::ours(on_signal) } else { *guest };
-    // With this flag, the detach signal shows whether the call that it interrupts can be restarted.
-    let restarts = signal == detach_signal::SIGNAL && detach_signal::is_expected();
-    let flags =
-        real.flags | guest.flags & PASSED_ON | if restarts { k::SA_RESTART.into() } else { 0 };
+/// Sets the real action that serves a guest's. If the process `is_traced`, its tracer must learn of
+/// harmless signals too.
+pub fn install(signal: u32, guest: &Action, is_traced: bool) {
+    let is_ignored = guest.handler == IGNORE;
+    // A terminal treats a process differently if it ignores these.
+    let must_stay = is_ignored && matches!(signal, k::SIGTTIN | k::SIGTTOU);
+    let catches = is_caught(signal, guest) || is_traced && !must_stay;
+    let real = if catches { Action::ours(on_signal) } else { *guest };
+    let added = match signal {
+        // With this flag, our signal shows whether the call that it interrupts can be restarted.
+        detach_signal::SIGNAL => k::SA_RESTART,
+        k::SIGCHLD if is_ignored && catches => k::SA_NOCLDWAIT,
+        _ => 0,
+    };
+    let flags = real.flags | guest.flags & PASSED_ON | u64::from(added);
     // SAFETY: an action that is not caught runs no code. Our handler can run anywhere, on the signal
     // stack that every thread of ours has.
     let _ = unsafe { Action { flags, ..real }.install(signal) };
@@ -49,11 +57,17 @@ extern "C" fn on_signal(signal: u32, info: &SignalInfo, interrupted: &mut UserCo
     let asks_to_detach = detach_signal::matches(info);
     if asks_to_detach {
         mailbox.request_detach();
-    } else {
+    } else if signals::is_unseen(info) {
+        mailbox.note_doorbell();
+    } else if !doorbell::matches(info) {
         mailbox.put_signal(info);
+        signals::note_arrival(signal);
+    } else if core_dump::assume_guest_state(mailbox, interrupted) {
+        return;
+    } else {
+        mailbox.note_doorbell();
     }
     interrupted.mask |= !ALWAYS_OPEN;
-    signals::note_arrival(signal);
     mailbox::cancel_call(interrupted);
     if asks_to_detach {
         interrupted.mask |= bit(signal);

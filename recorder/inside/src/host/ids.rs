@@ -8,6 +8,7 @@ use pinball_engine::sys::{self, Result, Sysno};
 #[repr(u32)]
 pub enum Id {
     Process = k::__NR_getpid,
+    Parent = k::__NR_getppid,
     Thread = k::__NR_gettid,
     ProcessGroup = k::__NR_getpgrp,
     User = k::__NR_getuid,
@@ -47,12 +48,25 @@ pub fn has_no_new_privileges() -> bool {
     unsafe { sys::call(Sysno::prctl, [PR_GET_NO_NEW_PRIVS.into()]) == Ok(1) }
 }
 
-/// The CPU that this thread runs on.
-pub fn cpu_number() -> u32 {
-    let mut cpu = 0u32;
-    // SAFETY: the kernel writes one number.
-    let _ = unsafe { sys::call(Sysno::getcpu, [sys::output(&mut cpu)]) };
-    cpu
+/// The CPU that this thread runs on, and its NUMA node.
+pub fn cpu_and_node() -> [u32; 2] {
+    let mut both = [0u32; 2];
+    // SAFETY: the kernel writes one number to each.
+    let _ = unsafe { sys::call(Sysno::getcpu, both.each_mut().map(sys::output)) };
+    both
+}
+
+pub fn process_group_of(pid: u32) -> Option<u32> {
+    // SAFETY: no memory is involved.
+    unsafe { sys::call(Sysno::getpgid, [pid.into()]) }.ok().map(|group| group as u32)
+}
+
+/// Whether this thread's personality has `ADDR_NO_RANDOMIZE`.
+pub fn wants_fixed_addresses() -> bool {
+    const NO_RANDOMIZE: u64 = 0x4_0000;
+    // SAFETY: with this argument, the call only reports.
+    unsafe { sys::call(Sysno::personality, [u32::MAX.into()]) }
+        .is_ok_and(|it| it & NO_RANDOMIZE != 0)
 }
 
 pub fn set_no_new_privileges() {

@@ -7,16 +7,21 @@ use core::arch::global_asm;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64};
 
-use linux_raw_sys::general::SIG_SETMASK;
+use linux_raw_sys::general::{FUTEX_WAIT, SIG_SETMASK};
 use pinball_engine::fault::{SYNCHRONOUS, SignalInfo, UserContext};
-use pinball_engine::sys::{self, Sysno};
+use pinball_engine::sys::{self, Errno, Sysno};
 
-use super::detach_signal;
+use pinball_guest::Registers;
+
 use super::outcome::Outcome;
 use super::signals::{ALWAYS_OPEN, bit};
+use super::{detach_signal, futex};
 
 /// The bit of [`Mailbox::full`] that asks the thread to detach. It has no slot.
 const DETACH: u32 = 1 << 31;
+/// The same for the [doorbell](super::doorbell).
+const DOORBELL: u32 = 1 << 30;
+const SIGNALS: u32 = DOORBELL - 1;
 
 /// Zeros are an empty mailbox.
 #[derive(Default)]
@@ -37,6 +42,8 @@ pub struct Mailbox {
     pub tid: AtomicU32,
     /// The head of the robust list that the kernel knows: first node, offset and pending node.
     pub robust: [AtomicU64; 3],
+    /// Where the thread keeps its general and `xmm` registers while it is not the current one.
+    pub saved: AtomicPtr<(Registers, [u8; 256])>,
 }
 
 // No system call returns these: they are the kernel's own codes for a restart.
@@ -74,14 +81,46 @@ unsafe extern "C" {
 }
 
 impl Mailbox {
-    /// Whether a signal or a request to detach is waiting.
+    /// Whether a signal, a request to detach or the doorbell is waiting.
     #[inline]
     pub fn has_mail(&self) -> bool {
         self.full.load(Relaxed) != 0
     }
 
     pub fn has_signal(&self) -> bool {
-        self.full.load(Relaxed) & !DETACH != 0
+        self.full.load(Relaxed) & SIGNALS != 0
+    }
+
+    /// The number of the waiting signal that no instruction can raise, if there is one.
+    pub fn ordinary_signal(&self) -> Option<u32> {
+        let slot = SYNCHRONOUS.len();
+        (self.full.load(Acquire) & 1 << slot != 0).then(|| self.slots[slot][0].load(Relaxed) as u32)
+    }
+
+    pub fn note_doorbell(&self) {
+        self.full.fetch_or(DOORBELL, Release);
+    }
+
+    /// Returns whether the doorbell has rung since the last call.
+    #[inline]
+    pub fn take_doorbell(&self) -> bool {
+        self.full.load(Relaxed) & DOORBELL != 0
+            && self.full.fetch_and(!DOORBELL, Acquire) & DOORBELL != 0
+    }
+
+    /// Sleeps until the doorbell rings or a signal comes. Returns false if the time ran out.
+    pub fn await_doorbell(&self, milliseconds: u64) -> bool {
+        let without = self.full.load(Relaxed) & !DOORBELL;
+        futex::wait(&self.full, without, Some(milliseconds)) != Err(Errno::ETIMEDOUT)
+    }
+
+    /// As [`futex::wait`], but it does not sleep if mail is waiting.
+    pub fn wait_unless_mail(&self, word: &AtomicU32, value: u32, milliseconds: u64) -> Outcome {
+        let timeout = [milliseconds / 1000, milliseconds % 1000 * 1_000_000];
+        let arguments =
+            [sys::input(word), FUTEX_WAIT.into(), value.into(), sys::input(&timeout), 0, 0];
+        // SAFETY: the kernel only reads.
+        unsafe { self.call(Sysno::futex, &arguments) }
     }
 
     /// Keeps a signal, unless its slot is full: the kernel merges such signals too.
@@ -96,7 +135,7 @@ impl Mailbox {
     }
 
     pub fn take_signal(&self) -> Option<SignalInfo> {
-        let slot = (self.full.load(Acquire) & !DETACH).checked_ilog2()?;
+        let slot = (self.full.load(Acquire) & SIGNALS).checked_ilog2()?;
         let words = self.slots[slot as usize].each_ref().map(|word| word.load(Relaxed));
         self.full.fetch_and(!(1 << slot), Release);
         Some(zerocopy::transmute!(words))
@@ -145,7 +184,7 @@ impl Mailbox {
         self.set_exact_mask(mask & !ALWAYS_OPEN)
     }
 
-    /// The same for a thread that is about to exit, and so must not be the one that gets a signal.
+    /// The same for a thread that is about to exit or execute a program, and so must get no signal.
     pub fn close(&self) -> bool {
         self.set_exact_mask(!ALWAYS_OPEN | bit(detach_signal::SIGNAL))
     }

@@ -3,8 +3,11 @@
 //! A safe function in this layer takes no raw address that the kernel would write through, so no
 //! argument can make it damage our memory.
 
+pub mod card;
 pub mod clock;
+pub mod core_dump;
 pub mod detach_signal;
+pub mod doorbell;
 pub mod files;
 pub mod futex;
 pub mod handler;

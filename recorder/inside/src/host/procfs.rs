@@ -2,9 +2,10 @@
 
 use alloc::format;
 use alloc::vec::Vec;
+use core::fmt::Display;
 use core::ops::Range;
 
-use linux_raw_sys::general::O_RDONLY;
+use linux_raw_sys::general::{O_RDONLY, stat};
 use pinball_engine::pagemap::written_pages;
 use pinball_engine::sys::{self, Errno, Sysno};
 use pinball_guest::{GuestAddr, GuestRange, PAGE};
@@ -14,28 +15,59 @@ use super::limits::RaisedLimits;
 
 /// An entry of some process's folder.
 pub struct Entry {
-    /// The process is this one.
-    pub is_own: bool,
+    /// The process or thread, as that `/proc` numbers it.
+    pub id: u32,
     pub name: Vec<u8>,
+}
+
+fn number(text: &[u8]) -> Option<u32> {
+    str::from_utf8(text).ok()?.parse().ok()
 }
 
 /// The entry that a descriptor is open for, if it is for one.
 pub fn entry_of(fd: i32) -> Option<Entry> {
     let path = files::path_of(fd);
     let parts: Vec<_> = path.strip_prefix(b"/proc/")?.split(|&byte| byte == b'/').collect();
-    let ([pid, name] | [pid, b"task", _, name]) = parts[..] else { return None };
-    // In a new namespace, `/proc` may still number processes as the old one does.
-    Some(Entry { is_own: pid == files::read_link(CWD, c"/proc/self"), name: name.to_vec() })
+    let ([id, name] | [_, b"task", id, name]) = parts[..] else { return None };
+    Some(Entry { id: number(id)?, name: name.to_vec() })
+}
+
+/// This process, as `/proc` numbers it. In a new namespace, that may still be as the old one does.
+pub fn own_number() -> Option<u32> {
+    number(&files::read_link(CWD, c"/proc/self"))
+}
+
+/// The status of what an entry of a process's or thread's folder leads to.
+pub fn status_of(id: impl Display, entry: &str) -> sys::Result<stat> {
+    files::status_at(CWD, &files::c_string(format!("/proc/{id}/{entry}").as_bytes()), 0)
+}
+
+/// The letter for a thread's state.
+pub fn state_of(tid: u32) -> Option<u8> {
+    let (path, mut text) = (files::c_string(format!("/proc/{tid}/stat").as_bytes()), [0; 128]);
+    let opened = files::open(CWD, &path, O_RDONLY);
+    let length = opened.and_then(|file| sys::read_at(file.0, &mut text, 0)).ok()?;
+    text[..length].iter().rposition(|&byte| byte == b')').and_then(|end| text.get(end + 2)).copied()
 }
 
 /// Whether a thread exists, and is neither dead nor stopped.
 pub fn can_run(tid: u32) -> bool {
-    let (path, mut text) = (files::c_string(format!("/proc/{tid}/stat").as_bytes()), [0; 128]);
-    let opened = files::open(CWD, &path, O_RDONLY);
-    let length = opened.and_then(|file| sys::read_at(file.0, &mut text, 0)).unwrap_or(0);
-    let state =
-        text[..length].iter().rposition(|&byte| byte == b')').and_then(|end| text.get(end + 2));
-    matches!(state, Some(b'R' | b'S' | b'D'))
+    matches!(state_of(tid), Some(b'R' | b'S' | b'D'))
+}
+
+/// Whether a thread has ended, even if nobody has waited for it yet.
+pub fn has_ended(tid: u32) -> bool {
+    match state_of(tid) {
+        Some(state) => matches!(state, b'Z' | b'X'),
+        // SAFETY: signal 0 has no effect.
+        None => (unsafe { sys::call(Sysno::tkill, [tid.into()]) }) == Err(Errno::ESRCH),
+    }
+}
+
+/// Whether the kernel hands core files to a program, which it does whatever the limit on their size.
+pub fn pipes_core_files() -> bool {
+    let (opened, mut first) = (files::open(CWD, c"/proc/sys/kernel/core_pattern", O_RDONLY), [0]);
+    opened.and_then(|file| sys::read_at(file.0, &mut first, 0)).is_ok() && b"|@".contains(&first[0])
 }
 
 /// The kernel's list of this process's pages. A process that is not dumpable may not read it.

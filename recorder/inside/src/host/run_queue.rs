@@ -2,17 +2,25 @@
 //!
 //! Both change only under a spin lock. The lock holds the mailbox of the thread that took it, so
 //! that it can be broken if that thread is killed. In every method, `me` is the calling thread.
+//!
+//! Waiting threads wake now and then. They pass the turn on for a holder that has been killed, or
+//! that has lent it for a call which then takes long.
 
 use core::ptr::{self, null_mut};
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use core::sync::atomic::{AtomicPtr, AtomicU32};
+use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64};
 
-use pinball_engine::sys;
+use pinball_engine::sys::{self, Errno};
 
+use super::clock::cycles;
 use super::futex;
 use super::mailbox::Mailbox;
 
 type Thread = &'static Mailbox;
+
+/// How long a thread sleeps for each that waits, so that all together look this often.
+const PATIENCE_MS: u64 = 10;
+const URGENT_PATIENCE_MS: u64 = 2;
 
 #[derive(Default)]
 pub struct RunQueue {
@@ -23,6 +31,10 @@ pub struct RunQueue {
     waiting: AtomicU32,
     /// The waiting threads that have just come back from a system call.
     urgent: AtomicU32,
+    /// While the turn is lent, the time stamp from which others may take it. Otherwise 0.
+    lent_until: AtomicU64,
+    /// The turn has been taken from a thread that was killed.
+    was_orphaned: AtomicBool,
 }
 
 fn pointer(thread: Thread) -> *mut Mailbox {
@@ -34,9 +46,16 @@ fn follow(link: &AtomicPtr<Mailbox>) -> Option<Thread> {
     unsafe { link.load(Relaxed).as_ref() }
 }
 
+fn is_dead(thread: Thread) -> bool {
+    thread.occupied.load(Acquire) == 0
+}
+
 impl RunQueue {
     fn locked<T>(&self, me: Thread, work: impl FnOnce() -> T) -> T {
         while self.lock.compare_exchange(null_mut(), pointer(me), Acquire, Relaxed).is_err() {
+            if let Some(dead) = follow(&self.lock).filter(|&it| is_dead(it)) {
+                let _ = self.lock.compare_exchange(pointer(dead), null_mut(), Relaxed, Relaxed);
+            }
             futex::yield_cpu();
         }
         let result = work();
@@ -81,18 +100,73 @@ impl RunQueue {
         })
     }
 
-    /// Sleeps until a request has been granted.
-    pub fn wait(me: Thread) {
+    /// Sleeps until a request has been granted, for a thread that does not yet know its queue.
+    pub fn wait_for_first_turn(me: Thread) {
         while me.granted.load(Acquire) == 0 {
             let _ = futex::wait(&me.granted, 0, None);
         }
+    }
+
+    /// Sleeps until a request has been granted.
+    pub fn wait(&self, me: Thread) {
+        self.wait_with(me, PATIENCE_MS);
+    }
+
+    fn wait_with(&self, me: Thread, patience: u64) {
+        while me.granted.load(Acquire) == 0 {
+            let milliseconds = patience * u64::from(self.waiting().max(1));
+            if futex::wait(&me.granted, 0, Some(milliseconds)) == Err(Errno::ETIMEDOUT) {
+                self.rescue(me);
+            }
+        }
+    }
+
+    /// Passes the turn on if its holder cannot.
+    #[cold]
+    fn rescue(&self, me: Thread) {
+        let until = self.lent_until.load(Relaxed);
+        let take_loan =
+            |until| self.lent_until.compare_exchange(until, 0, Acquire, Relaxed).is_ok();
+        let Some(holder) = follow(&self.holder) else { return };
+        if until != 0 {
+            if until <= cycles() && take_loan(until) {
+                self.pass(me, 0);
+            }
+        } else if is_dead(holder) {
+            // Another waiter may have seen the same.
+            let is_mine = self.locked(me, || {
+                let taken =
+                    self.holder.compare_exchange(pointer(holder), pointer(me), Relaxed, Relaxed);
+                taken.inspect(|_| _ = self.remove(|each| ptr::eq(each, me))).is_ok()
+            });
+            self.was_orphaned.fetch_or(is_mine, Relaxed);
+            me.granted.fetch_or(is_mine.into(), Relaxed);
+        }
+    }
+
+    /// Whether the turn has been taken from a killed thread since the last call.
+    #[inline]
+    pub fn take_orphaned(&self) -> bool {
+        self.was_orphaned.load(Relaxed) && self.was_orphaned.swap(false, Relaxed)
+    }
+
+    /// Runs `work` with the turn, which others may take after `patience` cycles.
+    #[inline]
+    pub fn lend<R>(&self, me: Thread, patience: u64, work: impl FnOnce() -> R) -> R {
+        let until = cycles() + patience;
+        self.lent_until.store(until, Release);
+        let result = work();
+        if self.lent_until.compare_exchange(until, 0, Relaxed, Relaxed).is_err() {
+            self.take_urgently(me);
+        }
+        result
     }
 
     /// Requests the turn and waits for it, and asks the holder to cut its time slice short.
     pub fn take_urgently(&self, me: Thread) {
         if !self.request(me, me) {
             self.urgent.fetch_add(1, Relaxed);
-            Self::wait(me);
+            self.wait_with(me, URGENT_PATIENCE_MS);
             self.urgent.fetch_sub(1, Relaxed);
         }
     }
@@ -109,6 +183,11 @@ impl RunQueue {
         }
         self.waiting.fetch_sub(1, Relaxed);
         Some(found)
+    }
+
+    /// Forgets a thread that was killed while it waited.
+    pub fn forget(&self, me: Thread, gone: Thread) {
+        self.locked(me, || self.remove(|each| ptr::eq(each, gone)));
     }
 
     /// Forgets a thread that has gone, perhaps by `SIGKILL`. If it had the turn, the caller now has
@@ -142,7 +221,10 @@ mod tests {
     use super::*;
 
     fn threads(count: usize) -> Vec<Thread> {
-        (0..count).map(|_| &*Box::leak(Box::default())).collect()
+        let alive = |_| Mailbox::default();
+        let all: Vec<Thread> = (0..count).map(alive).map(|it| &*Box::leak(Box::new(it))).collect();
+        all.iter().for_each(|thread| thread.occupied.store(1, Relaxed));
+        all
     }
 
     proptest! {
@@ -172,5 +254,29 @@ mod tests {
         assert!(queue.inherit(all[2], all[0]));
         queue.pass(all[2], 0);
         assert_eq!((all[1].granted.load(Relaxed), queue.waiting()), (1, 0));
+    }
+
+    #[test]
+    fn a_waiting_thread_finds_out_by_itself_that_the_holder_was_killed() {
+        let (queue, all) = (RunQueue::default(), threads(2));
+        queue.reset(all[0]);
+        queue.request(all[1], all[1]);
+        queue.lock.store(pointer(all[0]), Relaxed);
+        all[0].occupied.store(0, Relaxed);
+        queue.wait(all[1]);
+        assert!(queue.take_orphaned() && !queue.take_orphaned());
+        assert_eq!((queue.holder.load(Relaxed), queue.waiting()), (pointer(all[1]), 0));
+    }
+
+    #[test]
+    fn a_lent_turn_goes_to_another_thread_while_the_call_waits_for_that() {
+        let (queue, all) = (RunQueue::default(), threads(2));
+        queue.reset(all[0]);
+        queue.request(all[1], all[1]);
+        queue.lend(all[0], 1, || {
+            queue.wait(all[1]);
+            queue.pass(all[1], 0);
+        });
+        assert_eq!(queue.holder.load(Relaxed), pointer(all[0]));
     }
 }

@@ -6,7 +6,7 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use linux_raw_sys::general as k;
 use pinball_engine::fault::{Action, SYNCHRONOUS, SignalInfo};
-use pinball_engine::sys::{self, Sysno};
+use pinball_engine::sys::{self, Errno, Sysno};
 use pinball_link::Control;
 
 use super::clock::cycles;
@@ -24,6 +24,13 @@ pub const UNBLOCKABLE: u64 = bit(k::SIGKILL) | bit(k::SIGSTOP);
 pub const IGNORED_BY_DEFAULT: u64 =
     bit(k::SIGCHLD) | bit(k::SIGCONT) | bit(k::SIGURG) | bit(k::SIGWINCH);
 pub const STOPPING: u64 = bit(k::SIGTSTP) | bit(k::SIGTTIN) | bit(k::SIGTTOU);
+/// Their default action writes a core file.
+pub const DUMPING: u64 = ALWAYS_OPEN
+    | bit(k::SIGQUIT)
+    | bit(k::SIGABRT)
+    | bit(k::SIGXCPU)
+    | bit(k::SIGXFSZ)
+    | bit(k::SIGSYS);
 /// Instructions raise these, so they stay unblocked for real whatever the guest's mask says.
 pub const ALWAYS_OPEN: u64 = {
     let [a, b, c, d, e] = SYNCHRONOUS;
@@ -103,6 +110,36 @@ pub fn while_pending<T>(signals: &[SignalInfo], call: impl FnOnce() -> T) -> T {
 pub fn may_signal(pid: u32) -> bool {
     // SAFETY: signal 0 has no effect.
     unsafe { sys::call(Sysno::kill, [pid.into()]) }.is_ok()
+}
+
+/// Sends a signal to a process, if it can.
+pub fn send(pid: u32, signal: u32) {
+    // SAFETY: no memory is involved.
+    let _ = unsafe { sys::call(Sysno::kill, [pid.into(), signal.into()]) };
+}
+
+/// The value of a `SIGCONT` that the guest is not to see.
+const UNSEEN: u64 = u64::from_le_bytes(*b"pb-cont\x01");
+
+/// Continues a stopped process with a signal for which [`is_unseen`] holds.
+pub fn continue_unseen(pid: u32) {
+    let mut info = bare_info(k::SIGCONT, k::SI_QUEUE);
+    info.fields[1] = UNSEEN;
+    // SAFETY: the kernel only reads.
+    let _ = unsafe {
+        sys::call(Sysno::rt_sigqueueinfo, [pid.into(), k::SIGCONT.into(), sys::input(&info)])
+    };
+}
+
+pub fn is_unseen(info: &SignalInfo) -> bool {
+    info.signal == k::SIGCONT && info.code == k::SI_QUEUE && info.fields[1] == UNSEEN
+}
+
+/// Whether `tid` is a thread of the process `pid`.
+pub fn is_thread_of(pid: u32, tid: u32) -> bool {
+    // SAFETY: signal 0 has no effect.
+    let asked = unsafe { sys::call(Sysno::tgkill, [pid.into(), tid.into()]) };
+    matches!(asked, Ok(_) | Err(Errno::EPERM))
 }
 
 /// Ends the process as the signal's default action does.

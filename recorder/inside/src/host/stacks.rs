@@ -38,6 +38,12 @@ pub unsafe fn use_for_signals(mailbox: &'static Mailbox) {
     let _ = unsafe { sys::call(Sysno::sigaltstack, [sys::input(&stack)]) };
 }
 
+/// Has the kernel say in a mailbox when the calling thread has left this address space.
+pub fn clear_at_exit(mailbox: &'static Mailbox) {
+    // SAFETY: the word is never freed, and may be cleared at any time.
+    let _ = unsafe { sys::call(Sysno::set_tid_address, [sys::input(&mailbox.occupied)]) };
+}
+
 /// Hands out the blocks.
 pub struct Stacks {
     first: u64,
@@ -84,6 +90,7 @@ impl Stacks {
             }
         };
         while mailbox.take_signal().is_some() || mailbox.take_detach_request() {}
+        mailbox.take_doorbell();
         mailbox.granted.store(0, Relaxed);
         mailbox.tid.store(0, Relaxed);
         mailbox.robust.iter().for_each(|word| word.store(0, Relaxed));

@@ -30,13 +30,25 @@ impl<T> Turn<T> {
         TurnGuard { turn, me }
     }
 
-    /// Waits for a new thread's first turn. `find` is called only then.
+    /// Waits for a new thread's first turn.
     ///
     /// # Safety
     /// `me` must be the calling thread's mailbox, for which no guard exists. The holder of the turn
-    /// that `find` returns must [enqueue](TurnGuard::enqueue) it, now or later.
-    pub unsafe fn join(me: &'static Mailbox, find: impl FnOnce() -> &'static Self) -> TurnGuard<T> {
-        RunQueue::wait(me);
+    /// must [enqueue](TurnGuard::enqueue) it, now or later.
+    pub unsafe fn join(&'static self, me: &'static Mailbox) -> TurnGuard<T> {
+        self.queue.wait(me);
+        TurnGuard { turn: self, me }
+    }
+
+    /// The same for a turn that may not exist yet. `find` is called only when it is this thread's.
+    ///
+    /// # Safety
+    /// As for [`Self::join`].
+    pub unsafe fn join_later(
+        me: &'static Mailbox,
+        find: impl FnOnce() -> &'static Self,
+    ) -> TurnGuard<T> {
+        RunQueue::wait_for_first_turn(me);
         TurnGuard { turn: find(), me }
     }
 }
@@ -63,12 +75,17 @@ impl<T> TurnGuard<T> {
         self.turn.queue.request(self.me, thread);
     }
 
+    /// Takes a thread that has been killed out of the queue.
+    pub fn dequeue(&mut self, thread: &'static Mailbox) {
+        self.turn.queue.forget(self.me, thread);
+    }
+
     /// Lets the thread at `place` in the queue run, and waits for the next turn.
     pub fn yield_to(&mut self, place: u32) {
         let queue = &self.turn.queue;
         queue.request(self.me, self.me);
         queue.pass(self.me, place % (queue.waiting() - 1).max(1));
-        RunQueue::wait(self.me);
+        queue.wait(self.me);
     }
 
     /// Does something that may block, while the thread at `place` in the queue runs.
@@ -81,6 +98,21 @@ impl<T> TurnGuard<T> {
         let result = work();
         self.turn.queue.take_urgently(self.me);
         result
+    }
+
+    /// Does something that seldom blocks. Other threads run only if it takes `patience` cycles.
+    ///
+    /// # Safety
+    /// As for [`Self::unlocked`].
+    #[inline]
+    pub unsafe fn lent<R>(&mut self, patience: u64, work: impl FnOnce() -> R) -> R {
+        self.turn.queue.lend(self.me, patience, work)
+    }
+
+    /// Whether, since the last call, a thread was killed while it had the turn.
+    #[inline]
+    pub fn take_orphaned(&mut self) -> bool {
+        self.turn.queue.take_orphaned()
     }
 
     /// As [`Self::unlocked`], where `work` makes the task `child` and returns when that has gone.

@@ -3,7 +3,6 @@
 
 use alloc::format;
 use alloc::vec::Vec;
-use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use linux_raw_sys::general::MAP_SHARED;
@@ -96,7 +95,7 @@ impl Channel {
             match send(message, attached) {
                 Ok(_) => return,
                 // Too many descriptors are on their way.
-                Err(Errno::ETOOMANYREFS) => _ = futex::wait(&AtomicU32::new(0), 0, Some(1)),
+                Err(Errno::ETOOMANYREFS) => futex::sleep(1),
                 Err(errno) => self.give_up(errno),
             }
         }

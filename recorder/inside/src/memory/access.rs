@@ -6,7 +6,7 @@
 use alloc::vec::Vec;
 use core::ops::Range;
 
-use pinball_engine::memory::{Denied, READ, WRITE};
+use pinball_engine::memory::{Area, Denied, READ, WRITE};
 use pinball_engine::sys::{self, Errno};
 use pinball_guest::{GuestAddr, GuestRange, PAGE};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -98,6 +98,25 @@ impl Guest {
             is_whole &= unsafe { alias.write(part.start, bytes) };
         }
         is_whole
+    }
+
+    /// Reads mapped memory whatever its protection, as a debugger does.
+    pub fn read_forced(&mut self, address: GuestAddr, buffer: &mut [u8]) -> sys::Result<()> {
+        let range = address.checked_span(buffer.len() as u64).ok_or(Errno::EIO)?;
+        if self.read(address, buffer).is_ok() {
+            return Ok(());
+        }
+        snapshot::reveal(self, &range);
+        // A page of a snapshot that is still hidden lies past the end of its file.
+        let is_missing = |(part, area): (Range<GuestAddr>, Area)| {
+            area.hidden && self.map.shadow_alias(part.start).is_none()
+        };
+        if self.machine.memory.areas(&range).into_iter().any(is_missing) {
+            return Err(Errno::EIO);
+        }
+        shadow::refresh(self, &range)
+            .and_then(|()| self.machine.memory.peek(address, buffer))
+            .map_err(|_| Errno::EIO)
     }
 
     /// Writes private memory whatever its protection, as the loader and `/proc/self/mem` do.

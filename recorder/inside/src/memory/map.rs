@@ -18,7 +18,7 @@ const CODE_ZONE: Range<u64> = 0x1000_0000..0x7000_0000;
 /// For `MAP_32BIT`.
 const LOW_ZONE: Range<u64> = 0x1_0000..0x7fff_0000;
 /// The main stack's end. All other mappings go below it, and below the room that it may need.
-pub const STACK_TOP: GuestAddr = GuestAddr(0x7efe_0000_0000);
+const STACK_TOP: GuestAddr = GuestAddr(0x7efe_0000_0000);
 pub const LARGEST_STACK: u64 = 32 << 30;
 const GENERAL_ZONE: Range<u64> = 1 << 32..STACK_TOP.0 - 2 * LARGEST_STACK;
 /// For our own mappings, when the engine's area is full.
@@ -31,6 +31,9 @@ pub struct Map {
     reserved: RangeSet<u64>,
     /// The last search found no hole of this size above this address, so the next can start there.
     search_hint: (u64, u64),
+    /// How much lower than usual the zones for code and for other mappings end.
+    shifts: [u64; 2],
+    total_bytes: u64,
     /// What `brk` has handed out.
     pub heap: Range<GuestAddr>,
     pub stack: Range<GuestAddr>,
@@ -51,6 +54,8 @@ impl Map {
             free: reserved.gaps(&GuestAddr::USER.raw()).collect(),
             reserved,
             search_hint: (u64::MAX, 0),
+            shifts: [0; 2],
+            total_bytes: 0,
             heap: HEAP_START..HEAP_START,
             stack: STACK_TOP..STACK_TOP,
             is_adopted: false,
@@ -128,13 +133,39 @@ impl Map {
         self.reserved.insert(range);
     }
 
+    #[inline]
     pub fn total_bytes(&self) -> u64 {
-        self.mappings.iter().map(|(range, _)| range.length()).sum()
+        self.total_bytes
+    }
+
+    /// As the kernel would count it: the main stack is mapped whole, where the kernel's starts small.
+    #[inline]
+    pub fn size_in_use(&self) -> u64 {
+        const FIRST_STACK: u64 = 132 << 10;
+        self.total_bytes.saturating_sub(self.stack.length().saturating_sub(FIRST_STACK))
+    }
+
+    fn mapped_bytes(&self, range: &Range<GuestAddr>) -> u64 {
+        self.overlapping(range).map(|(each, _)| overlap(each, range).length()).sum()
+    }
+
+    /// Moves the places of code, other mappings, the heap and the stack by random amounts, within
+    /// what sanitizers expect. Nothing may be mapped yet.
+    pub fn randomise(&mut self, mut random: impl FnMut() -> u64) {
+        let [code, general, heap, stack] =
+            [28, 38, 32, 32].map(|bits| random() % (1 << bits) / PAGE * PAGE);
+        self.shifts = [code, general];
+        (self.heap, self.stack) = ((HEAP_START + heap).span(0), (STACK_TOP - stack).span(0));
+    }
+
+    fn general_zone(&self) -> Range<u64> {
+        GENERAL_ZONE.start..GENERAL_ZONE.end - self.shifts[1]
     }
 
     pub fn place_code(&self, length: u64, alignment: u64) -> Option<GuestAddr> {
-        let find = |zone| find_room(&self.free, zone, length, alignment);
-        find(&CODE_ZONE).or_else(|| find(&GENERAL_ZONE)).map(GuestAddr)
+        let find = |zone| find_room(&self.free, &zone, length, alignment);
+        let near = find(CODE_ZONE.start..CODE_ZONE.end - self.shifts[0]);
+        near.or_else(|| find(self.general_zone())).map(GuestAddr)
     }
 
     pub fn place_low(&self, length: u64) -> Option<GuestAddr> {
@@ -142,9 +173,9 @@ impl Map {
     }
 
     pub fn place(&mut self, length: u64) -> Option<GuestAddr> {
-        let top = if length >= self.search_hint.0 { self.search_hint.1 } else { GENERAL_ZONE.end };
-        let start =
-            find_room(&self.free, &(GENERAL_ZONE.start..top), length, alignment_for(length))?;
+        let zone = self.general_zone();
+        let top = if length >= self.search_hint.0 { self.search_hint.1 } else { zone.end };
+        let start = find_room(&self.free, &(zone.start..top), length, alignment_for(length))?;
         self.search_hint = (length, start + length);
         Some(GuestAddr(start))
     }
@@ -153,16 +184,18 @@ impl Map {
     pub fn insert(&mut self, range: Range<GuestAddr>, mapping: Mapping) {
         self.has_had_shadows |= mapping.is_shadowed();
         self.has_had_unshared |= mapping.is_not_yet_shared();
+        self.total_bytes += range.length() - self.mapped_bytes(&range);
         self.free.remove(range.raw());
         self.mappings.insert(range, mapping);
     }
 
     pub fn remove(&mut self, range: &Range<GuestAddr>) {
+        self.total_bytes -= self.mapped_bytes(range);
         self.mappings.remove(range.clone());
         self.free.extend(self.reserved.gaps(&range.raw()));
         let (least, top) = self.search_hint;
         if let Some(hole) = self.free.get(&range.start.0).filter(|it| it.end - it.start >= least) {
-            self.search_hint.1 = top.max(hole.end.min(GENERAL_ZONE.end));
+            self.search_hint.1 = top.max(hole.end.min(self.general_zone().end));
         }
     }
 

@@ -9,7 +9,9 @@ use pinball_guest::{GuestAddr, Registers};
 
 use crate::host::signals::{self, IGNORE};
 use crate::memory::Guest;
+use crate::remote::tracee;
 use crate::state::Task;
+use crate::state::links::Link;
 
 /// The kernel would write the guest's memory or FS for these at a moment of its own.
 const EMULATED: u32 =
@@ -24,6 +26,8 @@ pub struct Request {
     pub child_tid: GuestAddr,
     pub tls: u64,
     pub pidfd: GuestAddr,
+    /// The child's link, if the parent's tracer follows it.
+    pub link: Option<&'static Link>,
 }
 
 /// What the kernel tells the parent.
@@ -56,7 +60,9 @@ impl Request {
     }
 
     /// Does in the child what the emulated flags ask for.
-    pub fn set_up_child(&self, Task { thread, space }: &mut Task) {
+    pub fn set_up_child(&self, task: &mut Task) {
+        tracee::begin(task, self.link, self.has(k::CLONE_THREAD));
+        let Task { thread, space } = task;
         thread.clear_tid =
             if self.has(k::CLONE_CHILD_CLEARTID) { self.child_tid } else { GuestAddr::NULL };
         if self.has(k::CLONE_CHILD_SETTID) {

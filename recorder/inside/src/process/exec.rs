@@ -15,9 +15,12 @@ use zerocopy::IntoBytes;
 use super::first_stack::{pointers, terminated};
 use super::resolve::{ExecPath, Program};
 use super::{exit, procfs};
+use crate::host::card::Card;
 use crate::host::signals::{self, IGNORE};
-use crate::host::{files, handler, ids};
+use crate::host::{detach_signal, files, handler, ids};
 use crate::memory::Guest;
+use crate::remote::tracee;
+use crate::state::links::State;
 use crate::state::{AddressSpace, Task, Thread};
 
 /// The kernel's limits on one string, and on all of them with the largest stack.
@@ -136,7 +139,13 @@ pub fn execute_recorded(
     (program, arguments): (Program, Vec<Vec<u8>>),
     call: (u64, [u64; 6]),
 ) -> Errno {
+    let was_orphaned = task.space.is_orphaned;
+    mark_leaving(task, true);
     let (space, hidden) = (&mut *task.space, task.thread.descriptors().hidden);
+    if !space.process.borrows_memory {
+        exit::note_survivors(space);
+        space.is_orphaned = true;
+    }
     space.guest.log_event(Kind::Progress);
     if !space.process.borrows_memory {
         space.translations.save(&mut space.guest.machine, space.guest.log.control);
@@ -153,7 +162,18 @@ pub fn execute_recorded(
     let errno =
         execute(task, Request { directory, path: Vec::new(), flags, arguments, environment }, &[]);
     files::set_close_on_exec(hidden.program, false);
+    mark_leaving(task, false);
+    if !task.space.process.borrows_memory {
+        task.space.is_orphaned = was_orphaned;
+    }
     errno
+}
+
+/// Tells a tracer, and the owner of borrowed memory, whether this thread is executing a program.
+fn mark_leaving(task: &mut Task, is_leaving: bool) {
+    let state = if is_leaving { State::Executing } else { State::Running };
+    tracee::link_of(task).inspect(|link| link.set_state(state));
+    task.space.current_sharer().into_iter().for_each(|sharer| sharer.is_leaving = is_leaving);
 }
 
 fn handoff(
@@ -169,7 +189,8 @@ fn handoff(
         chain: (!process.borrows_memory).then_some(guest.log.digest()),
         next_thread: process.next_thread,
         mask: thread.mask,
-        ignored: process.ignored(),
+        ignored: process.ignored,
+        parent: process.parent.map(|it| [it.number, it.pid, it.tid]),
     };
     Handoff {
         descriptors,
@@ -197,6 +218,11 @@ pub fn execute_natively(task: &mut Task, request: Request) -> ! {
     task.thread.descriptors().all_hidden().into_iter().for_each(sys::close);
     let process = &task.space.process;
     process.limits.make_real();
+    if !process.borrows_memory {
+        Card::default().publish();
+    }
+    // This drops a doorbell that is pending, which would kill the new program.
+    signals::set_ignored(detach_signal::SIGNAL, true);
     for signal in signals::catchable() {
         if handler::is_caught(signal, &process.action(signal)) {
             signals::set_ignored(signal, process.action(signal).handler == IGNORE);

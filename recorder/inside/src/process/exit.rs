@@ -1,24 +1,56 @@
 //! The end of threads and processes.
 
+use alloc::format;
 use core::convert::Infallible;
 use core::sync::atomic::Ordering::Relaxed;
 
+use pinball_engine::fault::SignalInfo;
 use pinball_engine::sys::{self, Sysno};
-use pinball_format::event::{Ending, Kind};
+use pinball_format::event::{Ending, Kind, RAN_NATIVELY, Topic};
 use pinball_guest::GuestAddr;
 
+use super::core_file;
 use crate::host::{futex, signals};
 use crate::memory::Guest;
+use crate::remote::tracee;
 use crate::state::{AddressSpace, Task, Thread};
 
 /// Logs the end of the current process. The caller must then end it, or leave the recording.
 pub fn log_end(task: &mut Task, ending: Ending) {
-    let AddressSpace { guest, range, process, translations, .. } = &mut *task.space;
+    if task.space.process.borrows_memory {
+        clear_tid(&mut task.space.guest, task.thread);
+    } else {
+        note_survivors(&mut task.space);
+    }
+    let AddressSpace { guest, range, process, translations, sharers, is_orphaned, .. } =
+        &mut *task.space;
     range.before_end(guest, task.thread.ids());
     guest.log_event(Kind::End(ending));
     if !process.borrows_memory {
+        sharers.iter().for_each(|sharer| guest.log_event(Kind::Death(sharer.id)));
         guest.log.channel.close();
         translations.save(&mut guest.machine, guest.log.control);
+        *is_orphaned = true;
+    }
+    task.space.current_sharer().into_iter().for_each(|sharer| sharer.has_ended = true);
+    let status = match ending {
+        Ending::Code(code) => Some(u32::from(code) << 8),
+        Ending::Signal(signal) => Some(signal.into()),
+        _ => None,
+    };
+    tracee::note_process_end(task, status);
+}
+
+/// Tells the user of children that stay in this memory after its owner has left it.
+pub fn note_survivors(space: &mut AddressSpace) {
+    space.reap_sharers();
+    let AddressSpace { guest, sharers, .. } = space;
+    for sharer in sharers.iter().filter(|sharer| !sharer.is_leaving) {
+        let text = format!(
+            "the rest of process {} {RAN_NATIVELY}: it outlived the process whose memory it shares",
+            sharer.id.process
+        );
+        guest.note(Topic::Native, text);
     }
 }
 
@@ -29,8 +61,11 @@ pub fn exit_process(task: &mut Task, status: u8) -> ! {
 }
 
 /// Ends the process as the signal's default action does.
-pub fn kill_process(task: &mut Task, signal: u32) -> ! {
+pub fn kill_process(task: &mut Task, info: &SignalInfo) -> ! {
+    let signal = info.signal;
+    tracee::announce_exit(task, signal, tracee::Position::BetweenCalls);
     log_end(task, Ending::Signal(signal as u8));
+    core_file::dump_if_wanted(task, info);
     // SAFETY: the calls do not use the heap.
     unsafe { leave(task, || signals::die_by(signal)) }
 }
@@ -51,12 +86,17 @@ unsafe fn leave(task: &mut Task, end: impl FnOnce() -> Infallible) -> ! {
 /// Does to memory what the kernel would for a thread that exits while others go on.
 pub fn release_futexes(guest: &mut Guest, thread: &Thread) {
     thread.robust_list().abandon(guest, thread.tid);
+    clear_tid(guest, thread);
+}
+
+fn clear_tid(guest: &mut Guest, thread: &Thread) {
     if thread.clear_tid != GuestAddr::NULL && guest.put(thread.clear_tid, &0u32).is_ok() {
         futex::wake_one(guest.for_kernel(thread.clear_tid.span(4)));
     }
 }
 
 pub fn exit_thread(task: &mut Task, status: u8) -> ! {
+    tracee::note_thread_exit(task, u32::from(status) << 8);
     task.space.log_death(task.thread.id);
     task.space.process.live_threads -= 1;
     task.thread.mailbox.tid.store(0, Relaxed);

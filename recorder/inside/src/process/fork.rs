@@ -10,10 +10,12 @@ use pinball_guest::{Count, GuestAddr};
 
 use super::busy;
 use super::clone::{Child, Request, new_process_number};
+use crate::host::card::Card;
 use crate::host::ids::Id;
-use crate::host::signals;
+use crate::host::{signals, stacks};
 use crate::memory::{change, sharing};
 use crate::state::Task;
+use crate::state::links::Party;
 use crate::state::schedule::Schedule;
 use crate::state::translations::SharedTranslations;
 
@@ -24,9 +26,15 @@ pub fn fork(task: &mut Task, request: &Request) -> sys::Result<Option<Child>> {
     sharing::share(guest, &GuestAddr::USER);
     let process = new_process_number(guest);
     guest.log_event(Kind::Fork { process });
+    // The child must not show its parent's card.
+    let (parent, card) = (task.party(), Card::own());
+    Card::default().publish();
     let made = fork_unlogged(task, request);
+    if !matches!(made, Ok(None)) {
+        card.publish();
+    }
     match made {
-        Ok(None) => become_child(task, request, process),
+        Ok(None) => become_child(task, request, process, parent),
         Ok(Some(_)) => {}
         Err(_) => task.guest().log_event(Kind::Unborn { process }),
     }
@@ -59,23 +67,30 @@ pub fn fork_unlogged(task: &mut Task, request: &Request) -> sys::Result<Option<C
     Ok(None)
 }
 
-fn become_child(task: &mut Task, request: &Request, number: u32) {
+fn become_child(task: &mut Task, request: &Request, number: u32, parent: Party) {
     let (thread, space) = (&mut *task.thread, &mut *task.space);
     thread.id = event::Task { process: number, thread: 0 };
     busy::mark_running(thread.descriptors().hidden.program);
-    *space.process = space.process.child(number, false);
+    *space.process = space.process.child(number, parent, false);
     space.others.clear();
+    space.sharers.clear();
+    stacks::clear_at_exit(thread.mailbox);
+    thread.mailbox.tid.store(thread.tid, Relaxed);
+    (space.card.number, space.card.pid) = (number.into(), thread.tid.into());
     (space.current, space.translations) = (thread.id, SharedTranslations::default());
     space.schedule = Schedule::new(space.settings.chaos, number);
 
     let guest = &mut space.guest;
     guest.machine.cpu.count = Count::ZERO;
-    guest.log.channel.open(number);
+    if !space.is_orphaned {
+        guest.log.channel.open(number);
+    }
     space.range.begin_process(guest, number);
     guest.log.start(&guest.machine.cpu, thread.id, thread.tid, true);
     *guest.registers() = request.child_registers(*guest.registers());
     guest.log_registers();
     change::apply_fork_advice(guest);
     request.set_up_child(task);
+    task.note_preemption();
     task.guest().log_event(Kind::Ready);
 }

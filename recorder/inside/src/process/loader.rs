@@ -21,9 +21,8 @@ use super::privileges::Credentials;
 use super::resolve::Program;
 use crate::host::files;
 use crate::host::ids::Id;
-use crate::memory::map::STACK_TOP;
 use crate::memory::{Guest, change, mmap};
-use crate::state::Appearance;
+use crate::state::{Appearance, rseq};
 
 const HWCAP2_FSGSBASE: u64 = 2;
 /// What a signal frame takes beside the vector registers.
@@ -88,7 +87,8 @@ fn map_segments(guest: &mut Guest, Program { fd, elf }: &Program) -> sys::Result
 /// Returns the top of the stack.
 fn map_stack(guest: &mut Guest, is_executable: bool) -> sys::Result<GuestAddr> {
     let size = change::stack_limit();
-    let usual = Some(STACK_TOP - size).filter(|start| guest.map.is_free(&start.span(size)));
+    let usual =
+        Some(guest.map.stack.end - size).filter(|start| guest.map.is_free(&start.span(size)));
     let stack = usual.or_else(|| guest.map.place(size)).ok_or(Errno::ENOMEM)?.span(size);
     let protection = READ | WRITE | if is_executable { EXECUTE } else { 0 };
     guest.map.stack = stack.clone();
@@ -120,6 +120,8 @@ fn auxiliary_vector(launch: &Launch, shift: u64, interpreter: u64) -> Vec<(u32, 
         (AT_PHNUM, header_count as u64),
         (AT_BASE, interpreter),
         (AT_FLAGS, 0),
+        (AT_RSEQ_FEATURE_SIZE, rseq::FEATURE_SIZE.into()),
+        (AT_RSEQ_ALIGN, rseq::LEAST_SIZE.into()),
         (AT_ENTRY, elf.entry(shift).0),
     ]
 }

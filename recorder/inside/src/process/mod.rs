@@ -1,4 +1,4 @@
-//! The life of threads and processes: loading, `execve`, `clone` and exit, and what `/proc` shows.
+//! The life of threads and processes: loading, `execve`, `clone` and exit.
 //!
 //! The kernel runs our image, so we do for the guest what it would have done for the program, and
 //! must refuse what it would refuse.
@@ -6,6 +6,7 @@
 mod binfmt;
 pub mod busy;
 pub mod clone;
+mod core_file;
 pub mod elf;
 pub mod exec;
 pub mod exit;

@@ -1,4 +1,4 @@
-//! New tasks in this address space: threads, and `vfork` children that borrow it.
+//! New tasks in this address space: threads, and children that borrow it.
 //!
 //! Each is a real task on a stack of ours. It touches only its mailbox until it has its first turn.
 
@@ -18,8 +18,7 @@ use crate::host::ids::Id;
 use crate::host::mailbox::Mailbox;
 use crate::host::stacks;
 use crate::host::turn::Turn;
-use crate::memory::dump;
-use crate::state::{AddressSpace, Task, Thread};
+use crate::state::{AddressSpace, Process, Sharer, Task, Thread};
 
 /// What a new task starts from. It lies at the top of that task's stack.
 #[derive(Clone, Copy)]
@@ -33,7 +32,7 @@ struct NewTask {
 impl NewTask {
     /// Makes the state of a new task, which is freed when its mailbox is no longer occupied.
     fn prepare(parent: &mut Task, request: Request, id: event::Task) -> sys::Result<Self> {
-        free_exited(&mut parent.space);
+        free_exited(parent);
         let mailbox = parent.space.stacks.allocate()?;
         let mut thread = Box::new(parent.thread.sibling(id, mailbox));
         let cpu = &mut parent.space.guest.machine.cpu;
@@ -44,7 +43,9 @@ impl NewTask {
         if !request.has(k::CLONE_FILES) {
             thread.note_unshared_descriptors();
         }
-        let thread = NonNull::from(Box::leak(thread));
+        let thread = Box::leak(thread);
+        thread.publish_saved();
+        let thread = NonNull::from(thread);
         parent.space.spawned.push((mailbox, thread));
         Ok(Self { mailbox, thread, turn: parent.space.turn(), request })
     }
@@ -80,7 +81,7 @@ unsafe extern "C" fn child_main(new: &NewTask) -> ! {
     // latter before it passes the turn on.
     let mut task = unsafe {
         stacks::use_for_signals(mailbox);
-        let space = Turn::join(mailbox, || turn);
+        let space = turn.join(mailbox);
         Task { thread: thread.as_mut(), space }
     };
     task.begin_turn();
@@ -91,9 +92,15 @@ unsafe extern "C" fn child_main(new: &NewTask) -> ! {
 }
 
 /// Frees what was kept for tasks that have gone.
-fn free_exited(space: &mut AddressSpace) {
+fn free_exited(Task { space, .. }: &mut Task) {
     let gone = space.spawned.extract_if(.., |(mailbox, _)| mailbox.occupied.load(Acquire) == 0);
-    for (mailbox, thread) in gone.collect::<Vec<_>>() {
+    let gone: Vec<_> = gone.collect();
+    space.reap_sharers();
+    for (mailbox, thread) in gone {
+        // A thread that exits by itself clears its id, and is in no queue.
+        if mailbox.tid.load(Relaxed) != 0 {
+            space.dequeue(mailbox);
+        }
         // SAFETY: it came from a box in `prepare`, and its task has gone.
         drop(unsafe { Box::from_raw(thread.as_ptr()) });
         space.stacks.free(mailbox);
@@ -127,12 +134,46 @@ pub fn spawn_thread(task: &mut Task, request: Request) -> sys::Result<Child> {
     Ok(child)
 }
 
+fn child_process(task: &Task, request: &Request, number: u32) -> Process {
+    let mut child = task.space.process.child(number, task.party(), true);
+    if request.has(k::CLONE_SIGHAND) {
+        child.actions_owner = task.space.process.actions_owner;
+    }
+    child
+}
+
+/// Makes a process that uses this memory, and takes turns with its threads. It lives in our stream
+/// until it executes a program or ends. Signals must be blocked.
+pub fn spawn_sharer(task: &mut Task, request: Request) -> sys::Result<Child> {
+    let mut new = NewTask::prepare(task, request, task.thread.id)?;
+    let flags =
+        request.real_flags() & !u64::from(k::CLONE_VFORK) | u64::from(k::CLONE_CHILD_CLEARTID);
+    // SAFETY: it is enqueued below.
+    let child =
+        unsafe { new.start(flags) }.inspect_err(|_| new.mailbox.occupied.store(0, Release))?;
+    let id = event::Task { process: new_process_number(&task.space.guest), thread: 0 };
+    // SAFETY: the child does not touch its state before its first turn.
+    unsafe { new.thread.as_mut().id = id };
+    new.mailbox.tid.store(child.id, Relaxed);
+    task.space.enqueue(new.mailbox);
+    let process = child_process(task, &request, id.process);
+    task.space.others.push(process);
+    task.space.sharers.push(Sharer {
+        id,
+        mailbox: new.mailbox,
+        has_ended: false,
+        is_leaving: false,
+    });
+    log_birth(&mut task.space, &request, (id, child.id));
+    Ok(child)
+}
+
 /// Returns when the child has executed a program or ended; until then it lives in our stream. Its
 /// id is not known before it runs, so it is logged as 0. Signals must be blocked.
 pub fn vfork(task: &mut Task, request: Request) -> sys::Result<Child> {
     let id = event::Task { process: new_process_number(&task.space.guest), thread: 0 };
     let new = NewTask::prepare(task, request, id)?;
-    let process = task.space.process.child(id.process, true);
+    let process = child_process(task, &request, id.process);
     task.space.others.push(process);
     log_birth(&mut task.space, &request, (id, 0));
 
@@ -141,7 +182,7 @@ pub fn vfork(task: &mut Task, request: Request) -> sys::Result<Child> {
     // SAFETY: `start` does not use the heap, and returns when the child has left our memory.
     let (made, had_turn) = unsafe { task.space.lend_to(new.mailbox, place, || new.start(flags)) };
     if had_turn && task.space.current == id {
-        recover_from_kill(task);
+        task.begin_turn_after_kill();
     } else {
         task.begin_turn();
     }
@@ -149,18 +190,4 @@ pub fn vfork(task: &mut Task, request: Request) -> sys::Result<Child> {
     task.space.others.retain(|process| process.number != id.process);
     new.mailbox.occupied.store(0, Release);
     made
-}
-
-/// `SIGKILL` has ended the child between two events. A replay takes it up to the first of them, and
-/// gets all that it may have stored since then as data.
-#[cold]
-fn recover_from_kill(task: &mut Task) {
-    task.begin_turn_after_kill();
-    let guest = task.guest();
-    // It may have been in the middle of a translation, or of a step through shadowed memory.
-    guest.machine.flush();
-    for (pages, _) in guest.map.shadowed_parts(&pinball_guest::GuestAddr::USER) {
-        let _ = guest.machine.memory.set_hidden(&pages, true);
-    }
-    dump::log_writable(guest);
 }

@@ -3,16 +3,21 @@
 use alloc::format;
 use core::sync::atomic::Ordering::Relaxed;
 
+use linux_raw_sys::general::{SIGTRAP, TRAP_TRACE};
+use linux_raw_sys::ptrace::PTRACE_SINGLESTEP;
+use pinball_engine::fault::Fault;
 use pinball_engine::{Remark, Stop};
 use pinball_format::event::{Kind, Topic};
 
-use super::{faults, instructions};
+use super::{faults, instructions, traced};
 use crate::attach::AttachedThread;
 use crate::host::clock::cycles;
 use crate::host::outcome::Outcome;
 use crate::memory::{Guest, shared_access, step, updates};
 use crate::range::Breakpoint;
-use crate::state::{AddressSpace, Task};
+use crate::remote::answer::answer_doorbell;
+use crate::remote::tracee;
+use crate::state::{AddressSpace, Task, rseq};
 use crate::{signals, syscalls};
 
 /// Cycles between two marks of progress: a third of a second or so.
@@ -31,9 +36,11 @@ struct Loop {
 pub fn run(task: &mut Task) -> ! {
     let mut state = Loop { attached: AttachedThread::of(task), last_progress: 0, last_update: 0 };
     loop {
-        if task.thread.mailbox.has_mail() || !task.thread.held.is_empty() {
-            let is_in_handler = signals::deliver_pending(task);
-            state.attached.iter_mut().for_each(|it| it.after_signals(task, is_in_handler));
+        let thread = &task.thread;
+        if (thread.mailbox.has_mail() || !thread.held.is_empty() || thread.tracee.is_some())
+            && !state.look_at_mail(task)
+        {
+            continue;
         }
         let (thread, AddressSpace { guest, range, schedule, .. }) =
             (&*task.thread, &mut *task.space);
@@ -63,6 +70,31 @@ pub fn run(task: &mut Task) -> ! {
 }
 
 impl Loop {
+    /// Deals with signals, and with other processes. Returns whether the guest can now run freely.
+    fn look_at_mail(&mut self, task: &mut Task) -> bool {
+        answer_doorbell(task);
+        tracee::follow_wishes(task);
+        let is_in_handler = signals::deliver_pending(task, syscalls::end_suspended);
+        self.attached.iter_mut().for_each(|it| it.after_signals(task, is_in_handler));
+        task.thread.tracee.iter_mut().for_each(|it| it.last_call = None);
+        if !tracee::was_resumed_by(task, PTRACE_SINGLESTEP) {
+            // A tracer may have wished for more while the thread was stopped.
+            return tracee::link_of(task).is_none_or(|link| link.wishes.load(Relaxed) == 0)
+                && (self.attached.is_some() || !task.thread.mailbox.has_mail());
+        }
+        // Entering a handler is a step of its own, and an instruction that traps is reported once.
+        let has_entered = task.thread.tracee.is_some_and(|it| it.has_entered_handler);
+        task.thread.tracee.iter_mut().for_each(|it| it.has_shown_signal = false);
+        if has_entered
+            || self.step(task) && task.thread.tracee.is_some_and(|it| !it.has_shown_signal)
+        {
+            let (signal, code, address) =
+                (SIGTRAP, TRAP_TRACE as i32, task.guest().registers().pc());
+            signals::deliver_fault(task, Fault { signal, code, address, trap: 1, error: 0 });
+        }
+        false
+    }
+
     #[inline(always)]
     fn handle(&mut self, task: &mut Task, stop: Stop) {
         match stop {
@@ -81,7 +113,9 @@ impl Loop {
                     signals::deliver_fault(task, fault);
                 }
             }
-            Stop::Trap(trap) => signals::deliver_fault(task, trap),
+            Stop::Trap(trap) => {
+                signals::deliver_fault(task, trap);
+            }
             Stop::Spinning => task.yield_turn(),
             Stop::Breakpoint => self.pass_breakpoint(task),
             _ => self.tick(task),
@@ -92,6 +126,7 @@ impl Loop {
     fn system_call(&mut self, task: &mut Task) -> Outcome {
         match &mut self.attached {
             Some(attached) => attached.system_call(task),
+            None if task.thread.tracee.is_some() => traced::system_call(task),
             None => syscalls::run(task),
         }
     }
@@ -106,6 +141,7 @@ impl Loop {
         if now.wrapping_sub(self.last_update) > UPDATE_INTERVAL {
             (self.last_update, guest.may_have_news) = (now, true);
         }
+        task.thread.rseq.inspect(|&area| rseq::follow_migration(guest, area));
         schedule.tick(guest.count(), now);
         if schedule.is_over(guest.count(), is_wanted) {
             task.yield_turn();
@@ -120,21 +156,26 @@ impl Loop {
         else {
             return;
         };
+        if !self.step(task) && was_counted {
+            task.space.range.undo_hit(&task.space.guest);
+        }
+    }
+
+    /// Runs one instruction, and returns whether it has run.
+    fn step(&mut self, task: &mut Task) -> bool {
+        let (guest, robust) = (&mut task.space.guest, task.thread.robust_list());
         let count = guest.count();
         let stop = match guest.machine.step() {
-            Some(Stop::Hidden(_)) => step::step_once(guest, thread.robust_list()),
+            Some(Stop::Hidden(_)) => step::step_once(guest, robust),
             other => other,
         };
-        let has_run = match stop {
+        match stop {
             None => true,
             Some(Stop::Syscall) => self.system_call(task) != Outcome::NotStarted,
             Some(stop) => {
                 self.handle(task, stop);
                 task.space.guest.count() != count
             }
-        };
-        if was_counted && !has_run {
-            task.space.range.undo_hit(&task.space.guest);
         }
     }
 }

@@ -5,5 +5,6 @@ mod instructions;
 mod main_loop;
 mod setup;
 mod start;
+mod traced;
 
 pub use self::start::{start_attached, start_program};

@@ -3,6 +3,7 @@
 use alloc::boxed::Box;
 use alloc::vec::Vec;
 use core::ops::Range;
+use core::sync::atomic::Ordering::Relaxed;
 
 use linux_raw_sys::general::MAP_SHARED;
 use pinball_engine::Machine;
@@ -12,14 +13,17 @@ use pinball_engine::sys;
 use pinball_link::places::{ALIASES, CONTROL, RING, SHADOWS};
 use pinball_link::{Control, Handoff};
 use pinball_runtime::start::no_address_space;
+use rand_chacha::ChaCha8Rng;
+use rand_chacha::rand_core::{Rng, SeedableRng};
 
 use super::main_loop;
+use crate::host::card::Card;
 use crate::host::clock::VdsoClock;
-use crate::host::ids::Id;
+use crate::host::ids::{self, Id};
 use crate::host::mailbox::Mailbox;
 use crate::host::stacks::Stacks;
 use crate::host::turn::Turn;
-use crate::host::{hidden, signals};
+use crate::host::{files, hidden, signals};
 use crate::log::Log;
 use crate::memory::Guest;
 use crate::memory::alias::Pool;
@@ -27,6 +31,7 @@ use crate::memory::map::Map;
 use crate::range::RangeRecorder;
 use crate::state::descriptors::DescriptorTable;
 use crate::state::limits::Limits;
+use crate::state::links::Party;
 use crate::state::schedule::Schedule;
 use crate::state::seccomp::Filters;
 use crate::state::translations::SharedTranslations;
@@ -77,10 +82,19 @@ pub unsafe fn create_task(
     let level = Level::from_number(settings.level);
     machine.cpu.components = level.components();
     machine.translator.unused_features = Features::hidden_at(level);
-    let mut guest =
-        Guest::new(machine, log, Map::new(kernels.iter().cloned().chain(layout.areas())), pools);
+    let mut map = Map::new(kernels.iter().cloned().chain(layout.areas()));
+    if let Some(seed) = settings.chaos.filter(|_| !ids::wants_fixed_addresses()) {
+        // All processes get the same addresses, so that they can still share translations.
+        let mut random = ChaCha8Rng::seed_from_u64(!seed);
+        map.randomise(|| random.next_u64());
+    }
+    let mut guest = Guest::new(machine, log, map, pools);
     guest.objects.stores_all = settings.whole_files;
     let next_thread = handoff.resumed.map_or(1, |it| it.next_thread);
+    let mut process = Box::new(Process::new(number, next_thread, Limits(handoff.limits)));
+    let parent = handoff.resumed.and_then(|it| it.parent);
+    process.parent = parent.map(|[number, pid, tid]| Party { number, pid, tid });
+    let recording = files::status(handoff.descriptors.control).map_or(0, |it| !it.st_ino);
     let space = AddressSpace {
         guest,
         range: RangeRecorder::new(&settings),
@@ -88,8 +102,17 @@ pub unsafe fn create_task(
         stacks,
         translations: SharedTranslations::default(),
         current: handoff.task,
-        process: Box::new(Process::new(number, next_thread, Limits(handoff.limits))),
+        process,
         others: Vec::new(),
+        sharers: Vec::new(),
+        is_orphaned: false,
+        current_mailbox: mailbox,
+        card: Card {
+            recording,
+            number: number.into(),
+            pid: Id::Process.get().into(),
+            ..Card::default()
+        },
         spawned: Vec::new(),
         settings,
         layout,
@@ -101,5 +124,7 @@ pub unsafe fn create_task(
     let table = DescriptorTable::new(handoff.descriptors, &handoff.standard, settings.destinations);
     let thread = Box::leak(Box::new(Thread::new(handoff.task, mailbox, table)));
     (thread.tid, thread.filters) = (Id::Thread.get(), Filters::from_words(&handoff.filters));
+    thread.publish_saved();
+    mailbox.tid.store(thread.tid, Relaxed);
     Task { thread, space: Turn::start(space, mailbox) }
 }

@@ -18,8 +18,8 @@ use pinball_link::{Attachment, Handoff, Message, Refusal};
 use pinball_runtime::socket;
 use pinball_runtime::start::{Start, no_address_space};
 
-use super::main_loop;
 use super::setup::{Host, create_task};
+use super::{main_loop, traced};
 use crate::attach::take_over;
 use crate::host::files::{self, Fd};
 use crate::host::hidden;
@@ -87,7 +87,9 @@ pub unsafe fn start_program(host: Start) -> ! {
     range.before_run(guest, task.thread.ids());
     *translations = SharedTranslations::of_program(program.fd.keep(), layout.low);
     translations.adopt(&mut guest.machine, guest.log.control);
+    task.space.publish_card();
     task.thread.mailbox.set_mask(task.thread.mask);
+    handoff.resumed.inspect(|resumed| traced::after_exec(&mut task, resumed.number));
     main_loop::run(&mut task)
 }
 
@@ -121,6 +123,7 @@ unsafe fn create_first_task(host: &Start, handoff: &Handoff, program: &Elf) -> T
         let mut stacks = Stacks::new(layout.in_high(STACKS), 0);
         let mailbox = stacks.allocate().unwrap_or_else(|_| no_address_space());
         stacks::use_for_signals(mailbox);
+        stacks::clear_at_exit(mailbox);
         create_task(&host, handoff, stacks, mailbox)
     };
     task.guest().machine.cpu.set_vectors(&VectorState::INITIAL);
@@ -179,7 +182,7 @@ fn load_and_log(task: &mut Task, handoff: &Handoff, launch: &Launch) {
         Ok(shown) => *appearance = Some(shown),
         Err(errno) if handoff.resumed.is_none() => refuse(Refusal::Errno(errno.into_raw())),
         // The kernel too has no way back by now.
-        Err(_) => exit::kill_process(task, SIGSEGV),
+        Err(_) => exit::kill_process(task, &signals::bare_info(SIGSEGV, 0)),
     }
 }
 

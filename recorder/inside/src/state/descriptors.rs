@@ -3,6 +3,7 @@
 //! Threads share a table just when the kernel's threads do. Entries are a cache of `fstat`, except
 //! that only we know which of two descriptors for the same file is stdout and which is stderr.
 
+use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
 use core::ops::RangeInclusive;
 
@@ -21,20 +22,57 @@ pub enum Target {
     Unknown,
     /// The recording's stdout or stderr.
     Standard(Standard),
-    /// A regular file, on which calls do not wait for other threads.
+    /// A regular file, on which calls seldom wait for other threads.
     File(FileSlot),
-    /// `/proc/PID/mem`, of this process or of another.
-    Memory {
-        is_own: bool,
-    },
+    /// An entry of `/proc` for the process or thread with this id.
+    Proc(ProcEntry, u32),
     Other,
 }
+
+/// The entries of a process's folder in which the kernel would show the engine.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ProcEntry {
+    Memory,
+    Maps,
+    DetailedMaps,
+    AuxiliaryVector,
+    CommandLine,
+    Environment,
+    Stat,
+    Sizes,
+    Status,
+    Limits,
+}
+
+impl ProcEntry {
+    pub fn named(name: &[u8]) -> Option<Self> {
+        Some(match name {
+            b"mem" => Self::Memory,
+            b"maps" => Self::Maps,
+            b"smaps" => Self::DetailedMaps,
+            b"auxv" => Self::AuxiliaryVector,
+            b"cmdline" => Self::CommandLine,
+            b"environ" => Self::Environment,
+            b"stat" => Self::Stat,
+            b"statm" => Self::Sizes,
+            b"status" => Self::Status,
+            b"limits" => Self::Limits,
+            _ => return None,
+        })
+    }
+}
+
+const FUSE_DEVICE: u64 = files::device_number(10, 229);
 
 #[derive(Clone)]
 pub struct DescriptorTable {
     pub hidden: Descriptors,
     /// A process with other memory uses the same table, so it can change without our seeing it.
     pub is_shared_outside: bool,
+    /// It has had a descriptor for serving a FUSE file system.
+    pub serves_fuse: bool,
+    /// By descriptor: the text of an entry of `/proc`, as it was when its start was last read.
+    pub texts: BTreeMap<i32, Vec<u8>>,
     targets: Vec<Target>,
     /// See [`Settings::destinations`](pinball_link::Settings::destinations).
     destinations: [Option<Identity>; 2],
@@ -46,8 +84,15 @@ impl DescriptorTable {
         standard: &[(i32, Standard)],
         destinations: [Option<Identity>; 2],
     ) -> Self {
-        let mut table =
-            Self { hidden, is_shared_outside: false, targets: Vec::new(), destinations };
+        let (texts, targets) = Default::default();
+        let mut table = Self {
+            hidden,
+            is_shared_outside: false,
+            serves_fuse: false,
+            texts,
+            targets,
+            destinations,
+        };
         standard.iter().for_each(|&(fd, stream)| table.set(fd, Target::Standard(stream)));
         table
     }
@@ -74,8 +119,9 @@ impl DescriptorTable {
         fd >= 0 && self.all_hidden().contains(&fd)
     }
 
+    /// What is known of a descriptor without asking the kernel.
     #[inline]
-    fn cached(&self, fd: i32) -> Target {
+    pub fn cached(&self, fd: i32) -> Target {
         self.targets.get(fd as usize).copied().unwrap_or_default()
     }
 
@@ -88,28 +134,30 @@ impl DescriptorTable {
     }
 
     fn identify(&mut self, fd: i32) -> Target {
-        let Ok(status) = files::status(fd) else { return Target::Unknown };
+        let Ok(status) = files::cached_status(fd) else { return Target::Unknown };
         let (identity, mode) = (files::identity(&status), status.st_mode);
         let is_open_for = |stream: Standard| match self.destinations[stream as usize] {
             Some(destination) => destination == identity,
             None => self.cached(fd) == Target::Standard(stream) && mode & k::S_IFMT == k::S_IFCHR,
         };
-        let looks_like_memory = status.st_size == 0 && mode & 0o777 == 0o600;
+        let looks_like_proc = status.st_size == 0 && status.st_dev >> 8 & 0xfff == 0;
+        let proc_entry = || {
+            let entry = looks_like_proc.then(|| procfs::entry_of(fd))??;
+            Some(Target::Proc(ProcEntry::named(&entry.name)?, entry.id))
+        };
         let target = match self.cached(fd) {
             Target::Standard(stream) if is_open_for(stream) => Target::Standard(stream),
             _ if is_open_for(Standard::Out) => Target::Standard(Standard::Out),
             _ if is_open_for(Standard::Error) => Target::Standard(Standard::Error),
             _ if !files::is_regular(&status) => Target::Other,
-            _ => match looks_like_memory.then(|| procfs::entry_of(fd)).flatten() {
-                Some(entry) if entry.name == b"mem" => Target::Memory { is_own: entry.is_own },
-                _ => Target::File(FileSlot::of(identity)),
-            },
+            _ => proc_entry().unwrap_or(Target::File(FileSlot::of(identity))),
         };
+        self.serves_fuse |= status.st_rdev == FUSE_DEVICE;
         self.set(fd, target);
         target
     }
 
-    fn set(&mut self, fd: i32, target: Target) {
+    pub fn set(&mut self, fd: i32, target: Target) {
         if target != Target::Unknown && fd as usize >= self.targets.len() {
             self.targets.resize(fd as usize + 1, Target::Unknown);
         }
@@ -117,10 +165,12 @@ impl DescriptorTable {
     }
 
     pub fn note_duplicated(&mut self, from: i32, to: i32) {
+        self.texts.remove(&to);
         self.set(to, self.cached(from));
     }
 
     pub fn note_closed(&mut self, closed: RangeInclusive<u32>) {
+        self.texts.retain(|&fd, _| !closed.contains(&(fd as u32)));
         let slots = self.targets.iter_mut().take(*closed.end() as usize + 1);
         slots.skip(*closed.start() as usize).for_each(|slot| *slot = Target::Unknown);
     }

@@ -100,6 +100,12 @@ impl Schedule {
         if self.is_chaotic { self.random.next_u32() } else { 0 }
     }
 
+    /// The cycles for which a call that seldom blocks keeps other threads waiting. They are many in
+    /// a chaotic schedule, which must not depend on the speed of the machine.
+    pub fn patience(&self) -> u64 {
+        if self.is_chaotic { 1 << 28 } else { 1 << 21 }
+    }
+
     pub fn note_signal(&mut self, count: Count) {
         self.last_signal = Some(count);
         self.last_tick = self.last_tick.min(count);

@@ -7,24 +7,28 @@ use alloc::boxed::Box;
 use alloc::vec::Vec;
 use core::ops::Range;
 use core::ptr::NonNull;
+use core::sync::atomic::Ordering::Acquire;
 
 use pinball_engine::layout::Layout;
 use pinball_format::event::{self, Kind};
-use pinball_guest::registers::RIP;
 use pinball_guest::{Count, GuestAddr};
 use pinball_link::Settings;
 
+use super::links::Party;
 use super::process::Process;
+use super::rseq;
 use super::schedule::Schedule;
 use super::thread::Thread;
 use super::translations::SharedTranslations;
+use crate::host::card::Card;
 use crate::host::clock::VdsoClock;
 use crate::host::hidden;
+use crate::host::ids::Id;
 use crate::host::mailbox::Mailbox;
 use crate::host::stacks::Stacks;
 use crate::host::turn::TurnGuard;
 use crate::host::xsave::HostXsave;
-use crate::memory::Guest;
+use crate::memory::{Guest, dump};
 use crate::range::RangeRecorder;
 
 /// Where the first stack holds what `/proc/self` must show, since the kernel's copy is the image's.
@@ -32,6 +36,16 @@ pub struct Appearance {
     pub arguments: Range<GuestAddr>,
     pub environment: Range<GuestAddr>,
     pub auxiliary: Vec<u8>,
+}
+
+/// A child that borrows this memory while its parent runs on.
+pub struct Sharer {
+    pub id: event::Task,
+    pub mailbox: &'static Mailbox,
+    /// It has logged its end.
+    pub has_ended: bool,
+    /// It is executing a program.
+    pub is_leaving: bool,
 }
 
 /// What all tasks of an address space share.
@@ -46,8 +60,15 @@ pub struct AddressSpace {
     pub process: Box<Process>,
     /// The other processes that use this memory.
     pub others: Vec<Process>,
+    pub sharers: Vec<Sharer>,
+    /// The process whose stream this is has ended or executed a program. Those that borrow its
+    /// memory go on without a log.
+    pub is_orphaned: bool,
+    pub current_mailbox: &'static Mailbox,
     /// Each thread that we have started, to be freed when its mailbox says that it has gone.
     pub spawned: Vec<(&'static Mailbox, NonNull<Thread>)>,
+    /// The part of its card that does not change.
+    pub card: Card,
     pub settings: Settings,
     pub layout: Layout,
     pub clock: Option<VdsoClock>,
@@ -74,6 +95,29 @@ impl AddressSpace {
         self.guest.tasks -= 1;
         self.range.forget(task);
     }
+
+    /// Logs the end of each sharer that has gone.
+    pub fn reap_sharers(&mut self) {
+        let has_gone = |it: &mut Sharer| it.has_ended || it.mailbox.occupied.load(Acquire) == 0;
+        for Sharer { id, .. } in Vec::from_iter(self.sharers.extract_if(.., has_gone)) {
+            self.log_death(id);
+            self.others.retain(|process| process.number != id.process);
+        }
+    }
+
+    /// Tells other processes how this one is. See [`Card`].
+    #[inline]
+    pub fn publish_card(&self) {
+        if !self.process.borrows_memory {
+            let Process { caught, ignored, .. } = *self.process;
+            Card { size: self.guest.map.size_in_use(), caught, ignored, ..self.card }.publish();
+        }
+    }
+
+    /// The current task, if it is a sharer.
+    pub fn current_sharer(&mut self) -> Option<&mut Sharer> {
+        self.sharers.iter_mut().find(|sharer| sharer.id == self.current)
+    }
 }
 
 pub struct Task<'a> {
@@ -93,7 +137,6 @@ impl Task<'_> {
             let count = self.space.guest.count();
             return self.space.schedule.start_slice(count);
         }
-        self.abort_restartable_sequence();
         let place = self.end_turn();
         self.space.yield_to(place);
         self.begin_turn();
@@ -112,31 +155,74 @@ impl Task<'_> {
         result
     }
 
+    /// Does something that seldom blocks. If it does, other threads run after a moment.
+    ///
+    /// # Safety
+    /// `work` must not use the heap.
+    #[inline]
+    pub unsafe fn with_turn_lent<T>(&mut self, work: impl FnOnce() -> T) -> T {
+        if self.space.guest.tasks == 1 {
+            return work();
+        }
+        self.save();
+        let patience = self.space.schedule.patience();
+        // SAFETY: the caller's promise.
+        let result = unsafe { self.space.lent(patience, work) };
+        self.begin_turn();
+        result
+    }
+
+    /// This thread, as other recorded processes know it.
+    pub fn party(&self) -> Party {
+        Party { number: self.thread.id.process, pid: Id::Process.get(), tid: self.thread.tid }
+    }
+
     /// Saves this thread's registers. Returns the place in the queue of the thread that runs next.
     pub fn end_turn(&mut self) -> u32 {
-        let (thread, AddressSpace { guest, range, schedule, .. }) =
-            (&mut *self.thread, &mut *self.space);
+        self.save();
+        self.space.schedule.pick()
+    }
+
+    fn save(&mut self) {
+        let (thread, AddressSpace { guest, range, .. }) = (&mut *self.thread, &mut *self.space);
         thread.robust_list().publish_unshared(guest);
         thread.saved = (guest.machine.cpu.registers, *guest.machine.cpu.xmm());
         range.park(guest, thread.ids(), (guest.count(), &thread.saved.0));
-        schedule.pick()
     }
 
     /// Makes this thread the current one. The switch is logged only now, when it is known to be one.
     pub fn begin_turn(&mut self) {
-        let (id, space) = (self.thread.id, &mut *self.space);
-        if space.current != id {
+        let (id, was_orphaned) = (self.thread.id, self.space.take_orphaned());
+        let space = &mut *self.space;
+        if was_orphaned && space.is_orphaned {
+            space.guest.log.channel.disconnect();
+        }
+        if was_orphaned && space.current_mailbox.occupied.load(Acquire) == 0 {
+            self.begin_turn_after_kill();
+        } else if space.current != id {
             let count = space.select_process(id.process);
             space.guest.log.switch(&space.guest.machine.cpu, id, count);
             self.load(count);
         }
+        if !self.space.sharers.is_empty() {
+            self.space.reap_sharers();
+        }
     }
 
-    /// The same after the current task was killed in the middle of its turn.
+    /// The same after `SIGKILL` has ended the current task between two events. A replay takes it up
+    /// to the first of them, and gets all that it may have stored since then as data.
+    #[cold]
     pub fn begin_turn_after_kill(&mut self) {
         let (id, space) = (self.thread.id, &mut *self.space);
-        let count = space.select_process(id.process);
-        space.guest.log.switch_from_killed(&space.guest.machine.cpu, id, count);
+        let (count, guest) = (space.select_process(id.process), &mut space.guest);
+        guest.log.switch_from_killed(&guest.machine.cpu, id, count);
+        // It may have been in the middle of a translation, or of a step through shadowed memory.
+        guest.machine.flush();
+        for (pages, _) in guest.map.shadowed_parts(&GuestAddr::USER) {
+            let _ = guest.machine.memory.set_hidden(&pages, true);
+        }
+        guest.machine.cpu.count = count;
+        dump::log_writable(guest);
         self.load(count);
     }
 
@@ -147,18 +233,17 @@ impl Task<'_> {
         (cpu.registers, *cpu.xmm()) = self.thread.saved;
         cpu.change_host_thread();
         space.schedule.start_slice(count);
+        space.current_mailbox = self.thread.mailbox;
         hidden::make_current(&self.thread.descriptors().hidden);
+        self.note_preemption();
     }
 
-    /// Must come before another thread or a signal's handler runs.
+    /// Must come when other threads have run, and before a signal's handler does.
     #[inline]
-    pub fn abort_restartable_sequence(&mut self) {
-        let Some(rseq) = self.thread.rseq else { return };
-        let guest = self.guest();
-        let rip = guest.registers().rip;
-        let next = rseq.after_preemption(rip, |address| guest.peek_word(GuestAddr(address)));
-        if next != rip {
-            guest.set_register(RIP, next);
+    pub fn note_preemption(&mut self) {
+        if let Some(area) = self.thread.rseq {
+            // The guest finds out for itself that its area has gone.
+            let _ = rseq::preempt(self.guest(), area);
         }
     }
 }

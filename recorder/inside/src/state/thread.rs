@@ -4,6 +4,7 @@
 use alloc::rc::Rc;
 use alloc::vec::Vec;
 use core::cell::{RefCell, RefMut};
+use core::sync::atomic::Ordering::Relaxed;
 
 use linux_raw_sys::general as k;
 use pinball_engine::fault::SignalInfo;
@@ -13,7 +14,9 @@ use pinball_guest::{GuestAddr, Registers};
 use pinball_link::Rseq;
 
 use super::descriptors::DescriptorTable;
+use super::links::Link;
 use super::seccomp::Filters;
+use super::suspended::Suspended;
 use crate::host::mailbox::Mailbox;
 use crate::memory::alias::Reservation;
 use crate::memory::robust::RobustList;
@@ -43,6 +46,9 @@ pub struct Thread {
     pub is_strict: bool,
     /// Its restartable sequences. The kernel knows of none, and we abort them ourselves.
     pub rseq: Option<Rseq>,
+    /// The call that it stands before, after it has been taken out of it.
+    pub suspended: Option<Suspended>,
+    pub tracee: Option<Tracee>,
     /// Our memory that the call in progress reads. It is kept here since a `vfork` child never
     /// returns from its `execve`, and its parent frees this.
     pub lent: Vec<Vec<u8>>,
@@ -76,6 +82,8 @@ impl Thread {
             filters: Filters::default(),
             is_strict: false,
             rseq: None,
+            suspended: None,
+            tracee: None,
             lent: Vec::new(),
             lent_pages: Vec::new(),
             table,
@@ -90,6 +98,11 @@ impl Thread {
             filters: self.filters.clone(),
             ..Self::with_table(id, mailbox, Rc::clone(&self.table))
         }
+    }
+
+    /// Lets the signal handler find its saved registers. It must not move afterwards.
+    pub fn publish_saved(&mut self) {
+        self.mailbox.saved.store(&raw mut self.saved, Relaxed);
     }
 
     /// Its number in the pinball, and the kernel's id.
@@ -117,6 +130,37 @@ impl Thread {
     #[inline]
     pub fn robust_list(&self) -> RobustList {
         RobustList { head: self.robust_head, mailbox: self.mailbox }
+    }
+}
+
+/// What a thread has while another recorded one traces it.
+#[derive(Clone, Copy)]
+pub struct Tracee {
+    pub link: &'static Link,
+    /// The event to report for the child that it has just made, and the child's id.
+    pub birth: Option<(u32, u32)>,
+    /// The number of the call that it has just come back from.
+    pub last_call: Option<u64>,
+    /// Since its last stop, it has entered a signal's handler.
+    pub has_entered_handler: bool,
+    /// Its last stop was for a signal.
+    pub has_shown_signal: bool,
+    pub has_announced_exit: bool,
+    /// The tracer has seen the call that a seccomp filter has passed to it.
+    pub has_shown_call: bool,
+}
+
+impl Tracee {
+    pub fn new(link: &'static Link) -> Self {
+        Self {
+            link,
+            birth: None,
+            last_call: None,
+            has_entered_handler: false,
+            has_shown_signal: false,
+            has_announced_exit: false,
+            has_shown_call: false,
+        }
     }
 }
 

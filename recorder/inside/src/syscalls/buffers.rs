@@ -18,6 +18,7 @@ use crate::memory::Guest;
 
 /// No call transfers more.
 const MOST_TRANSFERRED: u64 = 1 << 31;
+const LARGEST_MERGED: usize = 256;
 
 /// An `iovec` of the guest's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
@@ -51,6 +52,8 @@ pub struct Buffer {
     capacity: u64,
     /// That is less than its size.
     is_cut: bool,
+    /// Other processes can write some of it.
+    is_shadowed: bool,
     /// The address for the kernel.
     pointer: u64,
     scratch: Option<Scratch>,
@@ -71,7 +74,8 @@ impl Buffer {
             guest.machine.memory.unprotect_code(&range);
             return Ok(in_place(range.end - address));
         }
-        Self::lend_scratch(guest, range, writable.end - address, how.is_sparse)
+        let lent = Self::lend_scratch(guest, range, writable.end - address, how.is_sparse)?;
+        Ok(Self { is_shadowed: writable.is_shadowed, ..lent })
     }
 
     fn lend_scratch(
@@ -108,6 +112,7 @@ impl Buffer {
             pointer: scratch.pointer(),
             scratch: Some(scratch),
             before,
+            is_shadowed: false,
         })
     }
 
@@ -156,8 +161,23 @@ impl Buffer {
             guest.log_in_place(self.address.span(self.capacity));
             return Ok(());
         };
+        if after.len() <= LARGEST_MERGED && !self.is_shadowed {
+            return self.merge_changes(guest, after);
+        }
         changed_runs(&self.before, after)
             .try_for_each(|run| guest.write(self.address + run.start as u64, &after[run]))
+    }
+
+    /// Makes one write of a small structure's changes, with the guest's present bytes between them.
+    fn merge_changes(&self, guest: &mut Guest, after: &[u8]) -> sys::Result<()> {
+        let differs = |at: &usize| self.before[*at] != after[*at];
+        let Some(first) = (0..after.len()).find(differs) else { return Ok(()) };
+        let span = first..(0..after.len()).rfind(differs).unwrap_or(first) + 1;
+        let (address, bytes) =
+            (self.address + first as u64, &mut [0; LARGEST_MERGED][..span.len()]);
+        guest.read(address, bytes)?;
+        span.filter(differs).for_each(|at| bytes[at - first] = after[at]);
+        guest.write(address, bytes)
     }
 
     /// The same after a call that may have written more than it says, which only a fault makes it do.

@@ -9,6 +9,7 @@ pub mod handlers;
 mod inputs;
 pub mod perform;
 pub mod reply;
+pub mod restart;
 pub mod row;
 mod scratch;
 mod table;
@@ -16,6 +17,7 @@ mod table;
 use alloc::format;
 
 use linux_raw_sys::general::{FUTEX_PRIVATE_FLAG, PATH_MAX};
+use pinball_engine::fault::Action;
 use pinball_engine::sys::{Errno, Sysno};
 use pinball_format::event::Topic;
 use pinball_guest::GuestAddr;
@@ -25,8 +27,8 @@ use self::handlers::seccomp;
 use self::reply::{Failure, Reply, deny};
 use self::row::{Call, Row};
 use crate::host::outcome::Outcome;
-use crate::state::Task;
 use crate::state::descriptors::Target;
+use crate::state::{AddressSpace, Deadline, Suspended, Task};
 
 /// Stands in for a number that has no row.
 static UNKNOWN: Row = row::row(Sysno::restart_syscall, 0).by(|_, call| {
@@ -37,10 +39,33 @@ static UNKNOWN: Row = row::row(Sysno::restart_syscall, 0).by(|_, call| {
 #[inline]
 pub fn run(task: &mut Task) -> Outcome {
     let call = begin(task);
-    let reply = dispatch(task, &call);
-    let outcome = outcome_of(task, reply);
+    let suspended = task.thread.suspended.take();
+    let (mut outcome, deadline) = match suspended {
+        Some(suspended) => (restart::resume(task, &call, suspended, make), suspended.deadline),
+        None => {
+            let AddressSpace { guest, clock, .. } = &mut *task.space;
+            let deadline = Deadline::of(guest, call.row.number, &call.arguments, *clock);
+            (make(task, &call), deadline)
+        }
+    };
+    if task.thread.mailbox.has_mail() && outcome != Outcome::NotStarted {
+        outcome = restart::suspend(task, &call, outcome, deadline);
+    }
     end(task, &call, outcome);
     outcome
+}
+
+#[inline]
+fn make(task: &mut Task, call: &Call) -> Outcome {
+    let reply = dispatch(task, call);
+    outcome_of(task, reply)
+}
+
+/// Ends the call that a thread has been taken out of, since a signal with this action has come.
+#[cold]
+pub fn end_suspended(task: &mut Task, suspended: Suspended, action: &Action) {
+    let call = begin(task);
+    end(task, &call, restart::outcome_for(suspended, action));
 }
 
 /// Reads the call from the guest's registers.
@@ -103,6 +128,7 @@ pub fn end(task: &mut Task, call: &Call, outcome: Outcome) {
     let guest = task.guest();
     finish::finish(guest, call, outcome);
     guest.may_have_news |= can_bring_news(call);
+    task.space.publish_card();
 }
 
 /// False for the frequent calls by which a guest cannot learn what another process has done.

@@ -13,10 +13,10 @@ use super::inputs::Inputs;
 use super::reply::Reply;
 use super::row::{Blocks, Call, Len, Output, Row};
 use super::scratch::SECTOR;
-use crate::host::detach_signal;
 use crate::host::files::{self, Fcntl};
 use crate::host::outcome::Outcome;
 use crate::host::signals::{self, ALWAYS_OPEN, bit};
+use crate::host::{detach_signal, doorbell};
 use crate::memory::Guest;
 use crate::state::Task;
 use crate::state::descriptors::Target;
@@ -30,15 +30,38 @@ pub fn inputs<'a>(task: &'a mut Task) -> Inputs<'a> {
     }
 }
 
-/// Whether other threads must be able to run during a call whose first argument is `fd`.
-#[inline]
-pub fn overlaps(task: &Task, row: &Row, fd: i32) -> bool {
-    task.space.guest.tasks > 1
-        && match row.blocks {
-            Blocks::Never => false,
-            Blocks::OnStreams => !matches!(task.thread.descriptors().target(fd), Target::File(_)),
-            Blocks::Perhaps => true,
+/// Whether other threads run during a call.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Overlap {
+    No,
+    /// Only if it takes long.
+    IfSlow,
+    Yes,
+}
+
+impl Overlap {
+    /// For a call whose first argument is `fd`.
+    #[inline]
+    pub fn of(task: &Task, row: &Row, fd: i32) -> Self {
+        let is_file =
+            || matches!(task.thread.descriptors().target(fd), Target::File(_) | Target::Proc(..));
+        match row.blocks {
+            _ if task.space.guest.tasks == 1 => Self::No,
+            Blocks::Never => Self::No,
+            Blocks::Seldom => Self::IfSlow,
+            Blocks::OnStreams if is_file() => Self::IfSlow,
+            Blocks::OnStreams | Blocks::Perhaps => Self::Yes,
         }
+    }
+
+    /// For a call that is likely to block.
+    pub fn blocking(task: &Task) -> Self {
+        if task.space.guest.tasks == 1 { Self::No } else { Self::Yes }
+    }
+
+    pub fn is_possible(self) -> bool {
+        self != Self::No
+    }
 }
 
 /// Whether a receive may count bytes that it does not write.
@@ -46,7 +69,7 @@ pub fn may_discard(row: &Row, given: &[u64; 6]) -> bool {
     row.receive_flags.is_some_and(|at| given[usize::from(at)] as u32 & MSG_TRUNC != 0)
 }
 
-/// Makes a call, unless a signal is waiting. If it `overlaps`, other threads run meanwhile.
+/// Makes a call, unless a signal is waiting.
 ///
 /// # Safety
 /// The call must write only to [`Buffer`]s that were lent for such a use, and to the caller's memory.
@@ -55,7 +78,7 @@ pub unsafe fn make(
     task: &mut Task,
     number: Sysno,
     arguments: &[u64; 6],
-    overlaps: bool,
+    overlap: Overlap,
 ) -> Outcome {
     let mailbox = task.thread.mailbox;
     task.space.guest.log.note_arrival(&task.space.guest.machine.cpu);
@@ -66,7 +89,11 @@ pub unsafe fn make(
             [] => mailbox.call(number, arguments),
             held => signals::while_pending(held, || mailbox.call(number, arguments)),
         };
-        if overlaps { task.without_turn(call) } else { call() }
+        match overlap {
+            Overlap::No => call(),
+            Overlap::IfSlow => task.with_turn_lent(call),
+            Overlap::Yes => task.without_turn(call),
+        }
     }
 }
 
@@ -86,7 +113,7 @@ pub fn perform(task: &mut Task, call: &Call) -> Reply {
 
 /// `row` must list all that the call writes.
 pub fn perform_with(task: &mut Task, row: &Row, given: [u64; 6]) -> Reply {
-    let (overlaps, mut arguments) = (overlaps(task, row, given[0] as i32), given);
+    let (overlap, mut arguments) = (Overlap::of(task, row, given[0] as i32), given);
     inputs(task).prepare(row, &mut arguments, false);
     // For vectors that we cannot read, the kernel gets a null: it may have another error to give first.
     let mut scatter = Scatter::default();
@@ -101,7 +128,10 @@ pub fn perform_with(task: &mut Task, row: &Row, given: [u64; 6]) -> Reply {
             (usize::from(argument), matches!(length, Len::Returned(..) | Len::Scattered));
         let (address, how) = (
             GuestAddr(given[at]),
-            Use { overlaps, is_sparse: !is_stream || may_discard(row, &given) },
+            Use {
+                overlaps: overlap.is_possible(),
+                is_sparse: !is_stream || may_discard(row, &given),
+            },
         );
         if let Len::Scattered = length {
             let lent = Scatter::lend(guest, address, given[at + 1], how);
@@ -117,22 +147,22 @@ pub fn perform_with(task: &mut Task, row: &Row, given: [u64; 6]) -> Reply {
         buffers.iter_mut().try_for_each(|buffer| buffer.expect_fault(guest))?;
     }
     let mask = row.mask.and_then(|at| guest.get::<u64>(GuestAddr(given[usize::from(at)])).ok());
-    let spared = mask.and_then(detach_signal::leave_out_of);
+    let spared = mask.and_then(doorbell::leave_out_of);
     if let (Some(at), Some(spared)) = (row.mask, &spared) {
         arguments[usize::from(at)] = sys::input(spared);
     }
 
     // SAFETY: the row lists all that the call writes, and each of those has been lent.
-    let mut outcome = unsafe { make(task, row.number, &arguments, overlaps) };
+    let mut outcome = unsafe { make(task, row.number, &arguments, overlap) };
     // A call that has faulted while it delivered data has used that data up.
     let delivers =
         || row.outputs().any(|it| matches!(it.length, Len::Returned(..) | Len::Scattered));
     if outcome.is(Errno::EFAULT)
-        && !(row.blocks != Blocks::Never && delivers())
+        && !(matches!(row.blocks, Blocks::OnStreams | Blocks::Perhaps) && delivers())
         && inputs(task).prepare_retry(row, &mut arguments)
     {
         // SAFETY: as above.
-        outcome = unsafe { make(task, row.number, &arguments, overlaps) };
+        outcome = unsafe { make(task, row.number, &arguments, overlap) };
     }
     if outcome.is(Errno::EINTR) && task.thread.mailbox.has_mail() {
         task.thread.temporary_mask = mask;

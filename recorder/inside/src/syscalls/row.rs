@@ -104,7 +104,9 @@ pub struct Output {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Blocks {
     Never,
-    /// Unless its descriptor is for a regular file.
+    /// It may wait for the server of a file system, or for a socket that lingers.
+    Seldom,
+    /// It does so too, unless its descriptor is for something other than a regular file.
     OnStreams,
     Perhaps,
 }
@@ -176,8 +178,21 @@ impl Row {
         Self { blocks: Blocks::Perhaps, ..self }
     }
 
+    pub const fn on_file(self) -> Self {
+        if matches!(self.blocks, Blocks::Never) {
+            Self { blocks: Blocks::Seldom, ..self }
+        } else {
+            self
+        }
+    }
+
+    /// No other thread may run between the call and what its handler does next.
+    pub const fn never_blocks(self) -> Self {
+        Self { blocks: Blocks::Never, ..self }
+    }
+
     pub const fn fd(self) -> Self {
-        Self { on_descriptor: true, ..self }
+        Self { on_descriptor: true, ..self.on_file() }
     }
 
     pub const fn stream(self) -> Self {
@@ -189,7 +204,7 @@ impl Row {
     }
 
     pub const fn path(self, argument: u8) -> Self {
-        Self { path: Some(argument), ..self }
+        Self { path: Some(argument), ..self.on_file() }
     }
 
     pub const fn reads(self, pointer: u8, length: u8) -> Self {

@@ -8,7 +8,7 @@ use pinball_guest::GuestAddr;
 use pinball_guest::registers::{FS_BASE, GS_BASE};
 
 use super::{descriptors, seccomp};
-use crate::host::detach_signal;
+use crate::host::doorbell;
 use crate::host::outcome::Outcome;
 use crate::memory::Guest;
 use crate::state::{AddressSpace, Task};
@@ -212,7 +212,7 @@ pub fn getsockopt(task: &mut Task, call: &Call) -> Reply {
 pub fn pselect(task: &mut Task, call: &Call) -> Reply {
     let guest = task.guest();
     let mask = guest.get(call.address(5)).and_then(|at| guest.get::<u64>(at)).ok();
-    let (spared, mut arguments) = (mask.and_then(detach_signal::leave_out_of), call.arguments);
+    let (spared, mut arguments) = (mask.and_then(doorbell::leave_out_of), call.arguments);
     let pair = spared.as_ref().map(|mask| [sys::input(mask), 8]);
     arguments[5] = pair.as_ref().map_or(arguments[5], sys::input);
     let outcome = perform_with(task, call.row, arguments)?;

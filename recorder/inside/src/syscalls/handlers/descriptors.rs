@@ -6,8 +6,9 @@ use pinball_engine::sys::{Errno, Sysno};
 use crate::host::files;
 use crate::host::outcome::Outcome;
 use crate::process::busy;
+use crate::state::descriptors::Target;
 use crate::state::{Task, Thread};
-use crate::syscalls::perform::perform;
+use crate::syscalls::perform::{perform, perform_with};
 use crate::syscalls::reply::Reply;
 use crate::syscalls::row::Call;
 
@@ -15,9 +16,15 @@ const CLOSE_RANGE_UNSHARE: u32 = 2;
 const CLOSE_RANGE_CLOEXEC: u32 = 4;
 
 pub fn close(task: &mut Task, call: &Call) -> Reply {
-    let (outcome, fd) = (perform(task, call)?, call.arguments[0] as u32);
-    if matches!(outcome, Outcome::Returned(_)) {
-        task.thread.descriptors().note_closed(fd..=fd);
+    let (fd, before) = (call.fd(0), task.thread.descriptors().cached(call.fd(0)));
+    // The number is free again while a slow call still waits, and another thread can then get it.
+    task.thread.descriptors().note_closed(fd as u32..=fd as u32);
+    let outcome = perform(task, call)?;
+    let mut table = task.thread.descriptors();
+    match outcome {
+        Outcome::NotStarted => table.set(fd, before),
+        _ if matches!(table.cached(fd), Target::Standard(_)) => {}
+        _ => table.set(fd, Target::Unknown),
     }
     Ok(outcome)
 }
@@ -56,7 +63,7 @@ pub fn duplicate(task: &mut Task, call: &Call) -> Reply {
             busy::mark_running(table.hidden.program);
         }
     }
-    let outcome = perform(task, call)?;
+    let outcome = perform_with(task, &call.row.never_blocks(), call.arguments)?;
     if let Some(copy) = outcome.value() {
         task.thread.descriptors().note_duplicated(call.fd(0), copy as i32);
     }

@@ -13,7 +13,7 @@ use crate::host::outcome::Outcome;
 use crate::state::Task;
 use crate::state::descriptors::Target;
 use crate::syscalls::buffers::{Buffer, Use};
-use crate::syscalls::perform::{make, perform_with};
+use crate::syscalls::perform::{Overlap, make, perform_with};
 use crate::syscalls::reply::{Reply, deny};
 use crate::syscalls::row::{Call, Len};
 
@@ -60,7 +60,7 @@ pub fn ioctl(task: &mut Task, call: &Call) -> Reply {
 unsafe fn ask_with(task: &mut Task, call: &Call, argument: &mut [u64]) -> Outcome {
     let [fd, request, ..] = call.arguments;
     // SAFETY: the caller's promise.
-    unsafe { make(task, Sysno::ioctl, &[fd, request, sys::output(argument), 0, 0, 0], false) }
+    unsafe { make(task, Sysno::ioctl, &[fd, request, sys::output(argument), 0, 0, 0], Overlap::No) }
 }
 
 fn list_interfaces(task: &mut Task, call: &Call) -> Reply {

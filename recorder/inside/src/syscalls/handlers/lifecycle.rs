@@ -5,13 +5,14 @@ use pinball_engine::sys::{Errno, Sysno};
 use pinball_guest::{GuestAddr, PAGE};
 use zerocopy::IntoBytes;
 
-use super::descriptors;
+use super::{descriptors, ptrace};
 use crate::host::files::{self, CWD};
 use crate::host::outcome::Outcome;
 use crate::memory::Guest;
 use crate::process::clone::{Child, Request};
 use crate::process::exec::{self, Target};
 use crate::process::{exit as ending, fork, spawn};
+use crate::remote::tracee;
 use crate::state::Task;
 use crate::syscalls::finish::log_exited;
 use crate::syscalls::reply::{Failure, Reply, deny};
@@ -32,6 +33,7 @@ pub fn read_clone_request(guest: &mut Guest, call: &Call) -> Result<Request, Fai
             child_tid,
             tls,
             pidfd: parent_tid,
+            link: None,
         }),
         _ if size < k::CLONE_ARGS_SIZE_VER0.into() => Err(Errno::EINVAL.into()),
         _ if size > PAGE => Err(Errno::E2BIG.into()),
@@ -76,23 +78,36 @@ fn read_clone_args(guest: &mut Guest, address: GuestAddr, size: usize) -> Result
     }
     let [stack, parent_tid, child_tid, pidfd] =
         [stack.wrapping_add(stack_size), parent_tid, child_tid, pidfd].map(GuestAddr);
-    Ok(Request { flags: flags | signal, stack, parent_tid, child_tid, tls, pidfd })
+    Ok(Request { flags: flags | signal, stack, parent_tid, child_tid, tls, pidfd, link: None })
 }
 
 pub fn clone(task: &mut Task, call: &Call) -> Reply {
-    let request = read_clone_request(task.guest(), call)?;
+    let mut request = read_clone_request(task.guest(), call)?;
     let (is_thread, shares_memory) = (request.has(k::CLONE_THREAD), request.has(k::CLONE_VM));
-    if shares_memory && !is_thread && !request.has(k::CLONE_VFORK) {
-        let why = "only threads and vfork children can share all memory";
-        return deny("clone with CLONE_VM alone", Errno::EINVAL, why);
-    } else if is_thread && (!shares_memory || task.space.process.borrows_memory) {
+    let runs_beside = shares_memory && !is_thread && !request.has(k::CLONE_VFORK);
+    if is_thread && !shares_memory {
         return Err(Errno::EINVAL.into());
+    } else if runs_beside && task.space.guest.map.is_adopted {
+        return deny("clone with CLONE_VM alone", Errno::EINVAL, "that child could not detach");
+    } else if is_thread && task.space.process.borrows_memory {
+        let what = "a thread of a process that uses its parent's memory";
+        return deny(what, Errno::EINVAL, "it must execute a program first");
     }
-    make_child(task, &request, |task| match (is_thread, shares_memory) {
+    request.link = ptrace::link_for_child(task, &request)?;
+    let made = make_child(task, &request, |task| match (is_thread, shares_memory) {
         (true, _) => spawn::spawn_thread(task, request).map(Some),
+        // A tracer must hear from the parent before the child can go on, so that waits later.
+        (false, true) if runs_beside || request.link.is_some() => {
+            spawn::spawn_sharer(task, request).map(Some)
+        }
         (false, true) => spawn::vfork(task, request).map(Some),
         (false, false) => fork::fork(task, &request),
-    })
+    });
+    if !matches!(made, Ok(Outcome::Replaced)) {
+        let child = made.as_ref().ok().and_then(|outcome| outcome.value());
+        ptrace::note_child(task, &request, child.map(|id| id as u32));
+    }
+    made
 }
 
 /// Calls `make` with signals blocked, as a new task must start. `None` is its result in a child.
@@ -128,8 +143,11 @@ pub fn execve(task: &mut Task, call: &Call) -> Reply {
         descriptors::note_unshared(task.thread);
     }
     let hidden = task.thread.descriptors().hidden;
-    let target = request.check(&hidden)?;
-    if !task.thread.mailbox.set_mask(!0) {
+    let target = match request.check(&hidden)? {
+        Target::Recordable(..) if task.space.is_orphaned => Target::Native("in no stream"),
+        target => target,
+    };
+    if !task.thread.mailbox.close() {
         return Ok(Outcome::NotStarted);
     }
     match target {
@@ -150,6 +168,7 @@ pub fn execve(task: &mut Task, call: &Call) -> Reply {
 /// `exit` and `exit_group`.
 pub fn exit(task: &mut Task, call: &Call) -> Reply {
     let (status, only_thread) = (call.arguments[0] as u8, call.row.number != Sysno::exit_group);
+    tracee::announce_exit(task, u32::from(status) << 8, tracee::Position::Entering);
     end_at_call(task, call, only_thread.then_some(status), |task| {
         ending::exit_process(task, status)
     })

@@ -1,12 +1,15 @@
 //! `getrlimit`, `setrlimit` and `prlimit64`.
 
 use linux_raw_sys::general::RLIMIT_STACK;
-use pinball_engine::sys::Sysno;
+use pinball_engine::sys::{Errno, Sysno};
 use pinball_guest::GuestAddr;
 
+use super::remote::answered;
 use crate::host::ids::Id;
 use crate::host::outcome::Outcome;
 use crate::memory::change;
+use crate::remote::exchange::Question;
+use crate::remote::peer::Peer;
 use crate::state::{AddressSpace, Task};
 use crate::syscalls::perform::perform;
 use crate::syscalls::reply::{Reply, zero_or_error};
@@ -20,6 +23,19 @@ pub fn limit(task: &mut Task, call: &Call) -> Reply {
         _ => (first as u32, second as u32, third, fourth),
     };
     let is_own = pid == 0 || pid == task.thread.tid || pid == Id::Process.get();
+    if !is_own
+        && task.space.process.limits.get(resource).is_some()
+        && let Ok(Some(peer)) = Peer::find(task, pid)
+    {
+        let new = (new != 0).then(|| task.guest().get(GuestAddr(new))).transpose()?;
+        let previous =
+            answered(peer.ask(task, Question::Limit { resource, new }, &[]), Errno::EPERM)?;
+        return zero_or_error(if old == 0 {
+            Ok(())
+        } else {
+            task.guest().write(GuestAddr(old), &previous)
+        });
+    }
     let Some(previous) = task.space.process.limits.get(resource).filter(|_| is_own) else {
         let outcome = perform(task, call)?;
         if outcome == Outcome::ZERO && is_own && new != 0 && resource == RLIMIT_STACK {

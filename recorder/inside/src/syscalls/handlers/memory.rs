@@ -11,6 +11,7 @@ use pinball_engine::sys::{self, Errno, Sysno};
 use pinball_guest::{GuestAddr, GuestRange, PAGE};
 
 use super::locking;
+use crate::host::files;
 use crate::host::outcome::Outcome;
 use crate::memory::map::Map;
 use crate::memory::{Backing, Guest, Mapping, change, mmap as mapping, sharing, snapshot};
@@ -112,6 +113,14 @@ pub(super) fn choose_place(
     Ok(start.ok_or(Errno::ENOMEM)?.span(length))
 }
 
+fn is_served_here(task: &mut Task, fd: i32) -> bool {
+    let serves_fuse = task.thread.descriptors().serves_fuse;
+    // SAFETY: the call does not use the heap.
+    serves_fuse
+        && unsafe { task.with_turn_lent(|| files::file_system_of(fd)) }.f_type
+            == k::FUSE_SUPER_MAGIC.into()
+}
+
 pub fn mmap(task: &mut Task, call: &Call) -> Reply {
     let [_, length, protection, flags, _, offset] = call.arguments;
     let (length, protection, flags) =
@@ -119,6 +128,14 @@ pub fn mmap(task: &mut Task, call: &Call) -> Reply {
     let is_anonymous = flags & k::MAP_ANONYMOUS != 0;
     if !is_anonymous && task.thread.descriptors().is_hidden(call.fd(4)) {
         return Err(Errno::EBADF.into());
+    }
+    if !is_anonymous && is_served_here(task, call.fd(4)) {
+        let what = "a mapping of a FUSE file, in a process that serves such a file system";
+        return deny(
+            what,
+            Errno::ENODEV,
+            "its pages could be read only while the server waits for a turn",
+        );
     }
     let (request, kind) =
         (mapping::Request::new(protection, flags, call.fd(4), offset)?, flags & k::MAP_TYPE);

@@ -15,7 +15,7 @@ use crate::memory::Guest;
 use crate::state::Task;
 use crate::state::descriptors::Target;
 use crate::syscalls::buffers::{Buffer, Scatter, Use, read_vectors};
-use crate::syscalls::perform::{inputs, make, may_discard, overlaps};
+use crate::syscalls::perform::{Overlap, inputs, make, may_discard};
 use crate::syscalls::reply::Reply;
 use crate::syscalls::row::Call;
 
@@ -96,7 +96,7 @@ pub fn send(task: &mut Task, call: &Call) -> Reply {
     arguments[1] = sys::output(&mut *headers);
     // SAFETY: the call writes only to our copy of the headers.
     let outcome =
-        unsafe { make(task, call.row.number, &arguments, overlaps(task, call.row, call.fd(0))) };
+        unsafe { make(task, call.row.number, &arguments, Overlap::of(task, call.row, call.fd(0))) };
     for (index, header) in
         headers.iter().enumerate().take(completed(call, outcome)).filter(|_| is_batch(call))
     {
@@ -141,10 +141,8 @@ impl Lent {
 
 pub fn receive(task: &mut Task, call: &Call) -> Reply {
     let (mut headers, mut arguments) = (read_headers(task.guest(), call)?, call.arguments);
-    let how = Use {
-        overlaps: overlaps(task, call.row, call.fd(0)),
-        is_sparse: may_discard(call.row, &arguments),
-    };
+    let overlap = Overlap::of(task, call.row, call.fd(0));
+    let how = Use { overlaps: overlap.is_possible(), is_sparse: may_discard(call.row, &arguments) };
     let guest = task.guest();
     let lent =
         headers.iter_mut().map(|it| Lent::new(guest, it, how)).collect::<sys::Result<Vec<_>>>()?;
@@ -153,7 +151,7 @@ pub fn receive(task: &mut Task, call: &Call) -> Reply {
     (arguments[1], arguments[4]) = (sys::output(&mut *headers), timeout.pointer());
     // SAFETY: the call writes to our copy of the headers, and to what has been lent.
     let (outcome, guest) =
-        (unsafe { make(task, call.row.number, &arguments, how.overlaps) }, task.guest());
+        (unsafe { make(task, call.row.number, &arguments, overlap) }, task.guest());
     let done = completed(call, outcome);
     for (index, (header, lent)) in headers.iter().zip(&lent).enumerate().take(done) {
         let length =

@@ -11,15 +11,15 @@ use pinball_engine::sys::{self, Errno, Sysno};
 use pinball_format::event::{Kind, OutputData, Span, Standard};
 use zerocopy::IntoBytes;
 
-use super::remote;
+use super::proc_files;
 use crate::host::outcome::Outcome;
 use crate::log::output_lock::OutputLock;
 use crate::memory::Guest;
 use crate::state::Task;
-use crate::state::descriptors::Target;
+use crate::state::descriptors::{ProcEntry, Target};
 use crate::syscalls::buffers::{Vector, read_vectors};
 use crate::syscalls::inputs::{read_gathered, slice};
-use crate::syscalls::perform::{inputs, make, perform};
+use crate::syscalls::perform::{Overlap, inputs, make, perform};
 use crate::syscalls::reply::Reply;
 use crate::syscalls::row::Call;
 
@@ -46,7 +46,7 @@ impl Writer {
         Self::Plain(Sysno::write, [fd as u64, 0, 0, 0, 0, 0])
     }
 
-    pub fn write(self, task: &mut Task, bytes: &[u8], overlaps: bool) -> Outcome {
+    pub fn write(self, task: &mut Task, bytes: &[u8], overlap: Overlap) -> Outcome {
         let (vector, message);
         let (number, arguments) = match self {
             Self::Plain(number, [fd, _, _, d, e, f]) => {
@@ -63,7 +63,7 @@ impl Writer {
             }
         };
         // SAFETY: the kernel only reads.
-        unsafe { make(task, number, &arguments, overlaps) }
+        unsafe { make(task, number, &arguments, overlap) }
     }
 }
 
@@ -90,8 +90,8 @@ pub fn output(
     };
     let intent = Kind::Output { sequence: control.next_output.fetch_add(1, Relaxed), stream, data };
     guest.log.inlined_event(&guest.machine.cpu, intent, (!places.is_empty()).then_some(&bytes));
-    let overlaps = guest.tasks > 1;
-    let outcome = writer.write(task, &bytes, overlaps);
+    let overlap = Overlap::blocking(task);
+    let outcome = writer.write(task, &bytes, overlap);
     // The lock is held until we have the turn back: a replay sends outputs on in the order of their results.
     drop(lock);
     task.guest().log_event(Kind::Written(outcome.value().unwrap_or(0)));
@@ -134,7 +134,7 @@ pub fn output_vectors(
 /// The `write` family, and `sendto`.
 pub fn write(task: &mut Task, call: &Call) -> Reply {
     let (target, mut arguments) = (task.thread.descriptors().target(call.fd(0)), call.arguments);
-    if !matches!(target, Target::Standard(_) | Target::Memory { .. }) {
+    if !matches!(target, Target::Standard(_) | Target::Proc(ProcEntry::Memory, _)) {
         return perform(task, call);
     }
     let [_, _, count, offset, _, address_length] = arguments;
@@ -156,12 +156,9 @@ pub fn write(task: &mut Task, call: &Call) -> Reply {
         Target::Standard(stream) => {
             output_vectors(task, stream, &vectors, Writer::Plain(number, arguments))
         }
-        Target::Memory { is_own: true } => remote::write_own_memory(
-            task.guest(),
-            call.fd(0),
-            &vectors,
-            is_positioned.then_some(offset),
-        ),
-        _ => remote::deny_write("a write to another process's /proc/PID/mem"),
+        Target::Proc(_, id) => {
+            proc_files::write_memory(task, call, id, &vectors, is_positioned.then_some(offset))
+        }
+        _ => perform(task, call),
     }
 }

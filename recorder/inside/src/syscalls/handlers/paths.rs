@@ -8,7 +8,8 @@ use crate::host::files::{self, CWD};
 use crate::host::outcome::Outcome;
 use crate::host::procfs::entry_of;
 use crate::process::{busy, procfs};
-use crate::state::{AddressSpace, Task};
+use crate::state::Task;
+use crate::state::descriptors::ProcEntry;
 use crate::syscalls::perform::{perform, perform_with};
 use crate::syscalls::reply::Reply;
 use crate::syscalls::row::Call;
@@ -20,7 +21,9 @@ fn last_part(path: &[u8]) -> &[u8] {
 /// Makes a call that opens its path for writing, or truncates it. `flags` are those of `fstatat`.
 fn change_file(task: &mut Task, call: &Call, directory: i32, flags: u32) -> Reply {
     let path = files::c_string(&call.path);
-    let Ok(status) = files::status_at(directory, &path, flags) else { return perform(task, call) };
+    // SAFETY: the call does not use the heap.
+    let status = unsafe { task.with_turn_lent(|| files::status_at(directory, &path, flags)) };
+    let Ok(status) = status else { return perform(task, call) };
     if busy::is_running(&status) && files::check_access(directory, &path, k::W_OK).is_ok() {
         return Err(Errno::ETXTBSY.into());
     }
@@ -38,23 +41,21 @@ pub fn open(task: &mut Task, call: &Call) -> Reply {
         _ => (call.fd(0), task.guest().get(call.address(2)).unwrap_or(0)),
     };
     let is_new = flags & (k::O_CREAT | k::O_EXCL) == k::O_CREAT | k::O_EXCL;
-    if flags & (k::O_ACCMODE | k::O_TRUNC) != 0
+    let name = last_part(&call.path);
+    let outcome = if flags & (k::O_ACCMODE | k::O_TRUNC) != 0
         && flags & (k::O_PATH | k::O_DIRECTORY) == 0
         && !is_new
     {
         let lookup = if flags & k::O_NOFOLLOW == 0 { 0 } else { k::AT_SYMLINK_NOFOLLOW };
-        return change_file(task, call, directory, lookup);
-    }
-    let name = last_part(&call.path);
-    if name == b"exe" && flags & k::O_NOFOLLOW == 0 {
-        return perform_on_program(task, call, directory);
-    }
-    let outcome = perform(task, call)?;
-    if let Some(fd) = outcome.value().filter(|_| procfs::SUBSTITUTED.contains(&name)) {
-        let AddressSpace { guest, appearance, .. } = &mut *task.space;
-        if let Some(other) = procfs::substitute(guest, appearance.as_ref(), fd as i32) {
-            files::replace(fd as i32, &other);
-        }
+        change_file(task, call, directory, lookup)?
+    } else if name == b"exe" && flags & k::O_NOFOLLOW == 0 {
+        perform_on_program(task, call, directory)?
+    } else {
+        perform(task, call)?
+    };
+    // A read looks only at what is known of its descriptor.
+    if let Some(fd) = outcome.value().filter(|_| ProcEntry::named(name).is_some()) {
+        task.thread.descriptors().target(fd as i32);
     }
     Ok(outcome)
 }

@@ -1,65 +1,88 @@
-//! The ways to reach a process's memory by its id: `process_vm_readv`, `process_vm_writev`, and
-//! writes to `/proc/PID/mem`. A process may write only its own, since no other could log the change.
+//! `process_vm_readv` and `process_vm_writev`. A recorded process is asked to do its own part.
 
-use pinball_engine::sys::{Errno, Sysno};
-use pinball_guest::GuestAddr;
+use pinball_engine::memory::WRITE;
+use pinball_engine::sys::{self, Errno, Sysno};
 
-use crate::host::files;
-use crate::host::ids::Id;
 use crate::host::outcome::Outcome;
 use crate::memory::Guest;
+use crate::remote::peer::{self, Peer};
 use crate::state::Task;
 use crate::syscalls::buffers::{Vector, read_vectors};
-use crate::syscalls::inputs::read_gathered;
+use crate::syscalls::inputs::{read_gathered, slice};
 use crate::syscalls::perform::perform;
-use crate::syscalls::reply::{Reply, deny};
+use crate::syscalls::reply::{Failure, Reply, deny};
 use crate::syscalls::row::Call;
 
-/// A longer write to `/proc/self/mem` is cut short.
+/// The bytes that we hold at one time.
 const MOST_AT_ONCE: u64 = 16 << 20;
 
-pub fn deny_write(what: &str) -> Reply {
-    deny(what, Errno::EPERM, "that process could not log the change")
+/// Turns the failure of a question into the guest's error, which is `errno` if the kernel has none.
+pub fn answered<T>(answer: sys::Result<T>, errno: Errno) -> Result<T, Failure> {
+    match answer {
+        Err(peer::STOPPED) => deny(
+            "a use of a stopped process's memory or limits",
+            errno,
+            "it must run to log that; continue it first",
+        ),
+        other => Ok(other?),
+    }
 }
 
 pub fn process_vm(task: &mut Task, call: &Call) -> Reply {
     let [pid, _, local_count, _, remote_count, flags] = call.arguments;
     let is_writing = call.row.number == Sysno::process_vm_writev;
-    match (pid as u32 == Id::Process.get() || pid as u32 == task.thread.tid, is_writing) {
-        _ if flags != 0 => return Err(Errno::EINVAL.into()),
-        (false, false) => return perform(task, call),
-        (false, true) => return deny_write("process_vm_writev to another process"),
-        (true, _) => {}
+    if flags != 0 {
+        return Err(Errno::EINVAL.into());
     }
-    let guest = task.guest();
-    let local = read_vectors(guest, call.address(1), local_count)?;
-    let remote = read_vectors(guest, call.address(3), remote_count)?;
-    let (from, to) = if is_writing { (local, remote) } else { (remote, local) };
-    let (bytes, mut done) = (read_gathered(guest, &from, u64::MAX), 0);
-    for Vector { start, length } in &to {
-        let part = &bytes[done..][..(bytes.len() - done).min(*length as usize)];
-        if guest.write(*start, part).is_err() {
+    let local = read_vectors(task.guest(), call.address(1), local_count)?;
+    let remote = read_vectors(task.guest(), call.address(3), remote_count)?;
+    let total = |vectors: &[Vector]| {
+        let sum = vectors.iter().try_fold(0i64, |sum, it| sum.checked_add_unsigned(it.length));
+        sum.map(|sum| sum as u64).ok_or(Errno::EINVAL)
+    };
+    let wanted = total(&local)?.min(total(&remote)?);
+    if wanted == 0 {
+        return Ok(Outcome::ZERO);
+    }
+    let Some(peer) = Peer::find(task, pid as u32)? else { return perform(task, call) };
+    // The kernel reads what is not hidden, without disturbing the other process.
+    if !is_writing && !peer.is_in_this_space(task) {
+        let outcome = perform(task, call)?;
+        if outcome == Outcome::of(wanted) || outcome == Outcome::NotStarted {
+            return Ok(outcome);
+        }
+    }
+    let mut done = 0;
+    while let Some(&Vector { start, length }) =
+        slice(&remote, done, (wanted - done).min(MOST_AT_ONCE)).first()
+    {
+        let here = slice(&local, done, length);
+        let moved = if is_writing {
+            let bytes = read_gathered(task.guest(), &here, length);
+            peer.write(task, start, &bytes, false)
+        } else {
+            peer.read(task, start, length, false).map(|bytes| scatter(task.guest(), &here, &bytes))
+        };
+        let moved = answered(moved, Errno::EFAULT)? as u64;
+        done += moved;
+        if moved < length {
             break;
         }
-        done += part.len();
     }
-    let has_any = |vectors: &[Vector]| vectors.iter().any(|it| it.length != 0);
-    if done == 0 && has_any(&from) && has_any(&to) {
-        Err(Errno::EFAULT.into())
-    } else {
-        Ok(Outcome::of(done as u64))
-    }
+    if done == 0 { Err(Errno::EFAULT.into()) } else { Ok(Outcome::of(done)) }
 }
 
-/// A write to `/proc/self/mem`, which ignores protections.
-pub fn write_own_memory(
-    guest: &mut Guest,
-    fd: i32,
-    vectors: &[Vector],
-    offset: Option<u64>,
-) -> Reply {
-    let bytes = read_gathered(guest, vectors, MOST_AT_ONCE);
-    guest.force(GuestAddr(offset.map_or_else(|| files::advance(fd, 0), Ok)?), &bytes)?;
-    files::advance(fd, if offset.is_none() { bytes.len() as u64 } else { 0 })?;
-    Ok(Outcome::of(bytes.len() as u64))
+/// Writes bytes to vectors, and returns how many came before a fault.
+pub fn scatter(guest: &mut Guest, vectors: &[Vector], bytes: &[u8]) -> usize {
+    let mut done = 0;
+    for Vector { start, length } in slice(vectors, 0, bytes.len() as u64) {
+        let writable = guest.extent(&start.span(length), WRITE).end - start;
+        if guest.write(start, &bytes[done..][..writable as usize]).is_ok() {
+            done += writable as usize;
+        }
+        if writable < length {
+            break;
+        }
+    }
+    done
 }

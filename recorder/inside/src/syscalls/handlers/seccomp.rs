@@ -3,7 +3,8 @@
 use linux_raw_sys::general::{CAP_SYS_ADMIN, SIGKILL, SIGSYS, SYS_SECCOMP};
 use linux_raw_sys::ptrace as k;
 use pinball_engine::sys::{Errno, Sysno};
-use pinball_guest::GuestAddr;
+use pinball_guest::registers::RAX;
+use pinball_guest::{GuestAddr, Registers};
 use zerocopy::IntoBytes;
 
 use super::lifecycle::end_at_call;
@@ -137,15 +138,15 @@ pub fn intercept(task: &mut Task, call: &Call) -> Option<Reply> {
         _ => {}
     }
     let next = task.guest().registers().rip + SYSCALL_LENGTH;
-    let mut input = [call.number & 0xffff_ffff | u64::from(k::AUDIT_ARCH_X86_64) << 32; 8];
-    input[1] = next;
-    input[2..].copy_from_slice(&call.arguments);
-    let words: Input = zerocopy::transmute!(input);
-    let verdict = task.thread.filters.judge(&words)?;
+    let input = input_for(task.guest().registers());
+    let verdict = task.thread.filters.judge(&zerocopy::transmute!(input))?;
     let data = verdict & k::SECCOMP_RET_DATA;
     Some(match verdict & k::SECCOMP_RET_ACTION_FULL {
         k::SECCOMP_RET_ALLOW | k::SECCOMP_RET_LOG => return None,
         k::SECCOMP_RET_ERRNO => Ok(Outcome::Returned(-i64::from(data.min(LARGEST_ERRNO)))),
+        k::SECCOMP_RET_TRACE if task.thread.tracee.is_some_and(|it| it.has_shown_call) => {
+            return None;
+        }
         // There is neither a tracer nor a listener.
         k::SECCOMP_RET_TRACE | k::SECCOMP_RET_USER_NOTIF => Err(Errno::ENOSYS.into()),
         k::SECCOMP_RET_TRAP => {
@@ -159,6 +160,25 @@ pub fn intercept(task: &mut Task, call: &Call) -> Option<Reply> {
     })
 }
 
+/// The `seccomp_data` of the call that a thread stands at.
+fn input_for(registers: &Registers) -> [u64; 8] {
+    let mut input =
+        [registers.general[RAX] & 0xffff_ffff | u64::from(k::AUDIT_ARCH_X86_64) << 32; 8];
+    input[1] = registers.rip + SYSCALL_LENGTH;
+    input[2..].copy_from_slice(&registers.syscall_arguments());
+    input
+}
+
+/// The data of the verdict, if the filters pass the call that the thread stands at to its tracer.
+pub fn message_for_tracer(task: &mut Task) -> Option<u32> {
+    let words: Input = zerocopy::transmute!(input_for(task.guest().registers()));
+    let verdict = task.thread.filters.judge(&words)?;
+    (verdict & k::SECCOMP_RET_ACTION_FULL == k::SECCOMP_RET_TRACE)
+        .then_some(verdict & k::SECCOMP_RET_DATA)
+}
+
 fn kill(task: &mut Task, call: &Call, signal: u32, only_thread: bool) -> Reply {
-    end_at_call(task, call, only_thread.then_some(0), |task| exit::kill_process(task, signal))
+    end_at_call(task, call, only_thread.then_some(0), |task| {
+        exit::kill_process(task, &bare_info(signal, SYS_SECCOMP as i32))
+    })
 }

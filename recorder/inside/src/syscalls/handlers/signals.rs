@@ -11,10 +11,12 @@ use pinball_guest::GuestAddr;
 use crate::host::ids::Id;
 use crate::host::outcome::Outcome;
 use crate::host::signals::{UNBLOCKABLE, bit};
-use crate::host::{detach_signal, signals as real};
+use crate::host::{doorbell, signals as real};
 use crate::memory::Guest;
+use crate::remote::exchange::Exchange;
 use crate::signals::{self, frame};
 use crate::state::Task;
+use crate::state::links::wish;
 use crate::syscalls::finish::{finish, log_call};
 use crate::syscalls::perform::{perform, perform_with};
 use crate::syscalls::reply::{Reply, zero_or_error};
@@ -47,6 +49,9 @@ pub fn send(task: &mut Task, call: &Call) -> Reply {
     {
         return Ok(Outcome::ZERO);
     }
+    if stops_tracee(task, target as u32, signal) {
+        return Ok(Outcome::ZERO);
+    }
     let outcome = perform(task, call)?;
     let is_own = || target as u32 == Id::Process.get() || group() == Some(Id::ProcessGroup.get());
     // A process that sends itself a fatal signal ends there, although the thread that the kernel
@@ -64,6 +69,21 @@ pub fn send(task: &mut Task, call: &Call) -> Reply {
     Ok(outcome)
 }
 
+/// `tkill`, `tgkill` and `rt_tgsigqueueinfo`.
+pub fn send_to_thread(task: &mut Task, call: &Call) -> Reply {
+    let at = usize::from(call.row.number != Sysno::tkill);
+    let [tid, signal] = [at, at + 1].map(|at| call.arguments[at] as u32);
+    if stops_tracee(task, tid, signal) { Ok(Outcome::ZERO) } else { perform(task, call) }
+}
+
+/// A tracer is to see a `SIGSTOP` before it has its effect, and no handler of ours can catch one.
+/// Returns whether this was such a signal, which has now been passed on in another way.
+fn stops_tracee(task: &Task, tid: u32, signal: u32) -> bool {
+    let link =
+        (signal == k::SIGSTOP).then(|| Exchange::links(&task.space)?.of_thread(tid)).flatten();
+    link.filter(|_| real::may_signal(tid)).inspect(|link| link.wish(wish::STOP_SIGNAL)).is_some()
+}
+
 /// If the supervisor is in a process group, has it kill all the others there, so that it lives to
 /// finish the pinball. Returns whether that has been done.
 fn kill_group(guest: &mut Guest, group: u32) -> bool {
@@ -76,7 +96,7 @@ fn kill_group(guest: &mut Guest, group: u32) -> bool {
     }
 }
 
-pub fn sigaction(Task { thread, space }: &mut Task, call: &Call) -> Reply {
+pub fn sigaction(task: &mut Task, call: &Call) -> Reply {
     let (signal, new) = (call.arguments[0] as u32, call.address(1));
     let is_setting = new != GuestAddr::NULL;
     if call.arguments[3] != SET_SIZE
@@ -85,17 +105,17 @@ pub fn sigaction(Task { thread, space }: &mut Task, call: &Call) -> Reply {
     {
         return Err(Errno::EINVAL.into());
     }
-    let previous = space.process.action(signal);
+    let previous = task.space.process.action(signal);
     if is_setting {
-        let given: Action = space.guest.get(new)?;
+        let given: Action = task.guest().get(new)?;
         let action = Action {
             mask: given.mask & !UNBLOCKABLE,
             flags: given.flags & u64::from(KNOWN_FLAGS),
             ..given
         };
-        signals::set_action(&mut space.process, thread, signal, action);
+        signals::set_action(task, signal, action);
     }
-    zero_or_error(space.guest.put_unless_null(call.address(2), &previous))
+    zero_or_error(task.guest().put_unless_null(call.address(2), &previous))
 }
 
 pub fn sigprocmask(Task { thread, space }: &mut Task, call: &Call) -> Reply {
@@ -136,7 +156,7 @@ pub fn sigtimedwait(task: &mut Task, call: &Call) -> Reply {
         task.guest().put_unless_null(call.address(1), &held)?;
         return Ok(Outcome::of(held.signal.into()));
     }
-    let (spared, mut arguments) = (detach_signal::leave_out_of(wanted), call.arguments);
+    let (spared, mut arguments) = (doorbell::leave_out_of(wanted), call.arguments);
     arguments[0] = spared.as_ref().map_or(arguments[0], sys::input);
     let outcome = perform_with(task, call.row, arguments)?;
     outcome.value().inspect(|&signal| real::note_arrival(signal as u32));

@@ -14,7 +14,7 @@ use crate::state::Task;
 use crate::state::descriptors::Target;
 use crate::syscalls::buffers::read_vectors;
 use crate::syscalls::inputs::{read_gathered, slice};
-use crate::syscalls::perform::{make, overlaps, perform};
+use crate::syscalls::perform::{Overlap, make, perform};
 use crate::syscalls::reply::{Reply, deny};
 use crate::syscalls::row::Call;
 
@@ -41,8 +41,8 @@ pub fn vmsplice(task: &mut Task, call: &Call) -> Reply {
         return output_vectors(task, stream, &vectors, Writer::to(fd));
     }
     let bytes = Some(read_gathered(task.guest(), &vectors, u64::MAX)).filter(|it| !it.is_empty());
-    let overlaps = overlaps(task, call.row, fd);
-    Ok(Writer::to(fd).write(task, &bytes.ok_or(Errno::EFAULT)?, overlaps))
+    let overlap = Overlap::of(task, call.row, fd);
+    Ok(Writer::to(fd).write(task, &bytes.ok_or(Errno::EFAULT)?, overlap))
 }
 
 /// `sendfile`, `splice`, `copy_file_range` and `tee`. Bytes that reach stdout in this way are in no
@@ -70,7 +70,7 @@ pub fn transfer(task: &mut Task, call: &Call) -> Reply {
     let reading =
         [from as u64, sys::output(&mut *bytes), bytes.len() as u64, offset.unwrap_or(0), 0, 0];
     // SAFETY: the call writes inside `bytes`.
-    let read = unsafe { make(task, number, &reading, task.space.guest.tasks > 1) };
+    let read = unsafe { make(task, number, &reading, Overlap::blocking(task)) };
     let Some(got @ 1..) = read.value() else { return Ok(read) };
     bytes.truncate(got as usize);
     let Some(offset) = offset else { return output_all(task, stream, to, &bytes) };
@@ -87,18 +87,22 @@ pub fn transfer(task: &mut Task, call: &Call) -> Reply {
 fn output_all(task: &mut Task, stream: Standard, fd: i32, bytes: &[u8]) -> Reply {
     let mailbox = task.thread.mailbox;
     mailbox.set_mask(!0);
-    let (mut last, mut done, mut must_detach) = (Outcome::ZERO, 0, false);
+    let (mut last, mut done, mut must_detach, mut has_rung) = (Outcome::ZERO, 0, false, false);
     while done < bytes.len()
         && (last.value().is_some() || last.is(Errno::EAGAIN) || mailbox.has_mail())
     {
         task.thread.held.extend(core::iter::from_fn(|| mailbox.take_signal()));
         must_detach |= mailbox.take_detach_request();
+        has_rung |= mailbox.take_doorbell();
         let rest = Data { places: Vec::new(), bytes: bytes[done..].to_vec() };
         last = output(task, stream, Writer::to(fd), |_| Ok(rest))?;
         done += last.value().unwrap_or(0) as usize;
     }
     if must_detach {
         mailbox.request_detach();
+    }
+    if has_rung {
+        mailbox.note_doorbell();
     }
     mailbox.set_mask(task.thread.mask);
     Ok(if done == 0 { last } else { Outcome::of(done as u64) })

@@ -23,13 +23,12 @@ const MAPPINGS: &str = "it would change mappings behind the engine's back";
 
 #[rustfmt::skip]
 pub const ROWS: &[Row] = &[
-    // An attached process gets these two all the same.
-    absent(rseq, ASYNCHRONOUS), absent(restart_syscall, KERNELS),
+    // An attached process gets this one all the same.
+    absent(restart_syscall, KERNELS),
     absent(userfaultfd, ASYNCHRONOUS), absent(perf_event_open, ASYNCHRONOUS),
     absent(io_uring_setup, ASYNCHRONOUS), absent(io_uring_enter, ASYNCHRONOUS), absent(io_uring_register, ASYNCHRONOUS),
     absent(io_setup, ASYNCHRONOUS), absent(io_destroy, ASYNCHRONOUS), absent(io_submit, ASYNCHRONOUS),
     absent(io_cancel, ASYNCHRONOUS), absent(io_getevents, ASYNCHRONOUS), absent(io_pgetevents, ASYNCHRONOUS),
-    forbidden(ptrace, "a tracer would see the engine, and could change the program unlogged"),
     absent(pkey_alloc, KEYS), absent(pkey_free, KEYS), absent(map_shadow_stack, KEYS),
     absent(remap_file_pages, MAPPINGS), absent(process_madvise, MAPPINGS), absent(mseal, MAPPINGS),
     absent(memfd_secret, "its memory is meant to stay out of any log"),

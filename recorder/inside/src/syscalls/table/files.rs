@@ -4,7 +4,8 @@ use linux_raw_sys::general as k;
 use pinball_engine::sys::Sysno::*;
 
 use crate::syscalls::handlers::{
-    control, descriptors, device, locking, memory, output, paths, remap, remote, transfer,
+    control, descriptors, device, locking, memory, output, paths, proc_files, remap, remote,
+    transfer,
 };
 use crate::syscalls::row::{INT, Len, Row, TIME, WORD, returned, row, size};
 
@@ -18,11 +19,11 @@ const fn selecting(row: Row) -> Row {
 
 #[rustfmt::skip]
 pub const ROWS: &[Row] = &[
-    row(read, 3).stream().writes(1, returned(2)),
-    row(pread64, 4).stream().writes(1, returned(2)),
-    row(readv, 3).stream().writes(1, Len::Scattered),
-    row(preadv, 5).stream().writes(1, Len::Scattered),
-    row(preadv2, 6).stream().writes(1, Len::Scattered),
+    row(read, 3).stream().writes(1, returned(2)).by(proc_files::read),
+    row(pread64, 4).stream().writes(1, returned(2)).by(proc_files::read),
+    row(readv, 3).stream().writes(1, Len::Scattered).by(proc_files::read),
+    row(preadv, 5).stream().writes(1, Len::Scattered).by(proc_files::read),
+    row(preadv2, 6).stream().writes(1, Len::Scattered).by(proc_files::read),
     row(write, 3).stream().changes(0).reads(1, 2).by(output::write),
     row(pwrite64, 4).stream().changes(0).reads(1, 2).by(output::write),
     row(writev, 3).stream().changes(0).gathers(1).by(output::write),
@@ -31,13 +32,12 @@ pub const ROWS: &[Row] = &[
     row(vmsplice, 4).fd().may_block().writes(1, Len::Scattered).by(transfer::vmsplice),
     row(sendfile, 4).may_block().changes(0).always_writes(2, WORD).by(transfer::transfer),
     row(splice, 6).may_block().changes(2).writes(1, WORD).writes(3, WORD).by(transfer::transfer),
-    row(copy_file_range, 6).changes(2).writes(1, WORD).writes(3, WORD).by(transfer::transfer),
+    row(copy_file_range, 6).on_file().changes(2).writes(1, WORD).writes(3, WORD).by(transfer::transfer),
     row(tee, 4).may_block().by(transfer::transfer),
-    // A FIFO waits for its other end.
-    row(open, 3).path(0).may_block().by(paths::open),
-    row(creat, 2).path(0).may_block().by(paths::open),
-    row(openat, 4).path(1).may_block().by(paths::open),
-    row(openat2, 4).path(1).may_block().by(paths::open),
+    row(open, 3).path(0).by(paths::open),
+    row(creat, 2).path(0).by(paths::open),
+    row(openat, 4).path(1).by(paths::open),
+    row(openat2, 4).path(1).by(paths::open),
     row(open_by_handle_at, 3).may_block(),
     row(name_to_handle_at, 5).path(1).by(control::name_to_handle),
     row(close, 1).fd().by(descriptors::close),
@@ -99,7 +99,7 @@ pub const ROWS: &[Row] = &[
     row(ppoll, 5).masks(3).always_writes(0, Len::Polled).always_writes(2, TIME),
     selecting(row(select, 5)),
     selecting(row(pselect6, 6)).by(control::pselect),
-    row(epoll_create, 1), row(epoll_create1, 1), row(epoll_ctl, 4).fd(),
+    row(epoll_create, 1), row(epoll_create1, 1), row(epoll_ctl, 4).fd().never_blocks(),
     row(epoll_wait, 4).fd().may_block().writes(1, READY),
     row(epoll_pwait, 6).fd().masks(4).writes(1, READY),
     row(epoll_pwait2, 6).fd().masks(4).writes(1, READY),
@@ -125,7 +125,7 @@ pub const ROWS: &[Row] = &[
     row(move_pages, 6).writes(4, Len::Counted(1, 4, 0)),
     row(membarrier, 3),
     row(process_vm_readv, 6).writes(1, Len::Scattered).by(remote::process_vm),
-    row(process_vm_writev, 6).by(remote::process_vm),
+    row(process_vm_writev, 6).gathers(1).by(remote::process_vm),
     row(shmget, 3), row(semget, 3), row(msgget, 2),
     row(shmctl, 3).by(control::ipc), row(semctl, 4).by(control::ipc), row(msgctl, 3).by(control::ipc),
     row(semop, 3).may_block(), row(semtimedop, 4).may_block(),

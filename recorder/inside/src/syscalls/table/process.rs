@@ -5,7 +5,8 @@ use linux_raw_sys::system::{new_utsname, sysinfo as SystemInfo};
 use pinball_engine::sys::Sysno::*;
 
 use crate::syscalls::handlers::{
-    clock, control, descriptors, futexes, lifecycle, limits, memory, seccomp as filters, signals,
+    clock, control, descriptors, futexes, lifecycle, limits, memory, ptrace as tracing,
+    rseq as sequences, seccomp as filters, signals, waits,
 };
 use crate::syscalls::row::{INT, Len, Row, TIME, WORD, returned, row, size};
 
@@ -21,8 +22,9 @@ pub const ROWS: &[Row] = &[
     row(clone, 5).by(lifecycle::clone), row(clone3, 2).by(lifecycle::clone),
     row(execve, 3).path(0).by(lifecycle::execve), row(execveat, 5).path(1).by(lifecycle::execve),
     row(exit, 1).by(lifecycle::exit), row(exit_group, 1).by(lifecycle::exit),
-    row(wait4, 4).may_block().writes(1, INT).writes(3, USAGE),
-    row(waitid, 5).may_block().always_writes(2, SIGNAL_INFO).writes(4, USAGE),
+    row(wait4, 4).may_block().writes(1, INT).writes(3, USAGE).by(waits::wait),
+    row(waitid, 5).may_block().always_writes(2, SIGNAL_INFO).writes(4, USAGE).by(waits::wait),
+    row(ptrace, 4).by(tracing::ptrace), row(rseq, 4).by(sequences::rseq),
     row(set_tid_address, 1).by(lifecycle::set_tid_address),
     row(set_robust_list, 2).by(futexes::set_robust_list),
     row(get_robust_list, 3).by(futexes::get_robust_list),
@@ -63,7 +65,7 @@ pub const ROWS: &[Row] = &[
     row(sched_setscheduler, 3), row(sched_getscheduler, 1),
     row(sched_get_priority_max, 1), row(sched_get_priority_min, 1),
     row(sched_rr_get_interval, 2).writes(1, TIME),
-    row(sched_setaffinity, 3), row(sched_getaffinity, 3).writes(2, returned(1)),
+    row(sched_setaffinity, 3).by(sequences::set_affinity), row(sched_getaffinity, 3).writes(2, returned(1)),
     row(sched_setattr, 3).always_writes(1, INT), row(sched_getattr, 4).writes(1, Len::Counted(2, 1, 0)),
     row(add_key, 5).reads(2, 3), row(request_key, 4).may_block(), row(keyctl, 5).by(control::keyctl),
 
@@ -76,7 +78,8 @@ pub const ROWS: &[Row] = &[
     row(sigaltstack, 2).by(signals::sigaltstack),
     row(pause, 0).may_block(),
     row(kill, 2).by(signals::send), row(rt_sigqueueinfo, 3).by(signals::send),
-    row(tkill, 2), row(tgkill, 3), row(rt_tgsigqueueinfo, 4),
+    row(tkill, 2).by(signals::send_to_thread), row(tgkill, 3).by(signals::send_to_thread),
+    row(rt_tgsigqueueinfo, 4).by(signals::send_to_thread),
 
     row(clock_gettime, 2).writes(1, TIME).by(clock::read),
     row(gettimeofday, 2).writes(0, TIME).writes(1, WORD).by(clock::read),
