@@ -35,6 +35,11 @@ fn process_trees_replay() {
 }
 
 #[test]
+fn guests_use_io_uring_and_kernel_aio() {
+    check("async_io");
+}
+
+#[test]
 fn guests_get_true_data_under_the_defaults() {
     check("defaults");
 }

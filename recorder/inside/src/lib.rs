@@ -8,6 +8,7 @@
 //! | `host` | Our own system calls, real signal handling, thread stacks, and the turn that guards all state |
 //! | `log` | The ring that carries events to the supervisor, and the order of output |
 //! | `memory` | The guest's mappings, mapped files and shared memory, and all access to guest bytes |
+//! | `async_io` | `io_uring` and kernel AIO: operations that go on after their call has returned |
 //! | `range` | The whole state in mid-run: checkpoints, and the start of a range |
 //! | `state` | What a thread, a process and an address space have, and who runs next |
 //! | `remote` | What recorded processes ask of each other: memory, entries of `/proc`, and `ptrace` |
@@ -20,6 +21,7 @@
 
 extern crate alloc;
 
+mod async_io;
 mod attach;
 mod host;
 mod log;

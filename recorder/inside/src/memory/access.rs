@@ -202,7 +202,7 @@ impl Guest {
     #[inline]
     pub fn for_kernel(&mut self, range: Range<GuestAddr>) -> u64 {
         // The call may still be reading when another thread forks, or sees a file change.
-        let may_overlap = self.tasks > 1;
+        let may_overlap = self.tasks > 1 || self.has_async_io;
         if (may_overlap || self.map.may_have_unshared())
             && let Some(mapping) = self.map.get(range.start)
         {

@@ -69,6 +69,16 @@ pub fn map_zeros(
     install(guest, range, Area { protection, hidden: false }, flags & !k::MAP_GROWSDOWN, mapping)
 }
 
+/// Maps private zeros that we keep like something of the kernel's, which `mapping` names.
+pub fn map_stand_in(
+    guest: &mut Guest,
+    range: Range<GuestAddr>,
+    protection: u8,
+    mapping: Mapping,
+) -> sys::Result<()> {
+    install(guest, range, Area { protection, hidden: false }, 0, mapping)
+}
+
 /// Extends a `MAP_GROWSDOWN` mapping to a free address below it, if the kernel would: within the
 /// limit on stacks, and no nearer than its guard gap to a mapping that can be used.
 pub fn grow_down_to(guest: &mut Guest, address: GuestAddr) -> bool {

@@ -31,6 +31,8 @@ pub struct Guest {
     pub tasks: u32,
     /// Since the last update, the guest may have learnt that others have changed a file or code.
     pub may_have_news: bool,
+    /// The kernel may use its memory after the call that named it has returned.
+    pub has_async_io: bool,
     /// A mapping has been made since this was last cleared.
     pub has_new_mappings: bool,
     breakpoints: BTreeSet<GuestAddr>,
@@ -57,6 +59,7 @@ impl Guest {
             objects: Objects::default(),
             tasks: 1,
             may_have_news: false,
+            has_async_io: false,
             has_new_mappings: false,
             breakpoints: BTreeSet::new(),
             written_files: BTreeSet::new(),

@@ -37,6 +37,14 @@ pub mod mmap;
 
 mod access;
 
+pub mod scratch;
+
+pub mod buffers;
+
+pub mod inputs;
+
+pub mod message;
+
 pub mod robust;
 
 pub mod shared_access;

@@ -74,6 +74,7 @@ fn become_child(task: &mut Task, request: &Request, number: u32, parent: Party) 
     *space.process = space.process.child(number, parent, false);
     space.others.clear();
     space.sharers.clear();
+    space.async_io.note_fork();
     stacks::clear_at_exit(thread.mailbox);
     thread.mailbox.tid.store(thread.tid, Relaxed);
     (space.card.number, space.card.pid) = (number.into(), thread.tid.into());

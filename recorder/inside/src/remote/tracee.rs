@@ -64,9 +64,11 @@ pub fn was_resumed_by(task: &Task, request: u32) -> bool {
 /// Where a thread is that is not in the middle of a call.
 pub fn position_of(task: &Task) -> Position {
     let returned = task.thread.tracee.and_then(|tracee| tracee.last_call).map(Position::Returned);
-    task.thread.suspended.map_or(returned.unwrap_or(Position::BetweenCalls), |call| match call.restart {
-        Restart::IfAsked => Position::Interrupted(RESTARTS[0]),
-        Restart::Never => Position::Interrupted(RESTARTS[2]),
+    task.thread.suspended.map_or(returned.unwrap_or(Position::BetweenCalls), |call| {
+        match call.restart {
+            Restart::IfAsked => Position::Interrupted(RESTARTS[0]),
+            Restart::Never => Position::Interrupted(RESTARTS[2]),
+        }
     })
 }
 
@@ -183,9 +185,9 @@ fn listen(task: &Task, links: &Links, link: &Link) {
     {
         let listening =
             links.of_process(task.thread.id.process).filter(|it| it.state() == State::Listening);
-        listening.for_each(|each| each.wish(wish::INTERRUPT));
+        listening.for_each(|each| each.wish(wish::CONTINUED));
     }
-    if link.take_wishes(wish::INTERRUPT) != 0 {
+    if link.take_wishes(wish::INTERRUPT | wish::CONTINUED) != 0 {
         links.report(link, State::Stopped, (SIGTRAP | k::PTRACE_EVENT_STOP << 8) << 8 | 0x7f);
     }
 }

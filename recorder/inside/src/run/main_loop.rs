@@ -42,6 +42,7 @@ pub fn run(task: &mut Task) -> ! {
         {
             continue;
         }
+        task.space.exchange_with_rings();
         let (thread, AddressSpace { guest, range, schedule, .. }) =
             (&*task.thread, &mut *task.space);
         range.before_run(guest, thread.ids());

@@ -17,6 +17,7 @@ use rand_chacha::ChaCha8Rng;
 use rand_chacha::rand_core::{Rng, SeedableRng};
 
 use super::main_loop;
+use crate::async_io::AsyncIo;
 use crate::host::card::Card;
 use crate::host::clock::VdsoClock;
 use crate::host::ids::{self, Id};
@@ -97,6 +98,7 @@ pub unsafe fn create_task(
     let recording = files::status(handoff.descriptors.control).map_or(0, |it| !it.st_ino);
     let space = AddressSpace {
         guest,
+        async_io: AsyncIo::default(),
         range: RangeRecorder::new(&settings),
         schedule: Schedule::new(settings.chaos, number),
         stacks,

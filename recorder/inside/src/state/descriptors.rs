@@ -4,6 +4,7 @@
 //! that only we know which of two descriptors for the same file is stdout and which is stderr.
 
 use alloc::collections::BTreeMap;
+use alloc::rc::Rc;
 use alloc::vec::Vec;
 use core::ops::RangeInclusive;
 
@@ -73,6 +74,8 @@ pub struct DescriptorTable {
     pub serves_fuse: bool,
     /// By descriptor: the text of an entry of `/proc`, as it was when its start was last read.
     pub texts: BTreeMap<i32, Vec<u8>>,
+    /// By descriptor: the handle of an `io_uring`.
+    pub rings: BTreeMap<i32, Rc<()>>,
     targets: Vec<Target>,
     /// See [`Settings::destinations`](pinball_link::Settings::destinations).
     destinations: [Option<Identity>; 2],
@@ -84,12 +87,13 @@ impl DescriptorTable {
         standard: &[(i32, Standard)],
         destinations: [Option<Identity>; 2],
     ) -> Self {
-        let (texts, targets) = Default::default();
+        let (texts, rings, targets) = Default::default();
         let mut table = Self {
             hidden,
             is_shared_outside: false,
             serves_fuse: false,
             texts,
+            rings,
             targets,
             destinations,
         };
@@ -166,10 +170,15 @@ impl DescriptorTable {
 
     pub fn note_duplicated(&mut self, from: i32, to: i32) {
         self.texts.remove(&to);
+        match self.rings.get(&from).cloned() {
+            Some(ring) => self.rings.insert(to, ring),
+            None => self.rings.remove(&to),
+        };
         self.set(to, self.cached(from));
     }
 
     pub fn note_closed(&mut self, closed: RangeInclusive<u32>) {
+        self.rings.retain(|&fd, _| !closed.contains(&(fd as u32)));
         self.texts.retain(|&fd, _| !closed.contains(&(fd as u32)));
         let slots = self.targets.iter_mut().take(*closed.end() as usize + 1);
         slots.skip(*closed.start() as usize).for_each(|slot| *slot = Target::Unknown);

@@ -69,6 +69,8 @@ pub mod wish {
     /// A `SIGSTOP`, which we cannot catch.
     pub const STOP_SIGNAL: u32 = 0x100;
     pub const INTERRUPT: u32 = 0x200;
+    /// A `SIGCONT` has been sent to its process.
+    pub const CONTINUED: u32 = 0x800;
     /// The tracer has gone.
     pub const DETACH: u32 = 0x400;
 }

@@ -106,6 +106,7 @@ impl Schedule {
         if self.is_chaotic { 1 << 28 } else { 1 << 21 }
     }
 
+    /// Makes the next ticks short, since one signal or completion is often followed by another.
     pub fn note_signal(&mut self, count: Count) {
         self.last_signal = Some(count);
         self.last_tick = self.last_tick.min(count);

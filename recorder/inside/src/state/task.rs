@@ -20,6 +20,7 @@ use super::rseq;
 use super::schedule::Schedule;
 use super::thread::Thread;
 use super::translations::SharedTranslations;
+use crate::async_io::AsyncIo;
 use crate::host::card::Card;
 use crate::host::clock::VdsoClock;
 use crate::host::hidden;
@@ -51,6 +52,7 @@ pub struct Sharer {
 /// What all tasks of an address space share.
 pub struct AddressSpace {
     pub guest: Guest,
+    pub async_io: AsyncIo,
     pub range: RangeRecorder,
     pub schedule: Schedule,
     pub stacks: Stacks,
@@ -102,6 +104,14 @@ impl AddressSpace {
         for Sharer { id, .. } in Vec::from_iter(self.sharers.extract_if(.., has_gone)) {
             self.log_death(id);
             self.others.retain(|process| process.number != id.process);
+        }
+    }
+
+    /// Brings both sides of each `io_uring` up to date.
+    #[inline]
+    pub fn exchange_with_rings(&mut self) {
+        if !self.async_io.rings.is_empty() && self.async_io.exchange(&mut self.guest) {
+            self.schedule.note_signal(self.guest.count());
         }
     }
 

@@ -3,15 +3,13 @@
 //! A replay knows no system call, so the log must hold every byte that the kernel writes, at a count.
 //! Most calls are just a [`Row`](row::Row) of the table, which says what those bytes are.
 
-mod buffers;
+mod arguments;
 pub mod finish;
 pub mod handlers;
-mod inputs;
 pub mod perform;
 pub mod reply;
 pub mod restart;
 pub mod row;
-mod scratch;
 mod table;
 
 use alloc::format;
@@ -38,6 +36,7 @@ static UNKNOWN: Row = row::row(Sysno::restart_syscall, 0).by(|_, call| {
 /// Makes the call that the guest stands at.
 #[inline]
 pub fn run(task: &mut Task) -> Outcome {
+    task.space.exchange_with_rings();
     let call = begin(task);
     let suspended = task.thread.suspended.take();
     let (mut outcome, deadline) = match suspended {

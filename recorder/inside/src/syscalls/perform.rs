@@ -8,16 +8,17 @@ use pinball_engine::fault::SignalInfo;
 use pinball_engine::sys::{self, Errno, Sysno};
 use pinball_guest::GuestAddr;
 
-use super::buffers::{Buffer, Scatter, Use};
-use super::inputs::Inputs;
+use super::arguments::{prepare, prepare_retry};
 use super::reply::Reply;
 use super::row::{Blocks, Call, Len, Output, Row};
-use super::scratch::SECTOR;
 use crate::host::files::{self, Fcntl};
 use crate::host::outcome::Outcome;
 use crate::host::signals::{self, ALWAYS_OPEN, bit};
 use crate::host::{detach_signal, doorbell};
 use crate::memory::Guest;
+use crate::memory::buffers::{Buffer, Scatter, Use};
+use crate::memory::inputs::Inputs;
+use crate::memory::scratch::SECTOR;
 use crate::state::Task;
 use crate::state::descriptors::Target;
 
@@ -114,7 +115,7 @@ pub fn perform(task: &mut Task, call: &Call) -> Reply {
 /// `row` must list all that the call writes.
 pub fn perform_with(task: &mut Task, row: &Row, given: [u64; 6]) -> Reply {
     let (overlap, mut arguments) = (Overlap::of(task, row, given[0] as i32), given);
-    inputs(task).prepare(row, &mut arguments, false);
+    prepare(&mut inputs(task), row, &mut arguments, false);
     // For vectors that we cannot read, the kernel gets a null: it may have another error to give first.
     let mut scatter = Scatter::default();
     if let Some(at) = row.gathers.map(usize::from) {
@@ -159,7 +160,7 @@ pub fn perform_with(task: &mut Task, row: &Row, given: [u64; 6]) -> Reply {
         || row.outputs().any(|it| matches!(it.length, Len::Returned(..) | Len::Scattered));
     if outcome.is(Errno::EFAULT)
         && !(matches!(row.blocks, Blocks::OnStreams | Blocks::Perhaps) && delivers())
-        && inputs(task).prepare_retry(row, &mut arguments)
+        && prepare_retry(&mut inputs(task), row, &mut arguments)
     {
         // SAFETY: as above.
         outcome = unsafe { make(task, row.number, &arguments, overlap) };

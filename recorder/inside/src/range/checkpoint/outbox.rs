@@ -1,7 +1,6 @@
 //! Gathers the parts of one checkpoint in memory files, and [hands them over](pinball_link::checkpoint).
 
 use alloc::vec::Vec;
-use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::Relaxed;
 
 use pinball_engine::sys::{self, Errno};
@@ -67,7 +66,7 @@ impl Outbox {
             && is_wanted()
             && control.waiting_checkpoints.load(Relaxed) >= MOST_WAITING
         {
-            let _ = futex::wait(&AtomicU32::new(0), 0, Some(PAUSE_MS));
+            futex::sleep(PAUSE_MS);
             // This finds out if the supervisor has gone.
             channel.tell(&Message::Filling(self.process), None);
         }

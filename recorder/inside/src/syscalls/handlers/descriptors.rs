@@ -3,6 +3,7 @@
 use linux_raw_sys::general::CLONE_FILES;
 use pinball_engine::sys::{Errno, Sysno};
 
+use super::uring;
 use crate::host::files;
 use crate::host::outcome::Outcome;
 use crate::process::busy;
@@ -17,12 +18,16 @@ const CLOSE_RANGE_CLOEXEC: u32 = 4;
 
 pub fn close(task: &mut Task, call: &Call) -> Reply {
     let (fd, before) = (call.fd(0), task.thread.descriptors().cached(call.fd(0)));
+    let ring = uring::before_close(task, fd);
     // The number is free again while a slow call still waits, and another thread can then get it.
     task.thread.descriptors().note_closed(fd as u32..=fd as u32);
     let outcome = perform(task, call)?;
     let mut table = task.thread.descriptors();
     match outcome {
-        Outcome::NotStarted => table.set(fd, before),
+        Outcome::NotStarted => {
+            table.set(fd, before);
+            table.rings.extend(ring.map(|handle| (fd, handle)));
+        }
         _ if matches!(table.cached(fd), Target::Standard(_)) => {}
         _ => table.set(fd, Target::Unknown),
     }

@@ -10,7 +10,7 @@ use pinball_engine::memory::{EXECUTE, READ, WRITE};
 use pinball_engine::sys::{self, Errno, Sysno};
 use pinball_guest::{GuestAddr, GuestRange, PAGE};
 
-use super::locking;
+use super::{locking, uring};
 use crate::host::files;
 use crate::host::outcome::Outcome;
 use crate::memory::map::Map;
@@ -153,6 +153,11 @@ pub fn mmap(task: &mut Task, call: &Call) -> Reply {
         if kind == k::MAP_PRIVATE && protection & WRITE != 0 {
             may_grow_data(&task.space, length)?;
         }
+    }
+    let ring = uring::ring_at(task, call.fd(4)).filter(|_| !is_anonymous);
+    if let Some((ring, guest)) = ring {
+        ring.map(guest, range.clone(), protection, offset)?;
+        return Ok(Outcome::of(range.start.0));
     }
     match kind == k::MAP_PRIVATE && is_anonymous {
         true => change::map_zeros(task.guest(), range.clone(), protection, flags & PASSED_ON, b""),

@@ -1,5 +1,4 @@
 //! `sendmsg`, `recvmsg` and their forms for many messages, whose buffers are named inside headers.
-//! The kernel gets our copy of the headers.
 
 use alloc::vec::Vec;
 use core::mem::offset_of;
@@ -7,37 +6,17 @@ use core::mem::offset_of;
 use linux_raw_sys::general::UIO_MAXIOV;
 use pinball_engine::sys::{self, Errno, Sysno};
 use pinball_guest::GuestAddr;
-use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::output::{Writer, output_vectors};
 use crate::host::outcome::Outcome;
 use crate::memory::Guest;
+use crate::memory::buffers::{Buffer, Use, read_vectors};
+use crate::memory::message::{Header, Lent};
 use crate::state::Task;
 use crate::state::descriptors::Target;
-use crate::syscalls::buffers::{Buffer, Scatter, Use, read_vectors};
 use crate::syscalls::perform::{Overlap, inputs, make, may_discard};
 use crate::syscalls::reply::Reply;
 use crate::syscalls::row::Call;
-
-/// The kernel takes no longer address.
-const LONGEST_NAME: u32 = 128;
-
-/// An `mmsghdr`: a `msghdr`, and the length of its message.
-#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-struct Header {
-    name: u64,
-    name_length: u32,
-    after_name: u32,
-    vectors: u64,
-    vector_count: u64,
-    control: u64,
-    control_length: u64,
-    flags: u32,
-    after_flags: u32,
-    length: u32,
-    after_length: u32,
-}
 
 fn is_batch(call: &Call) -> bool {
     matches!(call.row.number, Sysno::sendmmsg | Sysno::recvmmsg)
@@ -50,17 +29,7 @@ fn field(call: &Call, message: usize, offset: usize) -> GuestAddr {
 
 fn read_headers(guest: &mut Guest, call: &Call) -> sys::Result<Vec<Header>> {
     let count = if is_batch(call) { (call.arguments[2] as u32).min(UIO_MAXIOV) } else { 1 };
-    let mut headers = alloc::vec![Header::default(); count as usize];
-    for (index, header) in headers.iter_mut().enumerate() {
-        guest.read(
-            field(call, index, 0),
-            &mut header.as_mut_bytes()[..offset_of!(Header, length)],
-        )?;
-        if header.vector_count > UIO_MAXIOV.into() {
-            return Err(Errno::EMSGSIZE);
-        }
-    }
-    Ok(headers)
+    (0..count as usize).map(|index| Header::read(guest, field(call, index, 0))).collect()
 }
 
 /// How many messages a result stands for.
@@ -70,12 +39,7 @@ fn completed(call: &Call, outcome: Outcome) -> usize {
 
 pub fn send(task: &mut Task, call: &Call) -> Reply {
     let (mut headers, mut arguments) = (read_headers(task.guest(), call)?, call.arguments);
-    for header in &mut headers {
-        header.name = inputs(task)
-            .pointer_to(GuestAddr(header.name).span(header.name_length.min(LONGEST_NAME).into()));
-        header.control =
-            inputs(task).pointer_to(GuestAddr(header.control).span(header.control_length));
-    }
+    headers.iter_mut().for_each(|header| header.prepare_to_send(&mut inputs(task)));
     let target = task.thread.descriptors().target(call.fd(0));
     // Output goes one message at a time, which is all that a batch promises.
     if let (Target::Standard(stream), Some(&first)) = (target, headers.first()) {
@@ -105,40 +69,6 @@ pub fn send(task: &mut Task, call: &Call) -> Reply {
     Ok(outcome)
 }
 
-/// The buffers of one message that is to be received.
-struct Lent {
-    name: Buffer,
-    data: Scatter,
-    control: Buffer,
-}
-
-impl Lent {
-    /// Points our copy of a header at them.
-    fn new(guest: &mut Guest, header: &mut Header, how: Use) -> sys::Result<Self> {
-        let sparse = Use { is_sparse: true, ..how };
-        let name = Buffer::lend(
-            guest,
-            GuestAddr(header.name),
-            header.name_length.min(LONGEST_NAME).into(),
-            sparse,
-        )?;
-        let mut data = Scatter::lend(guest, GuestAddr(header.vectors), header.vector_count, how)?;
-        let control =
-            Buffer::lend(guest, GuestAddr(header.control), header.control_length, sparse)?;
-        if name.is_cut() || control.is_cut() {
-            data.expect_fault(guest)?;
-        }
-        (header.name, header.control, header.vectors) =
-            (name.pointer(), control.pointer(), sys::input(&*data.vectors));
-        Ok(Self { name, data, control })
-    }
-
-    fn collect_changes(&self, guest: &mut Guest) -> sys::Result<()> {
-        self.data.collect_changes(guest)?;
-        self.name.collect_changes(guest).and(self.control.collect_changes(guest))
-    }
-}
-
 pub fn receive(task: &mut Task, call: &Call) -> Reply {
     let (mut headers, mut arguments) = (read_headers(task.guest(), call)?, call.arguments);
     let overlap = Overlap::of(task, call.row, call.fd(0));
@@ -156,22 +86,9 @@ pub fn receive(task: &mut Task, call: &Call) -> Reply {
     for (index, (header, lent)) in headers.iter().zip(&lent).enumerate().take(done) {
         let length =
             if is_batch(call) { header.length.into() } else { outcome.value().unwrap_or(0) };
-        // SAFETY: the name and the control are sparse, and so is the data if it may be discarded.
-        unsafe {
-            if how.is_sparse {
-                lent.data.collect_changes(guest)
-            } else {
-                lent.data.collect_start(guest, length)
-            }?;
-            lent.name.collect_start(guest, header.name_length.into())?;
-            lent.control.collect_start(guest, header.control_length)?;
-        }
         let at = |offset| field(call, index, offset);
-        if header.name != 0 {
-            guest.put(at(offset_of!(Header, name_length)), &header.name_length)?;
-        }
-        guest.put(at(offset_of!(Header, control_length)), &header.control_length)?;
-        guest.put(at(offset_of!(Header, flags)), &header.flags)?;
+        // SAFETY: the length says how much was written, unless the data may have been discarded.
+        unsafe { lent.collect(guest, (at(0), header), length, how.is_sparse) }?;
         if is_batch(call) {
             guest.put(at(offset_of!(Header, length)), &header.length)?;
         }

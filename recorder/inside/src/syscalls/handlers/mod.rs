@@ -1,5 +1,6 @@
 //! The calls that need more than a row, by family.
 
+pub mod aio;
 pub mod clock;
 pub mod control;
 pub mod descriptors;
@@ -21,4 +22,5 @@ pub mod rseq;
 pub mod seccomp;
 pub mod signals;
 pub mod transfer;
+pub mod uring;
 pub mod waits;

@@ -11,13 +11,13 @@ use pinball_guest::GuestAddr;
 use crate::host::ids::Id;
 use crate::host::outcome::Outcome;
 use crate::host::{doorbell, files, procfs, signals};
+use crate::memory::buffers::Vector;
 use crate::process::clone::Request;
 use crate::remote::exchange::{Exchange, Question};
 use crate::remote::peer::{Peer, ask_tracee};
 use crate::remote::tracee;
 use crate::state::links::{Link, Links, Party, State, wish};
 use crate::state::{Task, Tracee};
-use crate::syscalls::buffers::Vector;
 use crate::syscalls::reply::{Failure, Reply, deny};
 use crate::syscalls::row::Call;
 

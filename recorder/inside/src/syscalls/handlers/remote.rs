@@ -5,10 +5,10 @@ use pinball_engine::sys::{self, Errno, Sysno};
 
 use crate::host::outcome::Outcome;
 use crate::memory::Guest;
+use crate::memory::buffers::{Vector, read_vectors};
+use crate::memory::inputs::{read_gathered, slice};
 use crate::remote::peer::{self, Peer};
 use crate::state::Task;
-use crate::syscalls::buffers::{Vector, read_vectors};
-use crate::syscalls::inputs::{read_gathered, slice};
 use crate::syscalls::perform::perform;
 use crate::syscalls::reply::{Failure, Reply, deny};
 use crate::syscalls::row::Call;

@@ -77,8 +77,17 @@ pub fn send_to_thread(task: &mut Task, call: &Call) -> Reply {
 }
 
 /// A tracer is to see a `SIGSTOP` before it has its effect, and no handler of ours can catch one.
-/// Returns whether this was such a signal, which has now been passed on in another way.
+/// Returns whether this was such a signal, which has now been passed on in another way. A `SIGCONT`
+/// must then take it back.
 fn stops_tracee(task: &Task, tid: u32, signal: u32) -> bool {
+    if let Some(links) =
+        Exchange::links(&task.space).filter(|_| signal == k::SIGCONT && real::may_signal(tid))
+    {
+        for link in links.all().filter(|link| real::is_thread_of(link.tracee.get().pid, tid)) {
+            link.take_wishes(wish::GROUP_STOP | wish::STOP_SIGNAL);
+            link.wish(wish::CONTINUED);
+        }
+    }
     let link =
         (signal == k::SIGSTOP).then(|| Exchange::links(&task.space)?.of_thread(tid)).flatten();
     link.filter(|_| real::may_signal(tid)).inspect(|link| link.wish(wish::STOP_SIGNAL)).is_some()

@@ -26,9 +26,6 @@ pub const ROWS: &[Row] = &[
     // An attached process gets this one all the same.
     absent(restart_syscall, KERNELS),
     absent(userfaultfd, ASYNCHRONOUS), absent(perf_event_open, ASYNCHRONOUS),
-    absent(io_uring_setup, ASYNCHRONOUS), absent(io_uring_enter, ASYNCHRONOUS), absent(io_uring_register, ASYNCHRONOUS),
-    absent(io_setup, ASYNCHRONOUS), absent(io_destroy, ASYNCHRONOUS), absent(io_submit, ASYNCHRONOUS),
-    absent(io_cancel, ASYNCHRONOUS), absent(io_getevents, ASYNCHRONOUS), absent(io_pgetevents, ASYNCHRONOUS),
     absent(pkey_alloc, KEYS), absent(pkey_free, KEYS), absent(map_shadow_stack, KEYS),
     absent(remap_file_pages, MAPPINGS), absent(process_madvise, MAPPINGS), absent(mseal, MAPPINGS),
     absent(memfd_secret, "its memory is meant to stay out of any log"),

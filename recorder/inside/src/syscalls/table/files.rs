@@ -4,8 +4,8 @@ use linux_raw_sys::general as k;
 use pinball_engine::sys::Sysno::*;
 
 use crate::syscalls::handlers::{
-    control, descriptors, device, locking, memory, output, paths, proc_files, remap, remote,
-    transfer,
+    aio, control, descriptors, device, locking, memory, output, paths, proc_files, remap, remote,
+    transfer, uring,
 };
 use crate::syscalls::row::{INT, Len, Row, TIME, WORD, returned, row, size};
 
@@ -94,6 +94,11 @@ pub const ROWS: &[Row] = &[
     row(memfd_create, 2).path(0), row(eventfd, 1), row(eventfd2, 2), row(signalfd, 3), row(signalfd4, 4),
     row(inotify_init, 0), row(inotify_init1, 1), row(inotify_add_watch, 3).path(1), row(inotify_rm_watch, 2),
     row(fanotify_init, 2), row(fanotify_mark, 5),
+
+    row(io_uring_setup, 2).by(uring::setup), row(io_uring_enter, 6).by(uring::enter), row(io_uring_register, 4).by(uring::register),
+    row(io_setup, 2).by(aio::setup), row(io_destroy, 1).by(aio::destroy), row(io_cancel, 3).by(aio::cancel),
+    row(io_submit, 3).on_file().by(aio::submit),
+    row(io_getevents, 5).by(aio::get_events), row(io_pgetevents, 6).by(aio::get_events),
 
     row(poll, 3).may_block().always_writes(0, Len::Polled),
     row(ppoll, 5).masks(3).always_writes(0, Len::Polled).always_writes(2, TIME),

@@ -7,13 +7,10 @@ use pinball_engine::memory::READ;
 use pinball_engine::sys;
 use pinball_guest::{GuestAddr, GuestRange, PAGE};
 
+use super::alias::Reservation;
 use super::buffers::{Vector, read_vectors};
-use super::row::Row;
-use crate::memory::alias::Reservation;
-use crate::memory::{Guest, snapshot};
+use super::guest::Guest;
 
-/// No mapping lies below this, so a smaller argument is no pointer.
-const LEAST_POINTER: u64 = 1 << 16;
 /// The bytes that are copied for one call. Beyond them, the kernel finds a fault.
 const MOST_COPIED: usize = 256 << 20;
 
@@ -62,7 +59,7 @@ impl Inputs<'_> {
 
     /// An alias has other neighbours than the guest's mapping, so what runs over its edge is copied.
     #[inline]
-    fn copy_if_scattered(&mut self, range: Range<GuestAddr>) -> Option<u64> {
+    pub fn copy_if_scattered(&mut self, range: Range<GuestAddr>) -> Option<u64> {
         if !self.guest.map.is_scattered(&range) || self.guest.extent(&range, READ).end < range.end {
             return None;
         }
@@ -82,41 +79,6 @@ impl Inputs<'_> {
             .iter()
             .map(|it| [self.pointer_to(it.start.span(it.length)), it.length])
             .collect())
-    }
-
-    /// Prepares whatever the arguments may point to: any of them may be a string or a structure.
-    /// One of 32 bits may as well be a number, so only a fault makes us point it at an alias.
-    #[inline]
-    pub fn prepare(&mut self, row: &Row, arguments: &mut [u64; 6], has_faulted: bool) {
-        for at in 0..usize::from(row.arity) {
-            let start = arguments[at];
-            if start < LEAST_POINTER || row.outputs().any(|it| usize::from(it.argument) == at) {
-                continue;
-            }
-            let long = row.input.filter(|(pointer, ..)| usize::from(*pointer) == at);
-            let length = long.map_or(PAGE, |(_, length, header)| {
-                arguments[usize::from(length)].saturating_add(header.into())
-            });
-            let range = GuestAddr(start).span(length);
-            if long.is_some() {
-                arguments[at] = self.pointer_to(range);
-                continue;
-            }
-            let pointer = self.guest.for_kernel(range.clone());
-            if row.futexes >> at & 1 != 0 {
-                arguments[at] = pointer;
-            } else if has_faulted || pointer != start && start >> 32 != 0 {
-                arguments[at] = self.copy_if_scattered(range).unwrap_or(pointer);
-            }
-        }
-    }
-
-    /// After `EFAULT`: returns whether hidden memory may have been the cause.
-    #[cold]
-    pub fn prepare_retry(&mut self, row: &Row, arguments: &mut [u64; 6]) -> bool {
-        let tried = *arguments;
-        self.prepare(row, arguments, true);
-        snapshot::reveal_all_objects(self.guest) || tried != *arguments
     }
 }
 

@@ -13,8 +13,8 @@ use pinball_engine::sys::{self, Errno};
 use pinball_guest::{GuestAddr, PAGE};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use super::guest::Guest;
 use super::scratch::Scratch;
-use crate::memory::Guest;
 
 /// No call transfers more.
 const MOST_TRANSFERRED: u64 = 1 << 31;
@@ -222,8 +222,13 @@ pub struct Scatter {
 
 impl Scatter {
     pub fn lend(guest: &mut Guest, address: GuestAddr, count: u64, how: Use) -> sys::Result<Self> {
+        let vectors = read_vectors(guest, address, count)?;
+        Self::of(guest, &vectors, how)
+    }
+
+    pub fn of(guest: &mut Guest, vectors: &[Vector], how: Use) -> sys::Result<Self> {
         let mut scatter = Self::default();
-        for Vector { start, length } in read_vectors(guest, address, count)? {
+        for &Vector { start, length } in vectors {
             let buffer = Buffer::lend(guest, start, length, how)?;
             scatter.vectors.push([buffer.pointer, length]);
             scatter.buffers.push(buffer);
@@ -249,6 +254,11 @@ impl Scatter {
         }
         // The kernel may have copied a part of what it then met a fault in.
         if self.is_cut() { self.collect_changes(guest) } else { Ok(()) }
+    }
+
+    /// The guest's side of each buffer, with the address that the kernel has for it.
+    pub fn parts(&self) -> impl Iterator<Item = (Range<GuestAddr>, u64)> {
+        self.buffers.iter().map(|it| (it.address.span(it.capacity), it.pointer))
     }
 
     /// Whether the guest cannot write all of it.
