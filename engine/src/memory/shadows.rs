@@ -240,6 +240,7 @@ mod tests {
 
         shadows.release(&(page(9)..page(11)));
         assert_eq!(listed(&shadows), [(page(11)..page(40), false)]);
-        assert_eq!(shadows.take_released(), [page(9).0 + (2 << 40)..page(11).0 + (2 << 40)]);
+        let released = page(9).0 + (2 << 40)..page(11).0 + (2 << 40);
+        assert_eq!(shadows.take_released(), [released]);
     }
 }

@@ -42,6 +42,10 @@ struct Pending {
     cancelled: i32,
 }
 
+/// A submission's token if it has one, and otherwise what it has lent until the call returns.
+#[derive(Default)]
+struct Batched(Option<u64>, #[expect(dead_code, reason = "it is only kept alive")] Request);
+
 /// Where the guest has mapped the parts of a ring.
 #[derive(Clone, Copy, Default)]
 struct Views {
@@ -65,8 +69,8 @@ pub struct Ring {
     /// The words that the kernel writes, as the guest has last been shown them.
     shown: [u32; 5],
     pending: BTreeMap<u64, Pending>,
-    /// For each submission of the call in progress: its token, or else what it has lent.
-    batch: Vec<Result<u64, Request>>,
+    /// The submissions of the call in progress.
+    batch: Vec<Batched>,
     serial: u32,
     pub(super) resources: Resources,
 }
@@ -309,7 +313,7 @@ impl Ring {
             });
             let kept =
                 submission.as_mut().map(|it| self.translate(guest, table, (fd, it), &mut chain));
-            self.batch.push(kept.unwrap_or_else(|| Err(Request::default())));
+            self.batch.push(kept.unwrap_or_default());
             self.queues.put_submission(index, submission.as_ref());
             self.submitted = index.wrapping_add(1);
         }
@@ -322,7 +326,7 @@ impl Ring {
         let offsets = self.queues.parameters.submitting;
         let head = self.queues.word(offsets.head).load(Acquire);
         for left in self.batch.drain(..).rev().take(self.submitted.wrapping_sub(head) as usize) {
-            left.iter().for_each(|token| _ = self.pending.remove(token));
+            left.0.iter().for_each(|token| _ = self.pending.remove(token));
         }
         self.submitted = head;
         self.queues.word(offsets.tail).store(head, Release);
@@ -335,7 +339,7 @@ impl Ring {
         table: &mut dyn Descriptors,
         (fd, it): (i32, &mut Submission),
         chain: &mut Vec<Rc<Scatter>>,
-    ) -> Result<u64, Request> {
+    ) -> Batched {
         let (given, mut request) = (*it, Request::default());
         if given.flags & DRAIN != 0 {
             *chain = self.pending.values().filter_map(|it| it.request.data.clone()).collect();
@@ -369,7 +373,7 @@ impl Ring {
             && cancelled == 0
             && given.user_data & !SERIAL != TOKEN;
         if is_plain && !request.must_be_followed() {
-            return Err(request);
+            return Batched(None, request);
         }
         loop {
             self.serial = self.serial.wrapping_add(1);
@@ -382,7 +386,7 @@ impl Ring {
             it.user_data,
             Pending { user_data: given.user_data, request, group, error, cancelled },
         );
-        Ok(it.user_data)
+        Batched(Some(it.user_data), Request::default())
     }
 
     /// Makes a cancellation by user data name a token. If it is for all that match, we cancel the

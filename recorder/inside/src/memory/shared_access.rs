@@ -85,7 +85,8 @@ fn run_string(guest: &mut Guest, instruction: &Instruction) -> Option<()> {
     if !is_plain
         || registers.rflags & flags::DIRECTION != 0
         || !overlap(&source, &target).is_empty()
-        || !(can(&source, READ) && can(&target, WRITE))
+        || !can(&source, READ)
+        || !can(&target, WRITE)
     {
         return None;
     }
