@@ -7,9 +7,10 @@ use std::{env, fs};
 
 const IMAGES: [&str; 2] = ["pinball-recorder-inside", "pinball-replayer-inside"];
 const TARGET: &str = "x86_64-unknown-linux-gnu";
-const SOURCES: [&str; 11] = [
+const SOURCES: [&str; 12] = [
     "Cargo.toml",
     "engine",
+    "format/src/checkpoint.rs",
     "format/src/digest.rs",
     "format/src/event.rs",
     "format/src/wire",

@@ -97,7 +97,8 @@ impl Registers {
 
     #[inline]
     pub fn syscall_arguments(&self) -> [u64; 6] {
-        SYSCALL_ARGUMENTS.map(|register| self.general[register])
+        // `map` would stay a call, at every event of a replay.
+        core::array::from_fn(|index| self.general[SYSCALL_ARGUMENTS[index]])
     }
 
     /// Does what the `syscall` at `rip` does to the registers, `rax` aside.

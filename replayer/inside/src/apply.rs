@@ -259,7 +259,7 @@ impl Replay {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn retire(&mut self) {
         self.is_past_breakpoint = false;
         self.machine.retire();

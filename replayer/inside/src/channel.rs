@@ -40,6 +40,12 @@ impl Message {
             _ => fail("a need was not answered"),
         }
     }
+
+    /// The same without a copy: a buffer, and where in it they begin. They end with it.
+    pub fn into_supply(self) -> (Vec<u8>, usize) {
+        let start = self.bytes.len() - self.supply().len();
+        (self.bytes, start)
+    }
 }
 
 /// Tells the caller why the sandbox ends.

@@ -142,9 +142,8 @@ impl Replay {
             stop_at = stop_at.min(self.machine.cpu.count.saturating_add(1));
         }
         if self.offset == frame.len() {
-            *frame = self.channel.ask(&Reply::NeedEvents).supply().to_vec();
-            self.offset = 0;
-            if frame.is_empty() {
+            (*frame, self.offset) = self.channel.ask(&Reply::NeedEvents).into_supply();
+            if self.offset == frame.len() {
                 self.send_unfinished_outputs(None);
                 return Err(Reason::OutOfEvents);
             }
@@ -223,12 +222,16 @@ impl Replay {
     }
 
     /// Deals with a breakpoint or a probe at `rip`, once.
-    #[inline]
+    #[inline(always)]
     fn meet_breakpoint(&mut self) -> Progress {
-        let rip = self.machine.cpu.registers.pc();
-        if self.is_past_breakpoint || self.probes.is_empty() && self.breakpoints.is_empty() {
-            return Ok(());
+        match self.is_past_breakpoint || self.probes.is_empty() && self.breakpoints.is_empty() {
+            true => Ok(()),
+            false => self.look_for_breakpoint(),
         }
+    }
+
+    fn look_for_breakpoint(&mut self) -> Progress {
+        let rip = self.machine.cpu.registers.pc();
         if self.misses_conditions() {
             self.is_past_breakpoint = true;
             return Ok(());
