@@ -198,30 +198,6 @@ pub(crate) fn needs_host_gs(instruction: &Instruction) -> bool {
             || instruction.mnemonic() == Mnemonic::Pop)
 }
 
-#[inline]
-pub(crate) fn is_vendor_specific(mnemonic: Mnemonic) -> bool {
-    use Mnemonic::*;
-    matches!(
-        mnemonic,
-        Rcpps
-            | Rcpss
-            | Rsqrtps
-            | Rsqrtss
-            | Vrcpps
-            | Vrcpss
-            | Vrsqrtps
-            | Vrsqrtss
-            | Fsin
-            | Fcos
-            | Fsincos
-            | Fptan
-            | Fpatan
-            | F2xm1
-            | Fyl2x
-            | Fyl2xp1
-    )
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

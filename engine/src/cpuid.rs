@@ -7,8 +7,7 @@ use alloc::vec::Vec;
 use core::arch::x86_64::{__cpuid_count, _xgetbv};
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use iced_x86::{CpuidFeature, Instruction, Mnemonic};
-
+use crate::features::Features;
 use crate::vector::{EXTENDED, Image};
 
 /// A level of the x86-64 ABI, everything that the host has, or one of Intel's chips.
@@ -99,6 +98,12 @@ impl Level {
         first <= base || own.contains(&name) || older.is_some_and(|older| older.has(name, first))
     }
 
+    /// What a recording at this level must notice the first use of.
+    pub fn noticed(self) -> Features {
+        let tzcnt = if self.has("bmi1", Self::V3) { Features::TZCNT.0 } else { 0 };
+        Features(Features::OPTIONAL.0 | Features::ESTIMATES.0 | tzcnt)
+    }
+
     /// The state components that a guest gets, as bits of `XCR0`.
     pub fn components(self) -> u64 {
         let has_avx = self.has("avx", Self::V3);
@@ -162,68 +167,6 @@ const WORDS: &[Word] = {
 
 /// Features whose instructions a replay never runs, or that are only hints, so its CPU may lack them.
 const NOT_NEEDED_TO_REPLAY: [&str; 6] = ["erms", "fsrm", "rdrand", "rdseed", "rdpid", "rdtscp"];
-
-/// The features above x86-64-v2 whose instructions a replay runs natively, as the decoder calls them.
-#[rustfmt::skip]
-const OPTIONAL: [(CpuidFeature, &str); 37] = {
-    use CpuidFeature::*;
-    [
-        (PCLMULQDQ, "pclmulqdq"), (FMA, "fma"), (MOVBE, "movbe"), (AES, "aes"), (AVX, "avx"),
-        (F16C, "f16c"), (FSGSBASE, "fsgsbase"), (BMI1, "bmi1"), (AVX2, "avx2"), (BMI2, "bmi2"),
-        (AVX512F, "avx512f"), (AVX512DQ, "avx512dq"), (ADX, "adx"), (AVX512_IFMA, "avx512ifma"),
-        (CLFLUSHOPT, "clflushopt"), (CLWB, "clwb"), (AVX512CD, "avx512cd"), (SHA, "sha"),
-        (AVX512BW, "avx512bw"), (AVX512VL, "avx512vl"), (AVX512_VBMI, "avx512vbmi"),
-        (AVX512_VBMI2, "avx512vbmi2"), (GFNI, "gfni"), (VAES, "vaes"), (VPCLMULQDQ, "vpclmulqdq"),
-        (AVX512_VNNI, "avx512vnni"), (AVX512_BITALG, "avx512bitalg"),
-        (AVX512_VPOPCNTDQ, "avx512vpopcntdq"), (MOVDIRI, "movdiri"),
-        (AVX512_VP2INTERSECT, "avx512vp2intersect"), (SERIALIZE, "serialize"),
-        (AVX512_FP16, "avx512fp16"), (AVX_VNNI, "avxvnni"), (AVX512_BF16, "avx512bf16"),
-        (AVX_IFMA, "avxifma"), (LZCNT, "lzcnt"), (SSE4A, "sse4a"),
-    ]
-};
-
-/// A set of features that a [`Level`] can hide. The bits mean the same throughout one build.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Features(pub u64);
-
-impl Features {
-    fn those(is_in: impl Fn(CpuidFeature, &str) -> bool) -> Self {
-        let bit = |set, &(feature, name): &(_, &str)| set << 1 | u64::from(is_in(feature, name));
-        Self(OPTIONAL.iter().rfold(0, bit))
-    }
-
-    /// Those that `level` does not include. `Native` hides none, and costs the translator nothing.
-    pub fn hidden_at(level: Level) -> Self {
-        let all = || WORDS.iter().flat_map(|word| word.features);
-        Self::those(|_, name| {
-            all().any(|&(_, other, first)| other == name && !level.has(name, first))
-        })
-    }
-
-    /// Those of this set that an instruction needs.
-    #[inline]
-    pub(crate) fn needed_by(self, instruction: &Instruction) -> Self {
-        // Compilers emit `tzcnt` for any CPU, since an older one runs it as `bsf`.
-        if self.is_empty() || instruction.mnemonic() == Mnemonic::Tzcnt {
-            return Self::default();
-        }
-        let position = |needed| OPTIONAL.iter().position(|(feature, _)| feature == needed);
-        let bits = instruction.cpuid_features().iter().filter_map(position).map(|bit| 1 << bit);
-        Self(self.0 & bits.sum::<u64>())
-    }
-
-    /// Whether it has none.
-    #[inline]
-    pub fn is_empty(self) -> bool {
-        self.0 == 0
-    }
-
-    /// Their names, as in [`shown_features`].
-    pub fn names(self) -> impl Iterator<Item = &'static str> {
-        let listed = OPTIONAL.iter().enumerate().filter(move |(bit, _)| self.0 >> bit & 1 != 0);
-        listed.map(|(_, &(_, name))| name)
-    }
-}
 
 fn host(leaf: u32, subleaf: u32) -> [u32; 4] {
     let result = __cpuid_count(leaf, subleaf);
@@ -354,13 +297,12 @@ mod tests {
 
     #[test]
     fn the_use_of_any_hidden_feature_that_a_replay_needs_can_be_noticed() {
-        let noticed = Vec::from_iter(Features::hidden_at(Level::V2).names());
+        let noticed = Vec::from_iter(Level::V2.noticed().names());
         let hidden = WORDS.iter().flat_map(|word| word.features).filter(|it| it.2 > Level::V2);
         let others = hidden.map(|it| it.1).filter(|name| !NOT_NEEDED_TO_REPLAY.contains(name));
         // The engine emulates `xsave`, and a CPU without `prefetchw` takes it for a `nop`.
         let unnoticed = Vec::from_iter(others.filter(|name| !noticed.contains(name)));
         assert_eq!(unnoticed, ["xsave", "osxsave", "prefetchw"]);
-        assert!(Features::hidden_at(Level::Native).is_empty());
     }
 
     #[test]

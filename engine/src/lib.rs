@@ -8,7 +8,7 @@
 //! | layer | modules |
 //! |---|---|
 //! | the host | `layout`, `sys`, `pagemap`, `table`, `emit` |
-//! | the instruction set | `classify`, `vector`, `cpuid`, `access` |
+//! | the instruction set | `classify`, `vector`, `features`, `estimates`, `cpuid`, `access` |
 //! | the guest's state | `memory`, `fault`, `stop`, `context`, `shared_access`, `cpu` |
 //! | translations | `cache`, `observe`, `translate` |
 //! | running them | `handlers`, `dispatch`, `machine` |
@@ -24,7 +24,9 @@ mod cpu;
 pub mod cpuid;
 mod dispatch;
 mod emit;
+mod estimates;
 pub mod fault;
+mod features;
 pub mod handlers;
 pub mod layout;
 mod machine;
@@ -42,7 +44,9 @@ pub mod vector;
 pub use iced_x86::{Instruction, Mnemonic};
 
 pub use self::cache::{CodeCache, Snapshot};
-pub use self::cpu::{Cpu, LockGuard, SavedVectors};
+pub use self::cpu::{Cpu, LockGuard, SavedVectors, X87Top};
+pub use self::estimates::Estimates;
+pub use self::features::Features;
 pub use self::machine::Machine;
 pub use self::stop::{Limit, Remark, Stop};
 pub use self::symbol_breakpoints::SymbolBreakpoints;

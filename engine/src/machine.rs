@@ -146,7 +146,9 @@ impl Machine {
 
     /// Whether translations made now differ from those of a plain run.
     pub fn is_instrumented(&self) -> bool {
-        self.observer.is_active() || !self.translator.breakpoints.is_empty()
+        self.observer.is_active()
+            || !self.translator.breakpoints.is_empty()
+            || self.translator.estimates.is_some()
     }
 
     /// Forgets all translations and translates the code at `rip`, unless that cannot be fetched.

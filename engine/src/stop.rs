@@ -3,8 +3,8 @@
 use iced_x86::{Instruction, Mnemonic};
 use pinball_guest::{Count, GuestAddr};
 
-use crate::cpuid::Features;
 use crate::fault::Fault;
+use crate::features::Features;
 use crate::memory::Denied;
 
 /// The count at which a run ends.
@@ -60,10 +60,8 @@ impl Stop {
 /// Something about the guest's code that its user should be told.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Remark {
-    /// The instruction's result differs between Intel and AMD.
-    VendorSpecific(Mnemonic),
     /// The instruction was made to raise `SIGILL`.
     Refused(Mnemonic),
-    /// An instruction has run that needs these features, which `cpuid` did not show.
+    /// An instruction has run that is the first to need these features.
     UsedFeatures(Features),
 }

@@ -75,6 +75,8 @@ impl Listener for Finder {
             | Kind::Waiting(_)
             | Kind::Note { .. }
             | Kind::Chain(_) => return Ok(()),
+            // A simulator must see the instruction, so the executable runs it.
+            Kind::Transcendental { .. } => return Ok(()),
             Kind::Exec { .. } | Kind::PartialRepeat { .. } => Some(ALL_MEMORY),
             Kind::Map { range, .. } | Kind::Discard(range) | Kind::Load { range, .. } => {
                 Some(range.range())

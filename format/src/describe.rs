@@ -222,6 +222,10 @@ fn describe(kind: &Kind) -> (&'static str, Fields) {
         Kind::Instruction { name, results, .. } => {
             ("instruction", vec![("name", name.into()), assignments(results.into_iter().flatten())])
         }
+        Kind::Transcendental { fsw, results, .. } => {
+            let digits: String = results.iter().rev().map(|it| format!("{it:02x}")).collect();
+            ("transcendental", vec![("fsw", hex(fsw.into())), ("results", digits.into())])
+        }
         Kind::PartialRepeat { remaining } => ("partial-repeat", vec![("left", remaining.into())]),
         Kind::Signal { number, code, fault } => {
             let known = [("number", number.into()), ("code", code.into())].into_iter();

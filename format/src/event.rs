@@ -206,12 +206,24 @@ pub enum Kind<'a> {
     },
     /// A root's prologue has mapped this range at some time.
     Inherited(Span),
+    /// Completes a transcendental instruction of the x87, whose last bits differ between CPUs. Counts 1.
+    Transcendental {
+        /// Its length, by which `rip` advances.
+        length: u8,
+        /// The status word after it. The top of the stack in there says whether it pushed or popped.
+        fsw: u16,
+        /// The abridged tag word.
+        ftw: u8,
+        /// `st0`, and `st1` if it has two results: 10 bytes each.
+        #[serde(serialize_with = "bytes")]
+        results: &'a [u8],
+    },
 }
 
 impl Kind<'_> {
     /// Whether the event stands for one instruction, which adds 1 to the count after `ran`.
     pub fn completes_instruction(&self) -> bool {
-        matches!(self, Self::Syscall(_) | Self::Instruction { .. })
+        matches!(self, Self::Syscall(_) | Self::Instruction { .. } | Self::Transcendental { .. })
     }
 
     /// Whether the current task's registers, as they are before the event, join the digest. For
@@ -465,7 +477,8 @@ pub enum Topic {
     Denied,
     /// A program ran natively, so what it did is not in the pinball.
     Native,
-    /// An instruction ran whose result differs between CPU vendors. The text is its mnemonic.
+    /// An instruction ran whose result differs between CPU vendors, and was not kept, as in format 1.
+    /// The text is its mnemonic.
     VendorSpecific,
     /// Something happened that could not be logged, so the pinball is not complete.
     Lost,

@@ -27,8 +27,30 @@ pub struct Cpu {
     pub vendor: String,
     /// The value of `--cpu`.
     pub level: String,
-    /// The features that a replay needs.
+    /// The features that the guest was shown, and those that it used without asking.
     pub features: Vec<String>,
+    /// Those whose instructions ran; `None` if that is not known.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub needed: Option<Vec<String>>,
+    /// The CPU's tables for `rcpps` and `rsqrtps` in hex, if such an instruction ran.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub estimates: Option<String>,
+    /// Whether each transcendental instruction has an [event](crate::event::Kind::Transcendental).
+    #[serde(default)]
+    pub logs_transcendentals: bool,
+}
+
+impl Cpu {
+    /// The features without which a replay is refused.
+    pub fn required(&self) -> &[String] {
+        self.needed.as_ref().unwrap_or(&self.features)
+    }
+
+    /// The bytes of `estimates`, as far as it is hex.
+    pub fn estimate_bytes(&self) -> Option<Vec<u8>> {
+        let pairs = self.estimates.as_ref()?.as_bytes().chunks(2);
+        Some(pairs.map_while(|it| u8::from_str_radix(str::from_utf8(it).ok()?, 16).ok()).collect())
+    }
 }
 
 /// The part of a run that a region pinball covers: `[start - warmup, start + length)`.

@@ -246,7 +246,13 @@ pub fn attach(
 
 fn header(command: Vec<String>, options: &Options) -> Header {
     let features = cpuid::shown_features(options.level).into_iter().map(String::from).collect();
-    let cpu = Cpu { vendor: cpuid::vendor(), level: options.level.name().into(), features };
+    let cpu = Cpu {
+        vendor: cpuid::vendor(),
+        level: options.level.name().into(),
+        features,
+        logs_transcendentals: true,
+        ..Cpu::default()
+    };
     Header { command, cpu, region: None, chaos_seed: options.chaos, origin: "record".into() }
 }
 

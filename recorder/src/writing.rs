@@ -11,11 +11,13 @@ use std::time::Instant;
 
 use crossbeam::channel::{Receiver, TryRecvError};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use pinball_engine::cpuid::Features;
+use pinball_engine::Features;
+use pinball_engine::cpuid::{self, Level};
 use pinball_format::event::{ObjectId, Topic};
 use pinball_format::{WriteError, Writer};
 use pinball_link::PIECE;
 use pinball_link::copies::FileCopy;
+use pinball_link::ring::ESTIMATES;
 
 use crate::checkpoints::Backlog;
 use crate::shared::ControlPage;
@@ -76,6 +78,8 @@ struct Writing<'a> {
     /// The bytes of events since the last flush.
     unflushed: usize,
     backlog: Backlog<'a>,
+    /// The features that the writer has been told of.
+    used_features: Option<Features>,
 }
 
 /// Does jobs until there are no more. After a failure the programs run on unlogged.
@@ -92,6 +96,7 @@ pub fn run(
         early_needs: HashMap::new(),
         unflushed: 0,
         backlog: Backlog::new(control),
+        used_features: None,
     };
     let (start, mut settled, mut has_warned, mut has_failed) = (Instant::now(), None, false, false);
     while let Some(job) = writing.next_job(jobs) {
@@ -117,7 +122,8 @@ pub fn run(
             }
         }
     }
-    writing.note_features();
+    // `finish` reports a failure.
+    let _ = writing.note_features();
     writing.writer
 }
 
@@ -139,6 +145,7 @@ impl Writing<'_> {
     fn handle(&mut self, job: Job) -> Result<(), WriteError> {
         match job {
             Job::Events(stream, events) => {
+                self.note_features()?;
                 self.unflushed += events.len();
                 if self.unflushed > MOST_UNFLUSHED {
                     self.flush()?;
@@ -148,6 +155,7 @@ impl Writing<'_> {
             Job::Arrival(stream, event) => self.writer.note_arrival(stream, &event),
             Job::Close(stream) => self.writer.close_stream(stream),
             Job::Cut(stream) => self.writer.cut_stream(stream),
+            Job::Blob(ESTIMATES, bytes) => self.writer.set_estimates(&bytes),
             Job::Blob(id, bytes) => self.writer.store_piece(id, 0, &bytes),
             Job::File(file) => self.add_file(file),
             Job::Checkpoint(stream, file) => {
@@ -166,7 +174,6 @@ impl Writing<'_> {
                 Ok(())
             }
             Job::Swept => {
-                self.note_features();
                 self.flush().and_then(|()| self.writer.move_window())?;
                 self.sources.retain(|&id, _| !self.writer.has_dropped(id));
                 Ok(())
@@ -179,8 +186,17 @@ impl Writing<'_> {
         self.writer.flush()
     }
 
-    fn note_features(&mut self) {
-        self.writer.add_features(Features(self.control.used_features.load(Relaxed)).names());
+    fn note_features(&mut self) -> Result<(), WriteError> {
+        let used = Features(self.control.used_features.load(Relaxed));
+        if self.used_features.replace(used) == Some(used) {
+            return Ok(());
+        }
+        // A CPU that lacks `lzcnt` or `tzcnt` runs it as an older instruction.
+        let is_here = |name: &&str| {
+            self.writer.header().cpu.features.iter().any(|it| it == name)
+                || cpuid::shown_features(Level::Native).contains(name)
+        };
+        self.writer.set_needed_features(&Vec::from_iter(used.names().filter(is_here)))
     }
 
     fn add_file(

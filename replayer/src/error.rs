@@ -24,7 +24,7 @@ pub enum Error {
     Diverged(Box<Divergence>),
     /// This CPU cannot run the guest.
     #[error(
-        "this CPU lacks {}, which the recorded program was shown or used; replay on a CPU that has it, or \
+        "this CPU lacks {}, which the recorded program needs; replay on a CPU that has it, or \
          record again with --cpu x86-64-v3 or --cpu x86-64-v2",
         .0.join(", ")
     )]

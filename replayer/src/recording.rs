@@ -14,7 +14,7 @@ use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use pinball_engine::layout::{Layout, PAGE};
-use pinball_engine::{Snapshot, cpuid};
+use pinball_engine::{Estimates, Snapshot, cpuid};
 use pinball_format::event::{ObjectId, Topic};
 use pinball_format::{Code, Pinball, Problem, check_needed_files};
 
@@ -49,6 +49,8 @@ pub struct Recording {
     pub(crate) partial: bool,
     pub(crate) layout: Layout,
     pub(crate) image: File,
+    /// The recording CPU's tables for `rcpps` and `rsqrtps`, if they are needed and not this CPU's.
+    pub(crate) foreign_estimates: Vec<u8>,
     objects: Mutex<HashMap<ObjectId, Arc<Mutex<Option<Unpacked>>>>>,
     translations: Mutex<HashMap<Vec<u8>, Translations>>,
     indices: Mutex<HashMap<u32, Arc<StreamIndex>>>,
@@ -78,10 +80,11 @@ impl Recording {
         if !partial && let Some(damage) = pinball.pages()?.damage() {
             return Err(damage.clone().into());
         }
-        let missing = cpuid::missing_to_replay(&pinball.header().cpu.features);
+        let missing = cpuid::missing_to_replay(pinball.header().cpu.required());
         if !missing.is_empty() {
             return Err(Error::MissingFeatures(missing));
         }
+        let foreign_estimates = foreign_estimates(&pinball)?;
         let mut used = Vec::new();
         for process in &pinball.manifest().processes {
             match pinball.address_ranges(process.index) {
@@ -98,7 +101,16 @@ impl Recording {
         let _ = getrlimit(Resource::RLIMIT_NOFILE)
             .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
         let (objects, translations, indices) = Default::default();
-        Ok(Arc::new(Self { pinball, partial, layout, image, objects, translations, indices }))
+        Ok(Arc::new(Self {
+            pinball,
+            partial,
+            layout,
+            image,
+            foreign_estimates,
+            objects,
+            translations,
+            indices,
+        }))
     }
 
     /// The pinball.
@@ -111,7 +123,7 @@ impl Recording {
         self.pinball.manifest().processes.first().map_or(0, |process| process.index)
     }
 
-    /// What the user should hear before a replay on a CPU of another vendor.
+    /// What the user should hear before a replay of format 1 on a CPU of another vendor.
     pub fn vendor_warning(&self) -> Option<String> {
         let (recorded, here) = (&self.pinball.header().cpu.vendor, cpuid::vendor());
         let notes =
@@ -213,6 +225,15 @@ impl Recording {
             .unwrap_or_else(PoisonError::into_inner)
             .insert(program.into(), translations);
     }
+}
+
+fn foreign_estimates(pinball: &Pinball) -> Result<Vec<u8>, Problem> {
+    let Some(bytes) = pinball.header().cpu.estimate_bytes() else { return Ok(Vec::new()) };
+    let recorded = Estimates::from_bytes(&bytes).ok_or_else(|| {
+        let what = "has tables of estimates that are not of the right size";
+        Problem::new(Code::Malformed, pinball_format::FileName::Manifest, what)
+    })?;
+    Ok(if Estimates::fit_host() && recorded == Estimates::of_host() { Vec::new() } else { bytes })
 }
 
 pub(crate) fn memory_file(name: &str) -> io::Result<File> {

@@ -50,10 +50,14 @@ pub struct Sandbox {
 impl Sandbox {
     pub fn start(recording: &Recording) -> Result<Self, Error> {
         let mut sandbox = Self::spawn(recording).map_err(Error::CannotStart)?;
+        let setup = Request::Setup {
+            low: recording.layout.low,
+            filter: &filter::bytes(),
+            estimates: &recording.foreign_estimates,
+            logs_transcendentals: recording.pinball().header().cpu.logs_transcendentals,
+        };
         // If it has ended already, its last message says why.
-        let _ = sandbox
-            .sender
-            .send(&Request::Setup { low: recording.layout.low, filter: &filter::bytes() }, None);
+        let _ = sandbox.sender.send(&setup, None);
         let is_tight = |limit| getrlimit(limit).is_ok_and(|(_, hard)| hard < AMPLE_ADDRESS_SPACE);
         match sandbox.receiver.receive().map(drop) {
             Err(_) if MEMORY_LIMITS.into_iter().any(is_tight) => Err(Error::NoAddressSpace),

@@ -1,12 +1,12 @@
 //! A pinball that was altered, checksums and all, never replays as if it were right.
 
-use pinball_format::event::{Event, Kind};
+use pinball_format::event::{Event, Kind, Topic};
 use pinball_format::{Header, Pinball, WriteOptions, Writer};
 
 use crate::support::Scratch;
 
 /// Copies `run` to `altered`, with correct checksums.
-fn alter(
+pub fn alter(
     scratch: &Scratch,
     header: impl Fn(&mut Header),
     event: impl for<'a> Fn(Event<'a>) -> Event<'a>,
@@ -65,7 +65,12 @@ fn altered_input_stops_the_replay_before_any_wrong_output() {
 fn a_cpu_that_lacks_a_feature_is_refused_before_the_start() {
     let scratch = Scratch::new();
     record_dice(&scratch);
-    alter(&scratch, |header| header.cpu.features.push("avx9000".into()), |event| event);
+    // Format 1 does not say which features ran.
+    let as_in_format_1 = |header: &mut Header| {
+        header.cpu.needed = None;
+        header.cpu.features.push("avx9000".into());
+    };
+    alter(&scratch, as_in_format_1, |event| event);
     let replay = scratch
         .pinball(&["replay", "altered"])
         .assert_exit(2)
@@ -75,16 +80,18 @@ fn a_cpu_that_lacks_a_feature_is_refused_before_the_start() {
 }
 
 #[test]
-fn another_vendor_is_warned_of_approximations() {
+fn another_vendor_is_warned_of_results_that_format_1_did_not_keep() {
     let scratch = Scratch::new();
-    scratch
-        .record(&[&scratch.compile(
-            "approximate",
-            "-static",
-            r#"int main(void) { __asm__("rcpps %xmm0, %xmm0"); }"#,
-        )])
-        .assert_exit(0);
-    alter(&scratch, |header| header.cpu.vendor = "CentaurHauls".into(), |event| event);
+    record_dice(&scratch);
+    let note = Kind::Note { topic: Topic::VendorSpecific, text: "rcpps" };
+    alter(
+        &scratch,
+        |header| header.cpu.vendor = "CentaurHauls".into(),
+        |event| match event.kind {
+            Kind::Written(_) => Event { kind: note, ..event },
+            _ => event,
+        },
+    );
     scratch.pinball(&["replay", "altered"]).assert_exit(0).assert_says("rcpps");
 }
 

@@ -11,6 +11,7 @@ mod exporting;
 mod guests;
 mod hangs;
 mod importing;
+mod other_cpus;
 mod outputs;
 mod packing;
 mod parallel;

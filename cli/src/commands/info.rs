@@ -9,7 +9,7 @@ use pinball_format::event::Ending;
 use pinball_format::text::escape;
 use pinball_format::units::{show_count, show_size};
 use pinball_format::{
-    Cutoff, Exit, Manifest, Note, Pinball, Problem, Process, Region, check_sizes,
+    Cpu, Cutoff, Exit, Manifest, Note, Pinball, Problem, Process, Region, check_sizes,
 };
 use pinball_import::pinplay::{self, Survey};
 use serde_json::{Value, json};
@@ -87,7 +87,7 @@ fn to_json(facts: &Facts) -> Value {
         "last_seconds": manifest.window.map(|window| window.seconds),
         "region": header.region,
         "origin": header.origin,
-        "cpu": header.cpu,
+        "cpu": Cpu { estimates: None, ..header.cpu.clone() },
         "chaos_seed": header.chaos_seed,
         "processes": manifest.processes.iter().map(process).collect::<Value>(),
         "notes": manifest.notes.iter().map(note).collect::<Value>(),
@@ -117,6 +117,10 @@ fn rows(facts: &Facts) -> Vec<(&'static str, String)> {
     if !header.cpu.features.is_empty() {
         rows.push(("cpu", format!("{} ({})", header.cpu.vendor, header.cpu.level)));
         rows.push(("features", header.cpu.features.join(" ")));
+        let needed = header.cpu.needed.as_ref().map(|it| it.join(" "));
+        rows.extend(
+            needed.map(|it| ("needs", if it.is_empty() { "any x86-64".into() } else { it })),
+        );
     }
     rows.extend(header.chaos_seed.map(|seed| ("chaos seed", seed.to_string())));
     for Note { topic, text, count } in &manifest.notes {

@@ -144,6 +144,8 @@ impl ExitReason {
     pub const SPECIAL: Self = Self(6);
     /// A rare exit from the middle of a group, taken for the first time.
     pub const SIDE: Self = Self(7);
+    /// The next instruction needs a feature that had not been used when it was translated.
+    pub const FIRST_USE: Self = Self(8);
 }
 
 /// A branch out of a fragment. It leads to the engine until it is linked to an entry.

@@ -4,6 +4,7 @@
 //! other vector state and the FS base stay in the host's registers, which our own code never uses.
 
 mod vectors;
+mod x87;
 
 use alloc::vec::Vec;
 use core::ptr::NonNull;
@@ -13,6 +14,7 @@ use pinball_guest::registers::flags;
 use pinball_guest::{Count, GuestAddr, Registers};
 
 pub use self::vectors::SavedVectors;
+pub use self::x87::X87Top;
 use crate::access::{self, Access, Gather};
 use crate::context::Context;
 use crate::layout::{Layout, high, low};

@@ -26,6 +26,8 @@ pub(super) enum Next {
     SideExit(u32),
     /// The next instruction must run alone.
     Step,
+    /// It must do so this once, so that the features which it needs are noticed.
+    FirstUse,
     /// It must do so before anything else, since the flags are not exact.
     StepAtOnce,
     Stop(Stop),
@@ -101,6 +103,7 @@ fn after_stub(cpu: &mut Cpu, cache: &CodeCache, observer: &mut Observer, index: 
         ExitReason::JUMP | ExitReason::BRANCH => Next::Link(Some(index), EntryKind(exit.state.0)),
         ExitReason::CALL => Next::Link(Some(index), EntryKind::CALL),
         ExitReason::SPECIAL => Next::Step,
+        ExitReason::FIRST_USE => Next::FirstUse,
         ExitReason::SIDE => Next::SideExit(index),
         ExitReason::BUDGET => {
             observer.cut_block(exit.branch - 1, exit.pc, exit.pending);

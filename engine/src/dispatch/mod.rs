@@ -5,6 +5,7 @@
 //! registers and the count are exact.
 
 mod emulate;
+mod estimate;
 mod exits;
 
 use alloc::vec::Vec;
@@ -20,6 +21,7 @@ use crate::classify::{Addresses, Class, classify, needs_host_gs};
 use crate::cpu::Cpu;
 use crate::emit::Host;
 use crate::fault::Fault;
+use crate::features::Features;
 use crate::memory::Memory;
 use crate::observe::{Blocks, Observer, Stepped};
 use crate::stop::{Limit, Remark, Stop};
@@ -58,6 +60,11 @@ impl Dispatcher<'_> {
                 Next::Stop(stop) => return stop,
                 Next::Link(exit, kind) => Some((exit, kind)),
                 Next::SideExit(exit) => self.complete_side_exit(exit),
+                Next::FirstUse => {
+                    self.cache.invalidate_page(self.cpu.registers.pc().page_start());
+                    next = Next::Step;
+                    continue;
+                }
                 Next::Step if self.translator.breakpoints.contains(&self.cpu.registers.pc()) => {
                     return Stop::Breakpoint;
                 }
@@ -192,9 +199,7 @@ impl Dispatcher<'_> {
             self.flush();
         }
         let wanted = (self.cpu.registers.pc(), kind);
-        let entry = self.translator.translate(wanted, self.memory, self.cache, self.observer)?;
-        self.cpu.remarks.extend(self.translator.vendor_specific().map(Remark::VendorSpecific));
-        Ok(entry)
+        self.translator.translate(wanted, self.memory, self.cache, self.observer)
     }
 
     pub fn flush(&mut self) {
@@ -222,8 +227,15 @@ impl Dispatcher<'_> {
             }
             Class::Emulated => trap = emulate::emulate(self.cpu, self.memory, &instruction)?,
             _ => {
-                self.run_natively(&instruction)?;
-                self.note_features(&instruction);
+                match Features(self.translator.stepped_features().0 & Features::of(&instruction).0)
+                {
+                    Features::ESTIMATES => self.estimate(&instruction)?,
+                    // Our caller would not raise the trap that follows.
+                    Features::TRANSCENDENTALS if !is_traced => {
+                        return Err(Stop::Unrepeatable(instruction));
+                    }
+                    _ => self.run_natively(&instruction)?,
+                }
             }
         }
         if let Some(mut observed) = observed {
@@ -237,14 +249,13 @@ impl Dispatcher<'_> {
         trap.or(is_traced.then_some(stepped)).map_or(Ok(()), |trap| Err(Stop::Trap(trap)))
     }
 
-    /// Reports the first use of a hidden feature. Its instructions were stepped in order to see
-    /// that one really runs; after the flush they are translated like any other.
+    /// Reports the first use of a feature. Its instructions were stepped in order to see that one
+    /// really runs; from now on they are translated like any other.
     fn note_features(&mut self, instruction: &Instruction) {
-        let used = self.translator.unused_features.needed_by(instruction);
-        if !used.is_empty() {
-            self.translator.unused_features.0 &= !used.0;
-            self.cpu.remarks.push(Remark::UsedFeatures(used));
-            self.flush();
+        let used = self.translator.unused_features.0 & Features::of(instruction).0;
+        if used != 0 {
+            self.translator.unused_features.0 &= !used;
+            self.cpu.remarks.push(Remark::UsedFeatures(Features(used)));
         }
     }
 
@@ -256,7 +267,7 @@ impl Dispatcher<'_> {
         self.cpu.context().shared.ignores_guards = true;
         let ran = self.run_alone(instruction, EntryKind::SINGLE_SHARED);
         self.cpu.context().shared.ignores_guards = false;
-        ran.map(|()| self.note_features(instruction))
+        ran
     }
 
     fn run_alone(&mut self, instruction: &Instruction, kind: EntryKind) -> Result<(), Stop> {
@@ -274,9 +285,11 @@ impl Dispatcher<'_> {
                 Next::Stop(stop) => return Err(stop),
                 // It wrote to a page of translated code, which is writable now.
                 Next::Step => {}
-                _ => return Ok(()),
+                _ => break,
             }
         }
+        self.note_features(instruction);
+        Ok(())
     }
 
     #[inline]

@@ -22,7 +22,7 @@ mod writer;
 use alloc::collections::BTreeSet;
 use alloc::vec::Vec;
 
-use iced_x86::{Instruction, Mnemonic};
+use iced_x86::Instruction;
 use pinball_guest::GuestAddr;
 
 use self::plan::{Constraints, Plan};
@@ -30,8 +30,9 @@ pub(crate) use self::segments::max_overshoot;
 use self::usage::Usage;
 use self::writer::{Target, Writer};
 use crate::cache::{CodeCache, EntryKind, Exit};
-use crate::classify::is_vendor_specific;
-use crate::cpuid::{self, Features};
+use crate::cpuid;
+use crate::estimates::Estimates;
+use crate::features::Features;
 use crate::layout::Layout;
 use crate::memory::{Denied, Memory};
 use crate::observe::Observer;
@@ -56,6 +57,10 @@ pub struct Translator {
     pub reports_spinning: bool,
     /// Features whose first use gives a [`Remark`](crate::Remark). Set it before the first run.
     pub unused_features: Features,
+    /// Whether the x87's transcendentals are [`Stop::Unrepeatable`]. Set it before the first run.
+    pub stops_at_transcendentals: bool,
+    /// The tables that `rcpps` and its kin answer from, if not the host's. Set it before the first run.
+    pub estimates: Option<Estimates>,
     pub(crate) breakpoints: BTreeSet<GuestAddr>,
     /// The instructions that have used shadowed memory.
     pub(crate) sharing: BTreeSet<GuestAddr>,
@@ -69,6 +74,8 @@ impl Translator {
         Self {
             reports_spinning: true,
             unused_features: Features::default(),
+            stops_at_transcendentals: false,
+            estimates: None,
             breakpoints: BTreeSet::new(),
             sharing: BTreeSet::new(),
             target: Target {
@@ -103,6 +110,7 @@ impl Translator {
             profile: observer.profile_at(pc),
             bounds,
             unused_features: self.unused_features,
+            stepped_features: self.stepped_features(),
         };
         self.plan.make(pc, kind, code, cache, &constraints);
         if let (true, Err(Denied::Hidden(address))) = (self.plan.ran_out, next_page) {
@@ -127,10 +135,10 @@ impl Translator {
         Usage::of(instruction, &mut self.plan.factory)
     }
 
-    /// The instructions of the latest fragment whose results differ between Intel and AMD.
-    pub(crate) fn vendor_specific(&self) -> impl Iterator<Item = Mnemonic> {
-        let mnemonics = self.plan.items.iter().map(|item| item.instruction.mnemonic());
-        mnemonics.filter(|&it| is_vendor_specific(it))
+    /// The groups of instructions that always run alone.
+    pub(crate) fn stepped_features(&self) -> Features {
+        let logged = if self.stops_at_transcendentals { Features::TRANSCENDENTALS.0 } else { 0 };
+        Features(logged | self.estimates.as_ref().map_or(0, |_| Features::ESTIMATES.0))
     }
 
     /// Emits the stub for a side exit that leaves `block`, and returns the stub's own exit.

@@ -19,8 +19,8 @@ use super::usage::Usage;
 use crate::access::has_fixed_operands;
 use crate::cache::{Allocation, CodeCache, EntryKind, ExitReason};
 use crate::classify::{Addresses, Class, classify, named_registers, needs_host_gs, uses_gs};
-use crate::cpuid::Features;
 use crate::emit::{R10, R11, Reg};
+use crate::features::Features;
 use crate::observe::BranchProfile;
 
 /// A fragment of this many instructions ends where it meets translated code. A shorter one
@@ -48,6 +48,8 @@ pub(super) struct Constraints<'a> {
     pub bounds: Range<GuestAddr>,
     /// Features whose first use must be noticed.
     pub unused_features: Features,
+    /// Those whose instructions always run alone.
+    pub stepped_features: Features,
 }
 
 impl Constraints<'_> {
@@ -57,7 +59,6 @@ impl Constraints<'_> {
         self.breakpoints.contains(&instruction.pc())
             || needs_host_gs(instruction)
             || self.observes_memory && (!has_fixed_operands(instruction) || uses_gs(instruction))
-            || !self.unused_features.needed_by(instruction).is_empty()
     }
 }
 
@@ -169,10 +170,14 @@ impl Plan {
             self.ran_out = decoder.last_error() == DecoderError::NoMoreBytes;
             let is_idle = instruction.mnemonic() == Mnemonic::Pause && !constraints.counts_pauses;
             let class = if is_idle { Class::Plain } else { classify(&instruction) };
-            let is_barred = constraints.must_step(&instruction);
+            let needed = Features::of(&instruction);
+            let is_barred =
+                constraints.must_step(&instruction) || needed.meets(constraints.stepped_features);
             if !self.kind.is_single() && (is_barred || !class.is_translated()) {
                 let is_syscall = class == Class::Syscall && !is_barred;
                 return Some(if is_syscall { ExitReason::SYSCALL } else { ExitReason::SPECIAL });
+            } else if !self.kind.is_single() && needed.meets(constraints.unused_features) {
+                return Some(ExitReason::FIRST_USE);
             }
             let named = named_registers(&instruction);
             let displacement_at = if instruction.is_ip_rel_memory_operand() {

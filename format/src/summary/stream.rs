@@ -278,6 +278,9 @@ fn check_fields(kind: &Kind) -> Result<(), Disorder> {
         Kind::Instruction { results, .. } => {
             results.iter().flatten().try_for_each(check_assignment)
         }
+        Kind::Transcendental { results, .. } => {
+            require(matches!(results.len(), 10 | 20), "has neither one result nor two")
+        }
         Kind::Write { address, data } => {
             require(data.len() <= MAX_EVENT_DATA, "carries too many bytes")?;
             check_span(Span { start: address, length: data.len() as u64 })

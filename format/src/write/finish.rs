@@ -47,11 +47,13 @@ impl Writer {
             return Ok(());
         };
         (window.first_output, self.manifest.notes) = (spool.first_output, notes.to_list());
-        if self.manifest == self.published {
-            return Ok(());
-        }
-        self.published = self.manifest.clone();
-        let bytes = self.manifest.to_bytes();
+        if self.manifest == self.published { Ok(()) } else { self.publish(self.manifest.clone()) }
+    }
+
+    /// Replaces the manifest of the unfinished pinball.
+    pub(super) fn publish(&mut self, manifest: Manifest) -> Result<(), Stop> {
+        let bytes = manifest.to_bytes();
+        self.published = manifest;
         self.write_next_manifest(&bytes)
             .and_then(|()| self.sink.disk.rename(FileName::NextManifest, FileName::Manifest))
             .and_then(|()| self.write_next_manifest(&vec![b' '; bytes.len() + ROOM_FOR_STOP]))

@@ -40,7 +40,7 @@ use crate::read::spool::SpoolReader;
 use crate::summary::{KILLED, Notes};
 
 /// What a manifest needs, beyond the first one, to say why the writer stopped.
-const ROOM_FOR_STOP: usize = 1024;
+const ROOM_FOR_STOP: usize = 2048;
 
 /// How to write a pinball.
 #[derive(Clone, Copy, Debug, Default)]
@@ -351,11 +351,32 @@ impl Writer {
         self.manifest.cutoff = Some(cutoff);
     }
 
-    /// Adds CPU features that a replay needs to the header.
-    pub fn add_features<'a>(&mut self, names: impl Iterator<Item = &'a str>) {
-        let features = &mut self.manifest.header.cpu.features;
-        let new = Vec::from_iter(names.filter(|&name| !features.iter().any(|it| it == name)));
-        features.extend(new.into_iter().map(String::from));
+    /// The header so far.
+    pub fn header(&self) -> &Header {
+        &self.manifest.header
+    }
+
+    /// Replaces the list of the CPU features that the guests have used. It must come before the
+    /// events that follow a first use.
+    pub fn set_needed_features(&mut self, names: &[&str]) -> Result<(), WriteError> {
+        let cpu = &mut self.manifest.header.cpu;
+        let needed = cpu.needed.insert(names.iter().map(|&it| it.into()).collect());
+        let hidden = Vec::from_iter(needed.iter().filter(|it| !cpu.features.contains(it)).cloned());
+        cpu.features.extend(hidden);
+        self.attempt(Self::publish_window)
+    }
+
+    /// Keeps the CPU's tables for `rcpps` and `rsqrtps`. A repeat is ignored.
+    pub fn set_estimates(&mut self, tables: &[u8]) -> Result<(), WriteError> {
+        let estimates = &mut self.manifest.header.cpu.estimates;
+        if estimates.is_some() {
+            return Ok(());
+        }
+        *estimates = Some(tables.iter().map(|it| format!("{it:02x}")).collect());
+        // A recording that is killed needs them too.
+        let mut manifest = self.published.clone();
+        manifest.header.cpu.estimates.clone_from(estimates);
+        self.attempt(|this| this.publish(manifest))
     }
 
     /// Removes all that was written. A pinball that it was to replace stays.

@@ -44,7 +44,7 @@ pub struct Control {
     pub has_places: AtomicBool,
     /// How often its instruction has been reached, up to the time at which the log began.
     pub hits: AtomicU64,
-    /// The bits of the engine's `Features` that a process has used although it was not shown them.
+    /// The bits of the engine's `Features` that a process has used.
     pub used_features: AtomicU64,
     /// The bytes of snapshots so far.
     pub snapshot_bytes: AtomicU64,

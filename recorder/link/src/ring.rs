@@ -7,7 +7,7 @@ use alloc::vec::Vec;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicU32, AtomicU64, fence};
 
-use pinball_format::event::{Event, Kind, Waiting};
+use pinball_format::event::{Event, Kind, ObjectId, Waiting};
 
 /// A record: an encoded event.
 pub const EVENT: u32 = 0;
@@ -15,6 +15,9 @@ pub const EVENT: u32 = 0;
 pub const BLOB: u32 = 1;
 /// A record: the id of a file, and the 8 bytes of the offset of a piece that has been used.
 pub const NEED: u32 = 2;
+
+/// The id of a [`BLOB`] that holds the CPU's tables of estimates, and is no object.
+pub const ESTIMATES: ObjectId = ObjectId(0);
 
 /// The bytes before the data.
 pub const HEADER_SIZE: usize = 4096;

@@ -190,6 +190,12 @@ impl Replay {
                     self.machine.cpu.registers.rip.wrapping_add(length.into());
                 results.into_iter().flatten().try_for_each(|result| self.assign(result))?;
             }
+            Kind::Transcendental { length, fsw, ftw, results } => {
+                self.retire();
+                let cpu = &mut self.machine.cpu;
+                cpu.registers.rip = cpu.registers.rip.wrapping_add(length.into());
+                cpu.set_x87_top(fsw, ftw, results.as_chunks().0);
+            }
             Kind::Start(start) => self.start(start),
             Kind::Chain(value) => self.chain = Chain(value),
             Kind::Ready => self.become_ready(),

@@ -1,6 +1,6 @@
 //! The sandbox of a replay: runs one stream's guest, and does what its caller asks.
 //!
-//! It holds nothing but its channel, and confines itself with seccomp before it sees any byte of
+//! It holds nothing but its channel, and confines itself with seccomp before it looks at any byte of
 //! the pinball. `serve` takes the requests, `replay` runs the guest, and `apply` applies the events.
 #![no_std]
 #![no_main]
@@ -20,11 +20,11 @@ use alloc::format;
 
 use linux_raw_sys::auxvec::AT_HWCAP2;
 use linux_raw_sys::prctl::PR_SET_NO_NEW_PRIVS;
-use pinball_engine::Machine;
 use pinball_engine::fault::{self, Action, SignalInfo, UserContext};
 use pinball_engine::handlers::intercept_fault;
 use pinball_engine::layout::{Layout, USER_END};
 use pinball_engine::sys::{self, Sysno};
+use pinball_engine::{Estimates, Machine};
 use pinball_protocol::{Reply, Request};
 use pinball_runtime::start::{Start, no_address_space};
 
@@ -38,7 +38,7 @@ const SECCOMP_SET_MODE_FILTER: u32 = 1;
 fn image_main(start: Start) -> ! {
     let mut channel = Channel::new();
     let message = channel.receive();
-    let Request::Setup { low, filter } = message.request() else {
+    let Request::Setup { low, filter, estimates, logs_transcendentals } = message.request() else {
         channel::fail("no setup came first")
     };
     let layout = Layout { low, high: start.base };
@@ -46,7 +46,7 @@ fn image_main(start: Start) -> ! {
     let stack = alloc::vec::Vec::<u8>::with_capacity(SIGNAL_STACK).leak().as_ptr() as u64;
     // SAFETY: all that we use is in the high area, so the kernel's stack and vDSO can make room for
     // the guest. The handler only asks the engine. `start`'s strings are not used again.
-    let machine = unsafe {
+    let mut machine = unsafe {
         let _ = sys::unmap(&(0..high.start));
         let _ = sys::unmap(&(high.end..USER_END));
         let _ = sys::call(Sysno::sigaltstack, [sys::input(&[stack, 0, SIGNAL_STACK as u64])]);
@@ -59,6 +59,8 @@ fn image_main(start: Start) -> ! {
     if let Err(errno) = confine(filter) {
         channel::fail(&format!("seccomp is not available ({errno})"));
     }
+    machine.translator.estimates = Estimates::from_bytes(estimates);
+    machine.translator.stops_at_transcendentals = logs_transcendentals;
     channel.send(&Reply::Done);
     Replay::new(machine, channel).serve()
 }

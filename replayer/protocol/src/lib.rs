@@ -67,6 +67,11 @@ pub enum Request<'a> {
         /// BPF instructions.
         #[serde(serialize_with = "bytes")]
         filter: &'a [u8],
+        /// The recording CPU's tables for `rcpps` and `rsqrtps`; empty if the host's will do.
+        #[serde(serialize_with = "bytes")]
+        estimates: &'a [u8],
+        /// Whether the x87's transcendentals have events.
+        logs_transcendentals: bool,
     },
     /// Answers a need: with events (none at the end), with bytes, or with an attached file.
     Supply(#[serde(serialize_with = "bytes")] &'a [u8]),

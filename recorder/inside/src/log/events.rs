@@ -159,6 +159,11 @@ impl Log {
         id
     }
 
+    /// Passes on this CPU's tables for `rcpps` and `rsqrtps`. A range that is yet to begin needs them too.
+    pub fn store_estimates(&mut self, tables: &[u8]) {
+        self.put_for(ring::ESTIMATES, ring::BLOB, tables);
+    }
+
     /// Has the supervisor store a piece of a file that it has been given.
     pub fn store_piece(&mut self, id: ObjectId, offset: u64) {
         self.put_for(id, ring::NEED, &offset.to_le_bytes());

@@ -7,7 +7,7 @@ use pinball_engine::access::is_repeated;
 use pinball_engine::cpuid::{self, Level};
 use pinball_engine::fault::Fault;
 use pinball_engine::sys::{self, Errno};
-use pinball_engine::{Instruction, Mnemonic, Stop};
+use pinball_engine::{Features, Instruction, Mnemonic, Stop};
 use pinball_format::event::{Assignment, Kind, Topic};
 use pinball_guest::Registers;
 use pinball_guest::registers::{RAX, RBX, RCX, RDX, RIP};
@@ -37,6 +37,10 @@ pub fn run_unrepeatable(
         Err(_) => return Err(Fault::GENERAL),
     }
     guest.log.at_call = true;
+    if Features::of(instruction).meets(Features::TRANSCENDENTALS) {
+        log_transcendental(guest, instruction);
+        return Ok(());
+    }
     accesses.iter().filter(|it| it.writes).for_each(|it| guest.log_in_place(it.range()));
     let words = before.to_words().into_iter().zip(after.to_words()).enumerate();
     let mut changed = words
@@ -46,6 +50,14 @@ pub fn run_unrepeatable(
     guest.complete(Kind::Instruction { name, length: instruction.len() as u8, results });
     *guest.registers() = Registers { rip: instruction.next_ip(), ..after };
     Ok(())
+}
+
+fn log_transcendental(guest: &mut Guest, instruction: &Instruction) {
+    let (top, length) = (guest.machine.cpu.x87_top(), instruction.len() as u8);
+    let has_two = matches!(instruction.mnemonic(), Mnemonic::Fsincos | Mnemonic::Fptan);
+    let results = top.registers[..1 + usize::from(has_two)].as_flattened();
+    guest.complete(Kind::Transcendental { length, fsw: top.status, ftw: top.tags, results });
+    guest.registers().rip = instruction.next_ip();
 }
 
 fn find_result(guest: &mut Guest, instruction: &Instruction, level: Level) -> Result<(), Stop> {

@@ -6,7 +6,7 @@ use core::sync::atomic::Ordering::Relaxed;
 use linux_raw_sys::general::{SIGTRAP, TRAP_TRACE};
 use linux_raw_sys::ptrace::PTRACE_SINGLESTEP;
 use pinball_engine::fault::Fault;
-use pinball_engine::{Remark, Stop};
+use pinball_engine::{Estimates, Features, Remark, Stop};
 use pinball_format::event::{Kind, Topic};
 
 use super::{faults, instructions, traced};
@@ -185,11 +185,11 @@ impl Loop {
 fn note_remarks(guest: &mut Guest) {
     for remark in core::mem::take(&mut guest.machine.cpu.remarks) {
         match remark {
-            Remark::VendorSpecific(name) => {
-                guest.note(Topic::VendorSpecific, format!("{name:?}").to_lowercase())
-            }
             Remark::UsedFeatures(used) => {
-                _ = guest.log.control.used_features.fetch_or(used.0, Relaxed)
+                if used.meets(Features::ESTIMATES) {
+                    guest.log.store_estimates(&Estimates::of_host().to_bytes());
+                }
+                guest.log.control.used_features.fetch_or(used.0, Relaxed);
             }
             Remark::Refused(name) => {
                 let name = format!("{name:?}").to_lowercase();

@@ -6,10 +6,9 @@ use core::ops::Range;
 use core::sync::atomic::Ordering::Relaxed;
 
 use linux_raw_sys::general::MAP_SHARED;
-use pinball_engine::Machine;
-use pinball_engine::cpuid::{Features, Level};
+use pinball_engine::cpuid::Level;
 use pinball_engine::layout::Layout;
-use pinball_engine::sys;
+use pinball_engine::{Estimates, Features, Machine, sys};
 use pinball_link::places::{ALIASES, CONTROL, RING, SHADOWS};
 use pinball_link::{Control, Handoff};
 use pinball_runtime::start::no_address_space;
@@ -82,7 +81,10 @@ pub unsafe fn create_task(
     machine.cpu.count = handoff.count;
     let level = Level::from_number(settings.level);
     machine.cpu.components = level.components();
-    machine.translator.unused_features = Features::hidden_at(level);
+    let used = log.control.used_features.load(Relaxed) & !Features::ESTIMATES.0;
+    machine.translator.unused_features = Features(level.noticed().0 & !used);
+    machine.translator.stops_at_transcendentals = true;
+    machine.translator.estimates = (!Estimates::fit_host()).then(Estimates::of_host);
     let mut map = Map::new(kernels.iter().cloned().chain(layout.areas()));
     if let Some(seed) = settings.chaos.filter(|_| !ids::wants_fixed_addresses()) {
         // All processes get the same addresses, so that they can still share translations.
