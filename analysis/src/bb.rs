@@ -36,6 +36,10 @@ enum BbError {
 }
 
 impl BlockCount {
+    pub(crate) fn new(block: u32, instructions: u64) -> Self {
+        Self { block: block.into(), instructions }
+    }
+
     /// The length of `:BLOCK:COUNT `.
     fn text_bytes(&self) -> usize {
         let digits = |number: u64| number.max(1).ilog10() as usize + 1;

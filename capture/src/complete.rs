@@ -49,7 +49,14 @@ impl Capturer<'_> {
         dir: &Path,
     ) -> Result<Manifest, CaptureError> {
         let write = WriteOptions { force: true, ..WriteOptions::default() };
-        let options = Options { write, level, stands_in: true, ..Options::default() };
+        let options = Options {
+            write,
+            level,
+            stands_in: true,
+            checkpoints: true,
+            dense_checkpoints: true,
+            ..Options::default()
+        };
         let redirection = self.stdout_to_stderr.then(Redirection::to_stderr).transpose();
         let _redirection = redirection.map_err(CaptureError::Redirect)?;
         let recorded = pinball_recorder::record(command, dir, &options, self.notify)?;

@@ -55,6 +55,8 @@ pub struct Options {
     pub whole_files: bool,
     /// Leaves checkpoints, from which a replay can start. There are none in a range or under a size limit.
     pub checkpoints: bool,
+    /// Leaves them often enough to replay even a short run in parts.
+    pub dense_checkpoints: bool,
     /// How much of the run is logged.
     pub logged: Logged,
     /// The symbol of [`Logged::From`], if that has no address.
@@ -78,8 +80,9 @@ impl Options {
             Some(length) => {
                 Checkpointing::Periodic((length / 2).as_millis().try_into().unwrap_or(u64::MAX))
             }
-            None if self.checkpoints && is_whole => Checkpointing::Incremental,
-            None => Checkpointing::Off,
+            None if !(self.checkpoints && is_whole) => Checkpointing::Off,
+            None if self.dense_checkpoints => Checkpointing::Dense,
+            None => Checkpointing::Incremental,
         }
     }
 }

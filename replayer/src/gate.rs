@@ -3,7 +3,8 @@
 //!
 //! The gate is a seccomp filter on `clone`, and it fails shut. It hands the call to a listener if
 //! it can have one. It cannot before Linux 5.7, or in a container that has a listener of its own;
-//! then it hands the call to a tracer, and the call fails whenever the caller is not tracing.
+//! then the sandbox installs one that hands the call to a tracer, and the call fails whenever the
+//! caller is not tracing.
 
 use std::io::{self, IoSliceMut};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
@@ -28,15 +29,13 @@ pub enum Gate {
 #[repr(C)]
 struct Rights(libc::cmsghdr, RawFd);
 
-/// Puts the calling process behind a gate, and sends the listener, if any, down `channel`. It makes
-/// only system calls, so it can run between `fork` and `execve`.
+/// Puts the calling process behind a gate if it can have a listener, and sends that down `channel`. It
+/// makes only system calls, so it can run between `fork` and `execve`.
 pub fn install(channel: RawFd) -> io::Result<()> {
     use libc::*;
     // The second flag does nothing here, but a kernel that knows it can let a held call go on.
     let flags = SECCOMP_FILTER_FLAG_NEW_LISTENER | SECCOMP_FILTER_FLAG_TSYNC_ESRCH;
-    let Ok(listener) = filter(SYS_clone, SECCOMP_RET_USER_NOTIF, flags) else {
-        return filter(SYS_clone, SECCOMP_RET_TRACE, 0).map(drop);
-    };
+    let Ok(listener) = filter(SYS_clone, SECCOMP_RET_USER_NOTIF, flags) else { return Ok(()) };
     // SAFETY: the kernel only reads, from values that outlive the call. Zeros are a valid header.
     unsafe {
         let cmsg_len = CMSG_LEN(size_of::<RawFd>() as u32) as usize;
@@ -51,16 +50,22 @@ pub fn install(channel: RawFd) -> io::Result<()> {
     Ok(())
 }
 
-/// Installs a filter that takes `action` on one call. Returns what `seccomp` does.
-fn filter(call: i64, action: u32, flags: libc::c_ulong) -> io::Result<RawFd> {
+/// A filter that takes `action` on one call.
+fn steps(call: i64, action: u32) -> [libc::sock_filter; 4] {
     use libc::*;
     let step = |code: u32, jf, k| sock_filter { code: code as u16, jt: 0, jf, k };
-    let mut steps = [
+    [
         step(BPF_LD | BPF_W | BPF_ABS, 0, 0),
         step(BPF_JMP | BPF_JEQ | BPF_K, 1, call as u32),
         step(BPF_RET | BPF_K, 0, action),
         step(BPF_RET | BPF_K, 0, SECCOMP_RET_ALLOW),
-    ];
+    ]
+}
+
+/// Installs such a filter. Returns what `seccomp` does.
+fn filter(call: i64, action: u32, flags: libc::c_ulong) -> io::Result<RawFd> {
+    use libc::*;
+    let mut steps = steps(call, action);
     let program = sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
     // SAFETY: the kernel only reads, from values that outlive the calls.
     let result = unsafe {
@@ -74,6 +79,17 @@ impl Gate {
     /// The gate that [`install`] has set up. Nothing else may have been sent on `socket` yet.
     pub fn receive(socket: &UnixStream) -> Self {
         receive_descriptor(socket).map_or(Self::Tracer, Self::Listener)
+    }
+
+    /// The filter that the sandbox has yet to install, as BPF instructions; none with a listener.
+    pub fn missing_filter(&self) -> Vec<u8> {
+        let encode = |libc::sock_filter { code, jt, jf, k }| {
+            [&code.to_ne_bytes()[..], &[jt, jf], &k.to_ne_bytes()].concat()
+        };
+        match self {
+            Self::Listener(_) => Vec::new(),
+            Self::Tracer => steps(libc::SYS_clone, libc::SECCOMP_RET_TRACE).map(encode).concat(),
+        }
     }
 
     /// Calls `request`, which makes the process `pid` fork, and lets that one `fork` through. It

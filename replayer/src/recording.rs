@@ -17,6 +17,7 @@ use pinball_engine::layout::{Layout, PAGE};
 use pinball_engine::{Estimates, Snapshot, cpuid};
 use pinball_format::event::{ObjectId, Topic};
 use pinball_format::{Code, Pinball, Problem, check_needed_files};
+use pinball_guest::Count;
 
 use crate::Error;
 use crate::stream::StreamIndex;
@@ -135,6 +136,17 @@ impl Recording {
                 names.join(", ")
             )
         })
+    }
+
+    /// In rising order, the counts of a process that a seek from its start reaches at once.
+    pub fn checkpoints(&self, process: u32) -> Result<Vec<Count>, Error> {
+        let listed = self.pinball.manifest().process(process).filter(|it| it.has_stream);
+        let Some(first) = listed.map(|it| Count(it.first_count)) else { return Ok(Vec::new()) };
+        let index = self.index(process)?;
+        let worthwhile = index.stored().filter(|it| it.is_worth_it_from(first));
+        let mut counts = Vec::from_iter(worthwhile.map(|it| it.first_count()));
+        counts.reverse();
+        Ok(counts)
     }
 
     /// The index of a stream, which is read once.

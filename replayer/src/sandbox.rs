@@ -3,6 +3,7 @@
 //! Each is our own child, in the process group of the one that was started. Dropping a [`Sandbox`]
 //! kills it, and dropping the last of a group kills any copy that we were not told of.
 
+use std::ffi::CString;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -50,8 +51,10 @@ pub struct Sandbox {
 impl Sandbox {
     pub fn start(recording: &Recording) -> Result<Self, Error> {
         let mut sandbox = Self::spawn(recording).map_err(Error::CannotStart)?;
+        let gate = sandbox.group.gate.lock().unwrap_or_else(PoisonError::into_inner).missing_filter();
         let setup = Request::Setup {
             low: recording.layout.low,
+            gate: &gate,
             filter: &filter::bytes(),
             estimates: &recording.foreign_estimates,
             logs_transcendentals: recording.pinball().header().cpu.logs_transcendentals,
@@ -70,6 +73,7 @@ impl Sandbox {
         // A trace flows best if the sandbox can stay some batches ahead. The system may allow less.
         setsockopt(&theirs, SndBuf, &(1 << 20))?;
         let image = recording.image.as_raw_fd();
+        let path = CString::new(format!("/proc/self/fd/{image}"))?;
         let mut command = Command::new("/");
         command
             .stdin(OwnedFd::from(theirs))
@@ -104,6 +108,10 @@ impl Sandbox {
                     empty,
                     libc::AT_EMPTY_PATH,
                 );
+                // qemu-user lacks that call before version 8.
+                if *libc::__errno_location() == libc::ENOSYS {
+                    libc::execve(path.as_ptr(), list, empty);
+                }
             }
             Err(io::Error::last_os_error())
         };

@@ -36,3 +36,40 @@ fn the_end_of_a_long_run_is_reached_without_its_middle() {
     let end = end.assert_exit(0).json();
     assert_eq!((&end["count"], &end["registers"]), (&whole["count"], &whole["registers"]));
 }
+
+#[test]
+fn parts_that_are_replayed_side_by_side_give_the_vectors_and_markers_of_one_replay() {
+    let scratch = Scratch::new();
+    // Four phases of some 900M instructions each.
+    let source = r#"#define PHASE(filler) for (long round = 0; round < 50000000; round++) asm(".rept 16;" filler ";.endr" ::: "rcx");
+        int main(void) { PHASE("nop") PHASE("xor %%ecx, %%ecx") PHASE("nop; nop") PHASE("mov %%eax, %%ecx") }"#;
+    scratch.compile("phases", "-O1 -static", source);
+    let script = "$PINBALL pinpoints -o p --jobs 2 --warmup 1M -- ./phases &&
+        $PINBALL bbv p/whole --jobs 1 -o serial.bb && cmp serial.bb p/pinpoints.bb &&
+        mv p/pinpoints.pc.csv from_checkpoints.csv && $PINBALL pinpoints -o p --warmup 2M -- ./phases";
+    scratch.shell(script).assert_exit(0);
+    assert!(scratch.path("p/whole/0.checkpoints").exists());
+    let read = |name| std::fs::read_to_string(scratch.path(name)).unwrap();
+    // The second run has skipped `profile`, and so has counted the markers from the start.
+    let regions = |name| {
+        let rows = read(name);
+        let rows = rows.lines().filter(|row| row.starts_with("cluster"));
+        Vec::from_iter(rows.map(String::from))
+    };
+    assert!(regions("from_checkpoints.csv").len() >= 4);
+    assert_eq!(regions("from_checkpoints.csv"), regions("p/pinpoints.pc.csv"));
+
+    let pairs = |line: &str| -> Vec<(u64, u64)> {
+        let numbers = line.split([':', ' ']).filter_map(|it| it.parse().ok());
+        Vec::from_iter(numbers).chunks(2).map(|it| (it[0], it[1])).collect()
+    };
+    let slices = Vec::from_iter(read("serial.bb").lines().map(pairs));
+    let lengths = Vec::from_iter(slices.iter().map(|it| it.iter().map(|it| it.1).sum::<u64>()));
+    let total = scratch.pinball(&["info", "p/whole", "--json"]).json()["instructions"].as_u64();
+    assert_eq!(Some(lengths.iter().sum()), total);
+    assert!(lengths[..lengths.len() - 1].iter().all(|&it| it == 30_000_000));
+    let mut hottest =
+        Vec::from_iter(slices.iter().map(|it| it.iter().max_by_key(|it| it.1).unwrap().0));
+    hottest.dedup();
+    assert_eq!(hottest.len(), 4, "a loop keeps its number from part to part: {hottest:?}");
+}

@@ -17,6 +17,7 @@ use super::step::{self, Step};
 use super::{check, sampling, slicing, traces};
 use crate::estimate::Estimate;
 use crate::pages::report::Report;
+use crate::regions::markers::Ledger;
 use crate::simpoint::Slices;
 use crate::subject::Subject;
 use crate::summary::{self, Phase, Status, Summary};
@@ -35,9 +36,18 @@ pub fn run(
         Source::Command(command) => log::examine(&directory, command)?,
         Source::Pinball(_) => Existing::Nothing,
     };
-    let (subject, slices, warnings) = Default::default();
-    let mut pipeline =
-        Pipeline { settings, capturer, observer, directory, existing, subject, slices, warnings };
+    let (subject, slices, ledger, warnings) = Default::default();
+    let mut pipeline = Pipeline {
+        settings,
+        capturer,
+        observer,
+        directory,
+        existing,
+        subject,
+        slices,
+        ledger,
+        warnings,
+    };
     settings.notes.iter().for_each(|note| pipeline.warn(note.clone()));
     let steps = Vec::from_iter(Step::ALL.into_iter().filter(|&step| match step {
         Step::Trace => settings.trace.is_some(),
@@ -84,6 +94,8 @@ struct Pipeline<'a> {
     subject: Option<Subject>,
     /// What `profile` has just written, which saves reading it.
     slices: Option<Slices>,
+    /// What `profile` has just counted, which saves a replay from the start.
+    ledger: Ledger,
     warnings: Vec<String>,
 }
 
@@ -142,7 +154,9 @@ impl Pipeline<'_> {
             Step::Log => self.record()?,
             Step::Verify => slicing::verify(&self.whole())?,
             Step::Profile => {
-                let (slices, bounds) = sampling::profile(self.context())?;
+                let sampling::Profile { slices, bounds, ledger } =
+                    sampling::profile(self.context())?;
+                self.ledger = ledger;
                 (self.slices, self.directory.state.uneven_bounds) = (Some(slices), bounds);
             }
             Step::Cluster => {
@@ -152,7 +166,8 @@ impl Pipeline<'_> {
             Step::Slice => {
                 let selection = self.directory.state.selection.as_ref();
                 let selection = selection.expect("`cluster` is done, so its selection is there");
-                self.directory.state.regions = slicing::slice(self.context(), selection)?;
+                self.directory.state.regions =
+                    slicing::slice(self.context(), selection, &self.ledger)?;
             }
             Step::VerifyRegions => slicing::verify_regions(self.context())?,
             Step::Trace => {

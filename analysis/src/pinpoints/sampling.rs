@@ -7,14 +7,22 @@ use super::context::Context;
 use super::error::StepError;
 use super::settings::Method;
 use super::step::{self, Step};
+use crate::regions::markers::Ledger;
 use crate::regions::{self, Counts, Region, Workload};
 use crate::simpoint::{self, Selection, Slices};
 use crate::{bb, bbv, looppoint};
 
-/// Writes the block vectors, and returns them projected, with their bounds if those are uneven.
-/// This is also the replay that shows the
-/// whole pinball to be exact.
-pub fn profile(context: Context) -> Result<(Slices, Option<Vec<u64>>), StepError> {
+/// What [`profile`] has found, besides the vectors in their file.
+pub struct Profile {
+    /// The vectors, projected.
+    pub slices: Slices,
+    /// Their bounds, if those are uneven.
+    pub bounds: Option<Vec<u64>>,
+    pub ledger: Ledger,
+}
+
+/// Writes the block vectors. This is also the replay that shows the whole pinball to be exact.
+pub fn profile(context: Context) -> Result<Profile, StepError> {
     let Context { settings, observer, directory, subject } = context;
     let slices = subject.instructions().div_ceil(settings.slice_size);
     if slices > bb::MOST_SLICES as u64 {
@@ -30,19 +38,23 @@ pub fn profile(context: Context) -> Result<(Slices, Option<Vec<u64>>), StepError
         let done = count.saturating_sub(subject.process.first_count);
         observer.progress(Step::Profile, done, subject.instructions());
     };
-    let slicing = bbv::Slicing { thread: None, slice_size: settings.slice_size };
-    let bounds = match settings.method {
-        Method::SimPoint => bbv::for_each_slice(subject, slicing, each, progress).map(|_| None),
+    let slicing =
+        bbv::Slicing { thread: None, slice_size: settings.slice_size, jobs: settings.jobs };
+    let found = match settings.method {
+        Method::SimPoint => {
+            bbv::for_each_slice(subject, slicing, each, progress).map(|ledger| (None, ledger))
+        }
         Method::LoopPoint => {
-            looppoint::for_each_slice(subject, settings.slice_size, each, progress).map(Some)
+            looppoint::for_each_slice(subject, settings.slice_size, each, progress)
+                .map(|bounds| (Some(bounds), Ledger::default()))
         }
     };
-    let bounds = match bounds {
+    let (bounds, ledger) = match found {
         Err(Error::Output(cause)) => return Err(out.error(cause).into()),
         other => other?,
     };
     out.commit()?;
-    Ok((slices, bounds))
+    Ok(Profile { slices, bounds, ledger })
 }
 
 /// `slices` are what [`profile`] has just returned, if it ran.

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread;
 
 use crossbeam::channel::{Sender, bounded};
@@ -10,6 +11,7 @@ use pinball_files::create_private_dir;
 use pinball_format::WriteOptions;
 use pinball_replayer::slice::{Cut, Cutter, Options};
 use pinball_replayer::{Error, Session, replay_all};
+use rayon::prelude::*;
 
 use super::context::Context;
 use super::error::StepError;
@@ -17,12 +19,16 @@ use super::sampling::regions_of;
 use super::step::{self, Step};
 use super::threads::Turns;
 use super::warmup::{self, Reuse};
-use crate::regions::markers::{MarkedCount, Marking};
+use crate::regions::markers::{Ledger, MarkedCount, Marking};
 use crate::regions::{self, Counts, Markers, Region, Regions};
 use crate::simpoint::{Point, Selection};
 use crate::summary;
 
-pub fn slice(context: Context, selection: &Selection) -> Result<Vec<summary::Region>, StepError> {
+pub fn slice(
+    context: Context,
+    selection: &Selection,
+    ledger: &Ledger,
+) -> Result<Vec<summary::Region>, StepError> {
     let Context { directory, subject, .. } = context;
     let ((listed, workload), dir) = (regions_of(context, selection), directory.path(step::REGIONS));
     create_private_dir(&dir)?;
@@ -32,7 +38,7 @@ pub fn slice(context: Context, selection: &Selection) -> Result<Vec<summary::Reg
     let warmups =
         BTreeMap::from_iter(ranges.iter().map(|it| it.start).zip(warmups(context, &ranges)?));
     cuts.iter_mut().for_each(|cut| cut.region.warmup = warmups[&cut.region.start]);
-    let marks = cut_and_mark(context, &cuts)?;
+    let marks = cut_and_mark(context, &cuts, ledger)?;
     let (mut by_address, mut made) = (Vec::new(), Vec::new());
     for (region, Point { multiplier, .. }) in
         listed.into_iter().zip(selection.points.iter().copied())
@@ -91,9 +97,13 @@ fn warmups(context: Context, regions: &[Range<u64>]) -> Result<Vec<u64>, StepErr
     Ok(regions.iter().zip(warmup::measure(context, regions)?).map(each).collect())
 }
 
-/// One replay finds the markers of the regions' bounds. It leaves a fork at the start of each
-/// region, from which another thread cuts it.
-fn cut_and_mark(context: Context, cuts: &[Cut]) -> Result<BTreeMap<u64, MarkedCount>, StepError> {
+/// Replays from the nearest checkpoints find the markers of the regions' bounds. They leave a fork
+/// at the start of each region, from which another thread cuts it.
+fn cut_and_mark(
+    context: Context,
+    cuts: &[Cut],
+    ledger: &Ledger,
+) -> Result<BTreeMap<u64, MarkedCount>, StepError> {
     let options = Options { write: WriteOptions::derived(false), ..Options::default() };
     // Each fork holds memory, so the replay waits while all cutters are busy.
     let (forks, waiting) = bounded::<(Session, &Cut)>(1);
@@ -104,36 +114,43 @@ fn cut_and_mark(context: Context, cuts: &[Cut]) -> Result<BTreeMap<u64, MarkedCo
             scope.spawn(move || waiting.into_iter().try_for_each(cut))
         }));
         drop(waiting);
-        let marks = mark(context, cuts, forks);
+        let marks = mark(context, (cuts, ledger), forks);
         for cutter in cutters {
             cutter.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
         }
-        Ok(marks?)
+        marks
     })
 }
 
 fn mark<'c>(
-    Context { subject, observer, .. }: Context,
-    cuts: &'c [Cut],
+    context: Context,
+    (cuts, ledger): (&'c [Cut], &Ledger),
     forks: Sender<(Session, &'c Cut)>,
-) -> Result<BTreeMap<u64, MarkedCount>, Error> {
+) -> Result<BTreeMap<u64, MarkedCount>, StepError> {
+    let Context { subject, observer, .. } = context;
     let stops = BTreeSet::from_iter(cuts.iter().flat_map(|cut| {
         [cut.first_count(), cut.region.start, cut.region.start + cut.region.length]
     }));
-    let mut marking = Marking::open(&subject.recording, subject.index())?;
-    let mut marks = BTreeMap::new();
-    for &count in &stops {
-        let session = marking.run_to(count)?;
-        for cut in cuts.iter().filter(|cut| cut.first_count() == count) {
-            if forks.send((session.fork()?, cut)).is_err() {
-                // Every cutter has failed, and the caller reports why.
-                return Ok(marks);
+    let (total, done) = (stops.len() as u64, AtomicU64::new(0));
+    let mark_group = |group: Vec<u64>| -> Result<Vec<_>, Error> {
+        let mut marking = Marking::open(&subject.recording, subject.index(), ledger, group[0])?;
+        let mut marks = Vec::new();
+        for count in group {
+            let session = marking.run_to(count)?;
+            for cut in cuts.iter().filter(|cut| cut.first_count() == count) {
+                if forks.send((session.fork()?, cut)).is_err() {
+                    // Every cutter has failed, and the caller reports why.
+                    return Ok(marks);
+                }
             }
+            marks.push((count, marking.mark()?));
+            observer.progress(Step::Slice, done.fetch_add(1, Ordering::Relaxed) + 1, total);
         }
-        marks.insert(count, marking.mark()?);
-        observer.progress(Step::Slice, count, stops.last().copied().unwrap_or(count));
-    }
-    Ok(marks)
+        Ok(marks)
+    };
+    let groups = ledger.group(stops).into_par_iter().with_max_len(1);
+    let marks: Result<Vec<_>, _> = context.pool()?.install(|| groups.map(mark_group).collect());
+    Ok(marks?.into_iter().flatten().collect())
 }
 
 /// Checks every byte of a pinball.

@@ -117,7 +117,7 @@ fn measure_in_one_replay(
     let each = |region: &Range<u64>| {
         if region.start.saturating_sub(reach) > reached {
             session.observe(Default::default())?;
-            session.run_to(Count(region.start - reach), &mut ())?;
+            session.seek(Count(region.start - reach), &mut ())?;
             models = Models { has_skipped: true, ..Models::new(reach) };
         }
         models.region_start = 0;

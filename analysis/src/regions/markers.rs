@@ -4,12 +4,13 @@
 //! than the replay. So runs are summed from the engine's block counts.
 
 use std::ops::Range;
-use std::rc::Rc;
 use std::sync::Arc;
 
 use pinball_format::event;
 use pinball_replayer::history::{CHECKPOINT_MEMORY, Checkpoints};
-use pinball_replayer::{Blocks, Count, Error, Goal, Observation, Reason, Recording, Session};
+use pinball_replayer::{
+    Blocks, Count, Error, Goal, Listener, Observation, Reason, Recording, Session,
+};
 use rustc_hash::FxHashMap;
 
 use super::region::{Marker, Span, plain_field};
@@ -18,18 +19,20 @@ use super::region::{Marker, Span, plain_field};
 const ANONYMOUS: &str = "anonymous";
 /// Instructions between two checkpoints of a search.
 const STRIDE: u64 = 1 << 26;
+/// Fewer instructions are not worth a replay of their own, which translates all code anew.
+pub(crate) const WORTH_A_REPLAY: u64 = 1_500_000_000;
 
 /// A mapping of an image that is loaded at `base`.
 #[derive(Clone)]
 struct File {
-    image: Rc<str>,
+    image: Arc<str>,
     base: u64,
     addresses: Range<u64>,
 }
 
 /// How often each range of offsets in each image has run. The ranges may overlap.
 #[derive(Clone, Default)]
-struct Runs(FxHashMap<Rc<str>, FxHashMap<Range<u64>, u64>>);
+pub(crate) struct Runs(FxHashMap<Arc<str>, FxHashMap<Range<u64>, u64>>);
 
 impl Runs {
     fn of(&self, marker: &Marker) -> u64 {
@@ -39,8 +42,8 @@ impl Runs {
         holding.map(|(_, &runs)| runs).fold(0, u64::saturating_add)
     }
 
-    fn add(&mut self, image: &Rc<str>, more: impl IntoIterator<Item = (Range<u64>, u64)>) {
-        let stretches = self.0.entry(Rc::clone(image)).or_default();
+    fn add(&mut self, image: &Arc<str>, more: impl IntoIterator<Item = (Range<u64>, u64)>) {
+        let stretches = self.0.entry(Arc::clone(image)).or_default();
         for (stretch, runs) in more {
             let total = stretches.entry(stretch).or_default();
             *total = total.saturating_add(runs);
@@ -48,21 +51,70 @@ impl Runs {
     }
 }
 
+/// The runs between *stations*: rising counts, each soon after a checkpoint. A search for markers can
+/// start at any of them.
+#[derive(Default)]
+pub struct Ledger(Vec<(u64, Runs)>);
+
+impl Ledger {
+    /// `runs` are those since the last station.
+    pub(crate) fn add(&mut self, station: u64, runs: Runs) {
+        self.0.push((station, runs));
+    }
+
+    pub(crate) fn append(&mut self, later: Self) {
+        self.0.extend(later.0);
+    }
+
+    fn up_to(&self, count: u64) -> &[(u64, Runs)] {
+        &self.0[..self.0.partition_point(|&(station, _)| station <= count)]
+    }
+
+    /// The last station that is not after `count`, or 0.
+    fn station_for(&self, count: u64) -> u64 {
+        self.up_to(count).last().map_or(0, |&(station, _)| station)
+    }
+
+    /// Groups rising counts by the replay that is to mark them.
+    pub fn group(&self, counts: impl IntoIterator<Item = u64>) -> Vec<Vec<u64>> {
+        let mut groups = Vec::<Vec<u64>>::new();
+        for count in counts {
+            let station = self.station_for(count);
+            let goes_on = |group: &&mut Vec<u64>| {
+                station <= group[group.len() - 1]
+                    || station - self.station_for(group[0]) < WORTH_A_REPLAY
+            };
+            match groups.last_mut().filter(goes_on) {
+                Some(group) => group.push(count),
+                None => groups.push(vec![count]),
+            }
+        }
+        groups
+    }
+}
+
 /// A replay that counts runs by image.
-struct Counter {
-    session: Session,
+pub(crate) struct Counter {
+    pub session: Session,
     /// The mappings of files, in rising order.
     files: Vec<File>,
 }
 
 impl Counter {
-    fn open(recording: &Arc<Recording>, process: u32) -> Result<Self, Error> {
+    /// Counts a process, or one of its threads, from `count` on. That is reached from a checkpoint.
+    pub fn open_at(
+        recording: &Arc<Recording>,
+        (process, thread): (u32, Option<u32>),
+        count: u64,
+    ) -> Result<Self, Error> {
         let mut session = Session::open(recording, process)?;
-        session.observe(Observation {
-            blocks: Blocks::Counted,
-            process: Some(process),
-            ..Observation::default()
-        })?;
+        let (blocks, process) = (Blocks::Counted, Some(process));
+        session.observe(Observation { blocks, process, thread, ..Observation::default() })?;
+        if Count(count) > session.count() {
+            session.seek(Count(count), &mut ())?;
+            session.end_slice(&mut ())?;
+            session.take_runs()?;
+        }
         let mut counter = Self { session, files: Vec::new() };
         counter.list_files()?;
         Ok(counter)
@@ -105,18 +157,23 @@ impl Counter {
     }
 
     /// Adds the runs on the way to `runs`, and returns the marker of the first code among them.
-    fn run_adding(&mut self, count: u64, runs: &mut Runs) -> Result<Option<Marker>, Error> {
+    pub fn run_adding(
+        &mut self,
+        count: u64,
+        runs: &mut Runs,
+        listener: &mut dyn Listener,
+    ) -> Result<Option<Marker>, Error> {
         let goal = Goal { count: Some((self.session.process(), Count(count))), ..Goal::default() };
         let mut first = None;
         loop {
-            let halt = self.session.run(Goal { code: true, ..goal }, &mut ())?;
+            let halt = self.session.run(Goal { code: true, ..goal }, listener)?;
             let taken = self.session.take_runs()?;
             first = first.or_else(|| taken.first().map(|(code, _)| self.marker_at(code.start)));
             let file_of = |&(code, _): &(event::Span, u64)| self.file_at(code.start);
             let start_of = |it: &_| file_of(it).map(|file| file.addresses.start);
             for group in taken.chunk_by(|one, next| start_of(one) == start_of(next)) {
                 let (image, base) = file_of(&group[0])
-                    .map_or_else(|| (ANONYMOUS.into(), 0), |it| (Rc::clone(&it.image), it.base));
+                    .map_or_else(|| (ANONYMOUS.into(), 0), |it| (Arc::clone(&it.image), it.base));
                 let offsets =
                     |it: Range<u64>| it.start.wrapping_sub(base)..it.end.wrapping_sub(base);
                 runs.add(&image, group.iter().map(|(code, n)| (offsets(code.range()), *n)));
@@ -131,7 +188,7 @@ impl Counter {
     /// Replays to `count`, and returns what ran on the way.
     fn run_to(&mut self, count: u64) -> Result<Runs, Error> {
         let mut runs = Runs::default();
-        self.run_adding(count, &mut runs).map(|_| runs)
+        self.run_adding(count, &mut runs, &mut ()).map(|_| runs)
     }
 }
 
@@ -162,7 +219,7 @@ pub fn resolve(
     process: u32,
     markers: &[&Marker],
 ) -> Result<Vec<Option<u64>>, Error> {
-    let mut counter = Counter::open(recording, process)?;
+    let mut counter = Counter::open_at(recording, (process, None), 0)?;
     let mut left = Vec::from_iter(markers.iter().map(|marker| marker.count));
     let mut found = Vec::from_iter(left.iter().map(|&left| (left == 0).then(|| counter.count())));
     let mut checkpoints = Checkpoints::new(CHECKPOINT_MEMORY);
@@ -205,13 +262,24 @@ pub struct Marking {
 }
 
 impl Marking {
-    pub fn open(recording: &Arc<Recording>, process: u32) -> Result<Self, Error> {
-        Ok(Self { counter: Counter::open(recording, process)?, runs: Runs::default() })
+    /// Stands at the last of the ledger's stations from which `count` can be reached.
+    pub fn open(
+        recording: &Arc<Recording>,
+        process: u32,
+        ledger: &Ledger,
+        count: u64,
+    ) -> Result<Self, Error> {
+        let counter = Counter::open_at(recording, (process, None), ledger.station_for(count))?;
+        let mut runs = Runs::default();
+        for (image, stretches) in ledger.up_to(count).iter().flat_map(|(_, runs)| &runs.0) {
+            runs.add(image, stretches.iter().map(|(stretch, &runs)| (stretch.clone(), runs)));
+        }
+        Ok(Self { counter, runs })
     }
 
     /// Replays to `count`. The caller may look at the session and fork it.
     pub fn run_to(&mut self, count: u64) -> Result<&mut Session, Error> {
-        self.counter.run_adding(count, &mut self.runs)?;
+        self.counter.run_adding(count, &mut self.runs, &mut ())?;
         Ok(&mut self.counter.session)
     }
 
@@ -220,7 +288,7 @@ impl Marking {
     pub fn mark(&mut self) -> Result<MarkedCount, Error> {
         let (count, before) = (self.counter.count(), self.runs.clone());
         let rip = self.counter.session.position().map_or(0, |halt| halt.registers.pc().0);
-        let next = self.counter.run_adding(count + 1, &mut self.runs)?;
+        let next = self.counter.run_adding(count + 1, &mut self.runs, &mut ())?;
         let next = next.unwrap_or_else(|| self.counter.marker_at(rip));
         Ok(MarkedCount { count, marker: Marker { count: before.of(&next) + 1, ..next }, before })
     }

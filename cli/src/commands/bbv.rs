@@ -1,5 +1,6 @@
 //! `pinball bbv`
 
+use std::num::NonZero;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -29,20 +30,24 @@ pub struct Args {
     /// The process to count [default: the one with the most instructions]
     #[arg(long, value_name = "N|NAME|failed")]
     process: Option<ProcessChoice>,
+    /// How many parts of the run are replayed at once, each with the program's memory [default: the cores]
+    #[arg(long, value_name = "N")]
+    jobs: Option<NonZero<usize>>,
     /// The file to write, compressed if it ends in .xz, .gz, .bz2 or .zst; - for stdout
     #[arg(short, long, value_name = "FILE")]
     output: PathBuf,
 }
 
 pub fn run(args: Args) -> Result<ExitCode, Failure> {
-    let Args { dir, slice_size, thread, process, output } = args;
+    let Args { dir, slice_size, thread, process, jobs, output } = args;
     cleanup::on_signals();
     let subject = subject(open(&dir, false)?, &process, thread)?;
     let mut out = OutputFile::create(&output)?;
     let bar = progress::bar("bbv", subject.instructions());
     let advance = |count: u64| bar.set_position(count.saturating_sub(subject.process.first_count));
+    let jobs = jobs.or(std::thread::available_parallelism().ok()).map_or(1, NonZero::get);
     let write = |blocks: &[_]| write_slice(&mut out, blocks);
-    match bbv::for_each_slice(&subject, Slicing { thread, slice_size }, write, advance) {
+    match bbv::for_each_slice(&subject, Slicing { thread, slice_size, jobs }, write, advance) {
         Err(Error::Output(cause)) => return Err(out.error(cause).into()),
         other => other?,
     };

@@ -131,6 +131,7 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
         chaos: args.chaos,
         whole_files: args.whole_files,
         checkpoints: !args.no_checkpoints,
+        dense_checkpoints: false,
         stands_in: true,
         // Later runs need the pipes.
         releases_pipes: args.until_failure.is_none(),

@@ -202,6 +202,12 @@ impl Counters {
         take_nonzero(&mut self.instructions, |at, sum| each(at as u32 + 1, sum));
     }
 
+    pub fn names(&self) -> Vec<GuestAddr> {
+        let mut names = alloc::vec![GuestAddr::NULL; self.numbers.len()];
+        self.numbers.iter().for_each(|(&name, &number)| names[number as usize - 1] = name);
+        names
+    }
+
     pub fn take_runs(&mut self, blocks: &[Block]) -> impl Iterator<Item = (Range<GuestAddr>, u64)> {
         let parts = take(&mut self.runs).into_iter();
         take_whole_runs(&self.tallies, &mut self.taken, blocks)

@@ -93,6 +93,11 @@ impl Observer {
         self.counters.take_counts(each);
     }
 
+    /// The address that each of those numbers stands for.
+    pub fn block_names(&self) -> Vec<GuestAddr> {
+        self.counters.names()
+    }
+
     /// With counted blocks: the stretches of code that have run since the last call, and how often.
     /// They overlap.
     pub fn take_runs(&mut self) -> impl Iterator<Item = (Range<GuestAddr>, u64)> {

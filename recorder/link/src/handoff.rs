@@ -71,6 +71,8 @@ pub enum Checkpointing {
     Off,
     /// Ever further apart, each with the pages that have changed.
     Incremental,
+    /// The same, but close enough to replay even a short run in parts.
+    Dense,
     /// About once in this many milliseconds, each with all pages.
     Periodic(u64),
 }

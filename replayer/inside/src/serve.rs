@@ -52,6 +52,7 @@ impl Replay {
             }
             Request::Mappings => Reply::Mappings(self.space.mappings(&self.machine.memory)),
             Request::TakeCounts => return self.send_counts(),
+            Request::BlockNames => Reply::BlockNames(self.machine.observer.block_names()),
             Request::TakeRuns => Reply::Runs(
                 self.machine.observer.take_runs().map(|(code, n)| (code.into(), n)).collect(),
             ),

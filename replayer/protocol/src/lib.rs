@@ -60,11 +60,14 @@ pub fn unpack_count(&[a, b, c, d, instructions @ ..]: &[u8; 12]) -> (u32, u64) {
 /// From the caller.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request<'a> {
-    /// The first request: where the low area goes, and the seccomp program to install.
+    /// The first request: where the low area goes, and the seccomp programs to install.
     Setup {
         /// See `Layout`.
         low: u64,
-        /// BPF instructions.
+        /// BPF instructions that hold each `fork`; none if the sandbox is behind a gate already.
+        #[serde(serialize_with = "bytes")]
+        gate: &'a [u8],
+        /// Those that forbid all else.
         #[serde(serialize_with = "bytes")]
         filter: &'a [u8],
         /// The recording CPU's tables for `rcpps` and `rsqrtps`; empty if the host's will do.
@@ -113,6 +116,8 @@ pub enum Request<'a> {
     Watchpoints(Vec<Watchpoint>),
     /// Takes the block counts.
     TakeCounts,
+    /// Lists the address that each block number stands for.
+    BlockNames,
     /// Makes runs do so by themselves as a process passes each of these counts, which must rise.
     SliceEnds(u32, Vec<Count>),
     /// Takes how often each instruction has run.
@@ -235,6 +240,8 @@ pub enum Reply<'a> {
     Mappings(Vec<Mapping>),
     /// The count at a slice's end, and its instructions by block number: see [`pack_count`].
     Counts(Count, #[serde(serialize_with = "bytes")] &'a [u8]),
+    /// Answers [`Request::BlockNames`].
+    BlockNames(Vec<GuestAddr>),
     /// Answers [`Request::TakeRuns`].
     Runs(Vec<(Span, u64)>),
     /// Answers [`Request::TakeMisses`]: those of the cache, and of the predictor.

@@ -110,6 +110,14 @@ impl Session {
         listener.slice(count, SliceCounts::new(packed))
     }
 
+    /// With counted blocks: the address of the branch that each number stands for, from 1.
+    pub fn block_names(&mut self) -> Result<Vec<GuestAddr>, Error> {
+        let Reply::BlockNames(names) = self.ask(&Request::BlockNames)? else {
+            return out_of_turn();
+        };
+        Ok(names)
+    }
+
     /// With counted blocks: stretches of code that have run since the last call.
     /// An instruction's runs are the sum over the stretches that hold its address.
     pub fn take_runs(&mut self) -> Result<Vec<(Span, u64)>, Error> {

@@ -41,7 +41,8 @@ pub struct Checkpointer {
 impl Checkpointer {
     /// For a process that has just been born, or has executed a program.
     pub fn new(checkpointing: Checkpointing) -> Option<Self> {
-        let stored = (checkpointing == Checkpointing::Incremental).then(StoredPages::default);
+        let stored =
+            (!matches!(checkpointing, Checkpointing::Periodic(_))).then(StoredPages::default);
         Some(Self { pacing: Pacing::new(checkpointing)?, stored, last_count: 0 })
     }
 

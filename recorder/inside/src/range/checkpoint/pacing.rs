@@ -12,8 +12,10 @@ use crate::host::clock::{cycles, nanoseconds};
 const CALLS_PER_LOOK: u32 = 8;
 const CYCLES_PER_LOOK: u64 = 1 << 27;
 /// Incremental checkpoints are this much CPU time apart, or this fraction of the run so far.
-const LEAST_INTERVAL: u64 = 1_500_000_000;
-const INTERVALS_PER_RUN: u64 = 16;
+const SPARSE: (u64, u64) = (1_500_000_000, 16);
+const DENSE: (u64, u64) = (150_000_000, 32);
+/// What dense checkpoints may cost before anything has been earned.
+const DENSE_CREDIT: u64 = 100_000_000;
 /// In percent: of the CPU time, and for periodic checkpoints also of the wall time.
 const INCREMENTAL_SHARE: u64 = 4;
 const PERIODIC_SHARES: [u64; 2] = [4, 2];
@@ -30,6 +32,7 @@ fn clock(id: u32) -> u64 {
 pub struct Pacing {
     /// `None` for incremental checkpoints.
     period: Option<u64>,
+    is_dense: bool,
     calls_left: u32,
     looked_at: u64,
     born_at: u64,
@@ -49,7 +52,7 @@ impl Pacing {
     pub fn new(checkpointing: Checkpointing) -> Option<Self> {
         let period = match checkpointing {
             Checkpointing::Off => return None,
-            Checkpointing::Incremental => None,
+            Checkpointing::Incremental | Checkpointing::Dense => None,
             Checkpointing::Periodic(milliseconds) => {
                 Some(milliseconds.max(1).saturating_mul(1_000_000))
             }
@@ -58,6 +61,7 @@ impl Pacing {
         let (calls_left, began, earned, spent, price, unchanged) = Default::default();
         Some(Self {
             period,
+            is_dense: checkpointing == Checkpointing::Dense,
             calls_left,
             looked_at,
             born_at,
@@ -83,13 +87,16 @@ impl Pacing {
         let ([last_wall, last_cpu], wall, cpu) =
             (self.last, clock(CLOCK_MONOTONIC), clock(CLOCK_PROCESS_CPUTIME_ID));
         (self.looked_at, self.began) = (cycles(), cpu);
+        let ((least, per_run), credit) =
+            if self.is_dense { (DENSE, DENSE_CREDIT) } else { (SPARSE, 0) };
         let is_wanted = match self.period {
             // Periods are counted from the clock's zero, so that they run on through `execve`.
             Some(period) => wall / period != last_wall / period,
-            None => cpu.saturating_sub(last_cpu) >= LEAST_INTERVAL.max(cpu / INTERVALS_PER_RUN),
+            None => cpu.saturating_sub(last_cpu) >= least.max(cpu / per_run),
         };
         let [of_cpu, of_wall] = self.period.map_or([INCREMENTAL_SHARE, 0], |_| PERIODIC_SHARES);
-        self.earned = cpu / 100 * of_cpu + wall.saturating_sub(self.born_at) / 100 * of_wall;
+        self.earned =
+            credit + cpu / 100 * of_cpu + wall.saturating_sub(self.born_at) / 100 * of_wall;
         is_wanted && self.can_pay(self.price)
     }
 
