@@ -115,7 +115,9 @@ impl Modules {
         let mut list = format!(r#"<library-list-svr4 version="1.0"{main}>"#);
         for library @ Module { path, bias, headers, .. } in &self.libraries {
             let (name, handle) = (sysroot.name_of(path), library.handle());
-            let (name, dynamic) = (name.display(), library.address(headers.dynamic));
+            // The guest's part of it is tame, but our directory's may not be.
+            let (name, dynamic) = (name.to_string_lossy(), library.address(headers.dynamic));
+            let name = html_escape::encode_double_quoted_attribute(&name);
             let _ = write!(
                 list,
                 r#"<library name="{name}" lm="{handle}" l_addr="{bias:#x}" l_ld="{dynamic}" lmid="0x0"/>"#
