@@ -51,7 +51,8 @@ pub struct Sandbox {
 impl Sandbox {
     pub fn start(recording: &Recording) -> Result<Self, Error> {
         let mut sandbox = Self::spawn(recording).map_err(Error::CannotStart)?;
-        let gate = sandbox.group.gate.lock().unwrap_or_else(PoisonError::into_inner).missing_filter();
+        let gate =
+            sandbox.group.gate.lock().unwrap_or_else(PoisonError::into_inner).missing_filter();
         let setup = Request::Setup {
             low: recording.layout.low,
             gate: &gate,

@@ -38,7 +38,8 @@ const SECCOMP_SET_MODE_FILTER: u32 = 1;
 fn image_main(start: Start) -> ! {
     let mut channel = Channel::new();
     let message = channel.receive();
-    let Request::Setup { low, gate, filter, estimates, logs_transcendentals } = message.request() else {
+    let Request::Setup { low, gate, filter, estimates, logs_transcendentals } = message.request()
+    else {
         channel::fail("no setup came first")
     };
     let layout = Layout { low, high: start.base };
@@ -56,7 +57,11 @@ fn image_main(start: Start) -> ! {
         Machine::new(layout, start.value(AT_HWCAP2)).unwrap_or_else(|_| no_address_space())
     };
     sampler::install_handler();
-    if let Err(errno) = [gate, filter].into_iter().filter(|it| !it.is_empty()).try_for_each(|it| confine(it).map(drop)) {
+    if let Err(errno) = [gate, filter]
+        .into_iter()
+        .filter(|it| !it.is_empty())
+        .try_for_each(|it| confine(it).map(drop))
+    {
         channel::fail(&format!("seccomp is not available ({errno})"));
     }
     machine.translator.estimates = Estimates::from_bytes(estimates);
