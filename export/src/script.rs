@@ -5,6 +5,7 @@
 use std::ops::Range;
 
 use pinball_format::event::{Registers, Vectors};
+use pinball_format::is_zero;
 use pinball_guest::registers::{FS_BASE, GS_BASE, RFLAGS, RIP, RSP, flags};
 
 use crate::layout::DATA;
@@ -61,10 +62,6 @@ impl From<Vectors<'_>> for VectorState {
             masks: unless_zero(it.masks, 64),
         }
     }
-}
-
-fn is_zero(bytes: &[u8]) -> bool {
-    bytes.iter().all(|&byte| byte == 0)
 }
 
 /// All the registers of the thread that runs. The default is what a new program has.

@@ -13,6 +13,7 @@ pub mod text;
 pub mod tracker;
 pub mod units;
 pub mod wire;
+mod zeros;
 
 #[cfg(feature = "std")]
 mod address;
@@ -48,6 +49,7 @@ mod window;
 mod write;
 
 pub use self::tracker::Tracker;
+pub use self::zeros::is_zero;
 #[cfg(feature = "std")]
 pub use self::{
     compression::Compression,

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use super::sink::{Growing, Sink};
 use crate::event::{ObjectId, Source};
 use crate::frame::Entry;
+use crate::is_zero;
 use crate::limits::{MAX_PATH_BYTES, MAX_PIECE_BYTES, MAX_STORE_ENTRIES, most_piece_bytes};
 use crate::manifest::{Cause, Stop};
 use crate::name::FileName;
@@ -100,9 +101,4 @@ impl StoreWriter {
         wire::encode(entry, &mut label);
         sink.frame(&mut self.file, &label, body)
     }
-}
-
-fn is_zero(bytes: &[u8]) -> bool {
-    // An early exit inside a chunk would keep the loop from being vectorised.
-    bytes.chunks(256).all(|chunk| chunk.iter().fold(0, |bits, byte| bits | byte) == 0)
 }

@@ -6,6 +6,7 @@ use core::ops::Range;
 use pinball_engine::sys;
 use pinball_format::checkpoint::Part;
 use pinball_format::event::{ObjectId, Span};
+use pinball_format::is_zero;
 use pinball_format::wire;
 use pinball_guest::{GuestAddr, GuestRange, PAGE, overlap};
 
@@ -113,9 +114,4 @@ fn add_page(runs: &mut Vec<Span>, page: GuestAddr) {
         Some(last) if last.range().end == page.0 => last.length += PAGE,
         _ => runs.push(page.page().into()),
     }
-}
-
-fn is_zero(bytes: &[u8]) -> bool {
-    // An early exit inside a chunk would keep the loop from being vectorised.
-    bytes.chunks(256).all(|chunk| chunk.iter().fold(0, |bits, byte| bits | byte) == 0)
 }
