@@ -117,7 +117,10 @@ impl Loop {
             Stop::Trap(trap) => {
                 signals::deliver_fault(task, trap);
             }
-            Stop::Spinning => task.yield_turn(),
+            Stop::Spinning => {
+                self.note_time(task, cycles());
+                task.yield_turn();
+            }
             Stop::Breakpoint => self.pass_breakpoint(task),
             _ => self.tick(task),
         }
@@ -132,9 +135,9 @@ impl Loop {
         }
     }
 
-    fn tick(&mut self, task: &mut Task) {
-        let (now, is_wanted) = (cycles(), task.space.is_wanted_urgently());
-        let AddressSpace { guest, schedule, .. } = &mut *task.space;
+    /// Does what is due now and then, whatever the guest runs.
+    fn note_time(&mut self, task: &mut Task, now: u64) {
+        let guest = &mut task.space.guest;
         if now.wrapping_sub(self.last_progress) > PROGRESS_INTERVAL {
             self.last_progress = now;
             guest.log_event(Kind::Progress);
@@ -143,6 +146,12 @@ impl Loop {
             (self.last_update, guest.may_have_news) = (now, true);
         }
         task.thread.rseq.inspect(|&area| rseq::follow_migration(guest, area));
+    }
+
+    fn tick(&mut self, task: &mut Task) {
+        let (now, is_wanted) = (cycles(), task.space.is_wanted_urgently());
+        self.note_time(task, now);
+        let AddressSpace { guest, schedule, .. } = &mut *task.space;
         schedule.tick(guest.count(), now);
         if schedule.is_over(guest.count(), is_wanted) {
             task.yield_turn();
