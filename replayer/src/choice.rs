@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::convert::Infallible;
+use std::fmt;
 use std::str::FromStr;
 
 use pinball_format::event::Ending;
@@ -52,6 +53,16 @@ impl FromStr for ProcessChoice {
             "failed" => Self::Failed,
             other => other.parse().map_or_else(|_| Self::Name(other.into()), Self::Number),
         })
+    }
+}
+
+impl fmt::Display for ProcessChoice {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Number(number) => number.fmt(out),
+            Self::Failed => "failed".fmt(out),
+            Self::Name(name) => name.fmt(out),
+        }
     }
 }
 

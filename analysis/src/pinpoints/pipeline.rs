@@ -213,8 +213,11 @@ impl Pipeline<'_> {
     }
 
     fn choose_process(&mut self) -> Result<(), StepError> {
+        let recording = Recording::open(&self.whole(), false)?;
+        let chosen =
+            self.settings.process.as_ref().map(|it| it.resolve(recording.pinball().manifest()));
         let subject =
-            Subject::choose(Recording::open(&self.whole(), false)?, self.settings.process)?;
+            Subject::choose(recording, chosen.transpose().map_err(pinball_replayer::Error::from)?)?;
         if let Some(status) = log::did_not_run(subject.recording.pinball().manifest().exit) {
             return Err(StepError::DidNotRun(status));
         }

@@ -7,6 +7,8 @@ use pinball_capture::Level;
 use serde::{Deserialize, Serialize};
 
 use super::step::Step;
+use pinball_replayer::ProcessChoice;
+
 use crate::simpoint::Clusters;
 use crate::summary::Phase;
 use crate::trace::Format;
@@ -40,7 +42,7 @@ pub enum Method {
 pub struct Settings {
     pub source: Source,
     /// `None` for the one with the most instructions.
-    pub process: Option<u32>,
+    pub process: Option<ProcessChoice>,
     pub method: Method,
     pub slice_size: u64,
     /// `None` for what each region is measured to need.

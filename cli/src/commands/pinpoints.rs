@@ -22,6 +22,7 @@ use pinball_capture::Level;
 use pinball_format::text::escape;
 use pinball_format::units::{parse_count, show_count};
 use pinball_format::{OpenError, Pinball};
+use pinball_replayer::ProcessChoice;
 
 use crate::arguments::{self, DramArgs, cluster_count, positive_count};
 use crate::failure::{BAD_PINBALL, Failure};
@@ -69,8 +70,8 @@ pub struct Args {
     #[arg(long)]
     keep_log: bool,
     /// The process to cut from [default: the one with the most instructions]
-    #[arg(long, value_name = "N")]
-    process: Option<u32>,
+    #[arg(long, value_name = "N|NAME|failed")]
+    process: Option<ProcessChoice>,
     /// Give each busy process, such as each rank of an MPI job, its own regions in DIR/process-N
     #[arg(long, conflicts_with_all = ["process", "cfg"])]
     all_processes: bool,
@@ -185,7 +186,7 @@ fn run_all_processes(mut args: Args) -> Result<ExitCode, Failure> {
     let processes = busy_processes(Pinball::open(&whole)?.manifest(), slice_size);
     (args.from, args.cpu, args.force, args.keep_log) = (Some(whole), None, false, false);
     let member = |process| {
-        args.process = Some(process);
+        args.process = Some(ProcessChoice::Number(process));
         let name = format!("process-{process}");
         Ok(Member { dir: args.output.join(&name), name, ..args.members(&[], true)?.remove(0) })
     };
@@ -239,7 +240,7 @@ impl Args {
         let clusters = self.max_k.map(Clusters::AtMost).or(config.clusters);
         Settings {
             source,
-            process: self.process,
+            process: self.process.clone(),
             method: match self.method {
                 Method::Simpoint => pinpoints::Method::SimPoint,
                 Method::Looppoint => pinpoints::Method::LoopPoint,
@@ -273,7 +274,7 @@ impl Args {
             self.max_k.map(|it| format!("--max-k={it}")),
             self.seed.map(|it| format!("--seed={it}")),
             self.cpu.map(|it| format!("--cpu={}", it.name())),
-            self.process.map(|it| format!("--process={it}")),
+            self.process.as_ref().map(|it| format!("--process={it}")),
             self.trace.map(|it| format!("--trace={}", arguments::name_of(it))),
             self.check.then(|| "--check".into()),
             self.force.then(|| "--force".into()),
