@@ -29,6 +29,7 @@ mod tree;
 mod waiting;
 
 pub use pinball_guest::{Count, GuestAddr};
+pub use pinball_protocol::condition::Condition;
 pub use pinball_protocol::{
     Blocks, Goal, Halt, Mapping, Moment, Observation, Output, Reason, SAMPLE_MICROSECONDS, Thread,
     Touches, Translation, Watchpoint,

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use pinball_format::Tracker;
-use pinball_replayer::Error;
+use pinball_replayer::history::Timeline;
+use pinball_replayer::{Count, Error};
 
 use crate::subject::Subject;
 
@@ -17,22 +17,10 @@ pub struct Turns(Vec<(u32, Range<u64>)>);
 impl Turns {
     /// Reads them from the events, with no replay.
     pub fn of(subject: &Subject) -> Result<Self, Error> {
-        let mut turns: Vec<(u32, Range<u64>)> = Vec::new();
-        for stream in subject.process.streams() {
-            let (mut events, mut tracker) =
-                (subject.recording.pinball().events(stream)?, Tracker::default());
-            while let Some(event) = events.next_event()? {
-                let (task, start) = (tracker.task(), tracker.count());
-                let ran = event.ran.saturating_add(event.kind.completes_instruction().into());
-                let end = start.saturating_add(ran);
-                match turns.last_mut() {
-                    _ if task.process != subject.index() || ran == 0 => {}
-                    Some((thread, turn)) if *thread == task.thread => turn.end = end,
-                    _ => turns.push((task.thread, start..end)),
-                }
-                tracker.follow(&event);
-            }
-        }
+        let timeline = Timeline::read(&subject.recording, subject.index())?;
+        let all = timeline.turns_before(Count(subject.process.instructions));
+        let mut turns = Vec::from_iter(all.map(|(thread, it)| (thread, it.start.0..it.end.0)));
+        turns.reverse();
         Ok(Self(turns))
     }
 

@@ -3,6 +3,7 @@
 //! They are gdb's *agent expressions*: bytecode for a stack machine, with big-endian operands.
 
 use alloc::vec::Vec;
+use core::ops::Range;
 
 use pinball_format::event::Registers;
 use pinball_guest::GuestAddr;
@@ -54,6 +55,23 @@ const ROT: u8 = 0x33;
 pub struct Condition(pub Vec<u8>);
 
 impl Condition {
+    /// Holds while a general register's value is in a range.
+    pub fn register_within(register: usize, range: Range<u64>) -> Self {
+        let number = GDB_REGISTERS.iter().position(|&it| it == register).unwrap_or(0) as u8;
+        let [start, length] =
+            [range.start, range.end.saturating_sub(range.start)].map(u64::to_be_bytes);
+        Self(
+            [
+                &[REG, 0, number, CONST64][..],
+                &start,
+                &[SUB, CONST64],
+                &length,
+                &[LESS_UNSIGNED, END],
+            ]
+            .concat(),
+        )
+    }
+
     /// False only if it is known to be 0. The debugger decides about one that cannot be evaluated here.
     /// `read` fills a buffer from the guest's memory, and says whether it could.
     pub fn may_hold(

@@ -19,8 +19,7 @@ use pinball_guest::Count;
 
 pub use self::checkpoints::{CHECKPOINT_MEMORY, Checkpoints};
 use self::scan::{Found, Hit};
-use self::timeline::Timeline;
-pub use self::timeline::{Child, Position, Program, Signal, pid_of};
+pub use self::timeline::{Child, Position, Program, Signal, Timeline, pid_of};
 use self::traps::SLICE;
 pub use self::traps::{Stop, Traps};
 use crate::{Client, Error, Goal, Halt, Listener, Point, Reason, Recording, Session};
@@ -95,6 +94,11 @@ impl History {
     /// The program that it covers.
     pub fn program(&self) -> &Program {
         &self.program
+    }
+
+    /// What the events say about its process.
+    pub fn timeline(&self) -> &Timeline {
+        &self.timeline
     }
 
     /// Where it stands.
@@ -405,7 +409,8 @@ impl History {
         Ok(halt)
     }
 
-    fn checkpoint(&mut self) -> Result<(), Error> {
+    /// Makes going back to here cheap. It must have just reached its count, as after a seek to one.
+    pub fn checkpoint(&mut self) -> Result<(), Error> {
         self.since_checkpoint = Duration::ZERO;
         self.checkpoints.add(&mut self.live)
     }

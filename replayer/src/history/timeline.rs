@@ -2,7 +2,7 @@
 //! where its signals and children come. Reading it runs no guest code, and a stretch of events
 //! is read only when a question is about it.
 
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 use std::sync::{Arc, OnceLock};
 
 use pinball_format::event::{Ending, Kind};
@@ -81,16 +81,18 @@ struct Landmarks {
     children: Vec<Child>,
 }
 
+/// The turns, programs, signals and children of one process.
 pub struct Timeline {
     recording: Arc<Recording>,
     process: u32,
     stretches: Vec<(Stretch, OnceLock<Landmarks>)>,
     programs: Vec<(Count, Option<Vec<u8>>)>,
-    pub last_count: Count,
-    pub ending: Option<Ending>,
+    pub(super) last_count: Count,
+    pub(super) ending: Option<Ending>,
 }
 
 impl Timeline {
+    /// Reads the index of its stream.
     pub fn read(recording: &Arc<Recording>, process: u32) -> Result<Self, Error> {
         let listed = recording.pinball().manifest().process(process);
         let listed = listed.ok_or(Error::NoSuchProcess(process))?;
@@ -122,7 +124,7 @@ impl Timeline {
 
     fn landmarks(
         &self,
-        numbers: std::ops::Range<usize>,
+        numbers: Range<usize>,
         wanted: impl Fn(&Contents) -> bool,
     ) -> impl DoubleEndedIterator<Item = &Landmarks> {
         let numbers = numbers.filter(move |&number| wanted(&self.stretches[number].0.contents));
@@ -202,15 +204,19 @@ impl Timeline {
         turns.chain([(Count::ZERO.into(), 0)])
     }
 
+    /// The counts that each thread has run by `count`, in unbroken stretches, the latest first.
+    pub fn turns_before(&self, count: Count) -> impl Iterator<Item = (u32, Range<Count>)> {
+        let first = self.programs[0].0;
+        let turns = self.turns_up_to(count).scan(count, move |end, (start, thread)| {
+            let start = start.count.max(first);
+            Some((thread, start..std::mem::replace(end, start)))
+        });
+        turns.filter(|(_, counts)| !counts.is_empty())
+    }
+
     /// The count just before the last instruction that a thread has completed by `count`.
-    pub fn last_instruction(&self, thread: u32, mut count: Count) -> Option<Count> {
-        for (start, running) in self.turns_up_to(count) {
-            if running == thread && start.count < count {
-                return Some(count - 1);
-            }
-            count = start.count;
-        }
-        None
+    pub fn last_instruction(&self, thread: u32, count: Count) -> Option<Count> {
+        self.turns_before(count).find(|it| it.0 == thread).map(|(_, counts)| counts.end - 1)
     }
 
     /// The moment just before the instruction after `count`: past any switch and signal.

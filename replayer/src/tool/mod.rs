@@ -7,6 +7,8 @@ mod guest;
 mod probes;
 mod run;
 
+use std::ops::Range;
+
 pub use self::block::{Access, Block, Code};
 pub use self::guest::{Guest, Symbol};
 pub use self::run::{run, run_with_symbols};
@@ -42,6 +44,10 @@ pub trait Tool {
 
     /// Memory has become executable, so an address may now belong to another function.
     fn code_mapped(&mut self) {}
+
+    /// Something other than an instruction writes or maps this memory: a system call that is about
+    /// to complete, a signal's delivery, a file or another process.
+    fn memory_changed(&mut self, range: Range<u64>) {}
 
     /// A function of [`Wants::probes`] or [`Wants::stops`] is about to run.
     fn enter(&mut self, probe: &Probe, guest: &mut Guest) {}
