@@ -7,6 +7,7 @@ use pinball_replayer::tool::Guest;
 use serde::{Serialize, Serializer};
 
 use crate::abbreviation::abbreviate;
+use crate::allocators;
 
 /// The characters of a function's name in a table or a stack.
 pub const NAME_WIDTH: usize = 80;
@@ -96,13 +97,18 @@ impl CallStack {
     }
 
     /// A line for each of the program's own frames. Of a stretch of the runtime's frames, it keeps
-    /// the one that the program has called, so the start of the thread is left out.
+    /// the one that the program has called, and an allocator's. So the start of the thread is left out.
     pub fn lines(&self) -> Vec<String> {
         let is_all_runtime = self.0.iter().all(|frame| frame.is_runtime());
         let is_own = |index| self.0.get(index).is_some_and(|it: &Rc<Caller>| !it.is_runtime());
-        let is_start = |index: usize| self.0.get(index).is_some_and(|it| it.function == "main");
-        let end = (0..self.0.len()).find(|&it| is_start(it)).map_or(self.0.len(), |main| main + 1);
-        let shown = (0..end).filter(|&it| is_all_runtime || is_own(it) || is_own(it + 1));
+        let is_first =
+            |it: &str| it.starts_with("std::rt::lang_start") || it.starts_with("__libc_start");
+        let first = self.functions().position(is_first).filter(|_| !is_all_runtime);
+        let main = self.functions().position(|it| it == "main").map(|main| main + 1);
+        let end = first.into_iter().chain(main).min().unwrap_or(self.0.len());
+        let allocator = self.0.iter().rposition(|it| allocators::role_of(&it.function).is_some());
+        let shown = (0..end)
+            .filter(|&it| is_all_runtime || is_own(it) || is_own(it + 1) || allocator == Some(it));
         shown.map(|index| self.0[index].to_string()).collect()
     }
 }

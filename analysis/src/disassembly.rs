@@ -1,6 +1,12 @@
 //! How instructions are spelled in traces and listings.
 
-use iced_x86::{Formatter, IntelFormatter};
+use iced_x86::{Formatter, Instruction, IntelFormatter};
+
+pub fn text(instruction: &Instruction) -> String {
+    let mut text = String::new();
+    formatter().format(instruction, &mut text);
+    text
+}
 
 /// Intel syntax, with numbers as in the rest of our output.
 pub fn formatter() -> IntelFormatter {

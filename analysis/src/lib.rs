@@ -6,14 +6,18 @@
 #![forbid(unsafe_code)]
 
 mod abbreviation;
+mod allocators;
 pub mod bb;
 pub mod bbv;
 mod by_code;
 mod cache;
 pub mod callers;
 pub mod combine;
+mod descriptors;
 mod disassembly;
+pub mod disclosure;
 pub mod estimate;
+pub mod explain;
 pub mod futex;
 mod looppoint;
 pub mod pages;

@@ -4,6 +4,7 @@ use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use pinball_analysis::disclosure::Disclosure;
 use pinball_format::describe::topic_name;
 use pinball_format::event::Ending;
 use pinball_format::text::escape;
@@ -19,10 +20,13 @@ use crate::output::json_line;
 
 /// Show what a pinball holds: command, status, processes, and calls that were denied
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  pinball info run --json")]
+#[command(after_help = "Examples:\n  pinball info run --json\n  pinball info run --inputs")]
 pub struct Args {
     /// A pinball, or the basename of one of PinPlay's
     dir: PathBuf,
+    /// List instead what it gives away: variables, files and network peers, without their contents
+    #[arg(long)]
+    inputs: bool,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -36,7 +40,9 @@ struct Facts<'a> {
 }
 
 pub fn run(args: Args) -> Result<ExitCode, Failure> {
-    if let Some(basename) = pinplay::basename(&args.dir) {
+    if args.inputs {
+        return show_inputs(&args);
+    } else if let Some(basename) = pinplay::basename(&args.dir) {
         let Survey { version, ref manifest, bytes, problems, .. } = Survey::of(&basename);
         let pinplay_version = version.map(|(major, minor)| format!("{major}.{minor}"));
         return show(&Facts { manifest, bytes, problems, pinplay_version }, args.json);
@@ -45,6 +51,20 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
     let manifest = pinball.manifest();
     let problems = [manifest.shortcomings(), check_sizes(&pinball)].concat();
     show(&Facts { manifest, bytes: pinball.bytes(), problems, pinplay_version: None }, args.json)
+}
+
+fn show_inputs(args: &Args) -> Result<ExitCode, Failure> {
+    let (disclosure, mut out) = (
+        Disclosure::of(&args.dir, &Pinball::open(&args.dir)?)?,
+        BufWriter::new(io::stdout().lock()),
+    );
+    if args.json {
+        json_line(&mut out, &disclosure)?;
+    } else {
+        disclosure.write(&mut out)?;
+    }
+    out.flush()?;
+    Ok(ExitCode::SUCCESS)
 }
 
 fn show(facts: &Facts, json: bool) -> Result<ExitCode, Failure> {

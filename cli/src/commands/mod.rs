@@ -5,6 +5,7 @@ pub mod combine;
 pub mod completions;
 pub mod debug;
 pub mod dump;
+pub mod explain;
 pub mod export;
 pub mod import;
 pub mod info;

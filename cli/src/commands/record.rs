@@ -63,6 +63,9 @@ pub struct Args {
     /// Keep the pinball always, or only if the program fails or times out
     #[arg(long, value_name = "WHEN", default_value = "always", ignore_case = true)]
     keep: Keep,
+    /// If the program fails or times out, print to stderr what `pinball explain` finds
+    #[arg(long, conflicts_with_all = ["attach", "start", "length", "end"])]
+    explain: bool,
     /// Keep only the end of the run, at least this long; disk and memory then stay level
     #[arg(long, value_name = "SECONDS", value_parser = parse_seconds,
         conflicts_with_all = ["start", "length", "end", "max_size", "no_checkpoints"])]
@@ -160,6 +163,9 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
         return Ok(ExitCode::SUCCESS);
     };
     conclude(&path, Some(exit), &manifest)?;
+    if args.explain && (timed_out || exit.status() != 0) {
+        super::explain::report(&path);
+    }
     if let Some(timeout) = args.timeout.filter(|_| timed_out) {
         let (seconds, path) = (timeout.as_secs_f64(), path.display());
         say(format!(

@@ -10,8 +10,8 @@ use pinball_format::event::PAGE;
 use pinball_replayer::{Error, Frame, GuestAddr, Mapping, Session, Symbols, backtrace};
 use rangemap::{RangeMap, RangeSet};
 
-use super::allocators;
 use super::ledger::{Allocation, Ledger};
+use crate::allocators;
 
 const WRITE: u8 = 2;
 /// The bytes below the stack pointer that a function may use.

@@ -1,6 +1,5 @@
 //! Allocations, their peak and their leaks, by call stack.
 
-mod allocators;
 mod leaks;
 mod ledger;
 mod tracker;

@@ -9,9 +9,9 @@ use pinball_replayer::tool::{Guest, Probe, Syscall, Transfer, Wants};
 use rustc_hash::FxHashMap;
 use syscalls::x86_64::Sysno;
 
-use super::allocators::{self, Role};
 use super::leaks::Landmarks;
 use super::ledger::{Allocation, Ledger};
+use crate::allocators::{self, Role};
 use crate::profile::places::{Place, Places};
 use crate::profile::stacks::Stacks;
 use crate::profile::view::{Scope, View};

@@ -1,5 +1,9 @@
 //! The allocators that are known, and what their functions do with their arguments.
 
+use std::sync::LazyLock;
+
+use rustc_hash::FxHashMap;
+
 use self::Role::*;
 
 /// Each number is that of an argument.
@@ -133,6 +137,18 @@ pub fn functions() -> Vec<(String, Role)> {
     all
 }
 
+/// The role of a function, by the name that a stack shows.
+pub fn role_of(function: &str) -> Option<Role> {
+    static ROLES: LazyLock<FxHashMap<String, Role>> =
+        LazyLock::new(|| functions().into_iter().collect());
+    ROLES.get(function.split('(').next()?.trim_start_matches("__libc_")).copied()
+}
+
+/// The names of the functions with some roles, as a POINT has them.
+pub fn names(is_wanted: impl Fn(Role) -> bool) -> Vec<String> {
+    functions().into_iter().filter(|it| is_wanted(it.1)).map(|it| format!("::{}", it.0)).collect()
+}
+
 /// `image` is a file's name without its directory.
 pub fn is_library(image: &str) -> bool {
     LIBRARIES.iter().any(|start| image.starts_with(start))
@@ -143,6 +159,15 @@ pub fn is_internal(function: &str) -> bool {
 }
 
 impl Role {
+    pub fn returns_block(self) -> bool {
+        matches!(self, Allocates(_) | AllocatesArray(_) | Resizes(..) | ResizesArray(..))
+    }
+
+    /// Whether it may free the block in its first argument.
+    pub fn may_free(self) -> bool {
+        matches!(self, Frees | Resizes(0, _) | ResizesArray(0, _))
+    }
+
     /// The argument with the block that it may give up.
     pub fn old_block(self) -> Option<usize> {
         match self {
