@@ -9,7 +9,7 @@
 //! |---|---|
 //! | the host | `layout`, `sys`, `pagemap`, `table`, `emit` |
 //! | the instruction set | `classify`, `vector`, `features`, `estimates`, `cpuid`, `access` |
-//! | the guest's state | `memory`, `fault`, `stop`, `context`, `shared_access`, `cpu` |
+//! | the guest's state | `memory`, `fault`, `stop`, `detours`, `context`, `shared_access`, `cpu` |
 //! | translations | `cache`, `observe`, `translate` |
 //! | running them | `handlers`, `dispatch`, `machine` |
 #![no_std]
@@ -22,6 +22,7 @@ mod classify;
 mod context;
 mod cpu;
 pub mod cpuid;
+pub mod detours;
 mod dispatch;
 mod emit;
 mod estimates;

@@ -135,6 +135,7 @@ pub fn topic_name(topic: Topic) -> &'static str {
         Topic::Native => "native",
         Topic::VendorSpecific => "vendor-specific",
         Topic::Lost => "lost",
+        Topic::Slow => "slow",
     }
 }
 

@@ -482,6 +482,8 @@ pub enum Topic {
     VendorSpecific,
     /// Something happened that could not be logged, so the pinball is not complete.
     Lost,
+    /// Recording was slow, for a reason that the user may be able to remove.
+    Slow,
 }
 
 /// For `#[serde(serialize_with)]`: writes a slice in one piece, where serde would go byte by byte.

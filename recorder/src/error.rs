@@ -3,6 +3,7 @@
 use std::io;
 
 use nix::errno::Errno;
+use nix::sys::signal::Signal;
 use pinball_format::WriteError;
 use pinball_link::Refusal;
 
@@ -25,6 +26,20 @@ pub enum Error {
         /// The cause and the remedy.
         why: String,
     },
+    /// The first process was killed before the pinball was made.
+    #[error("{program} was killed by {signal} before its first instruction; nothing was recorded")]
+    Killed {
+        /// As it was named.
+        program: String,
+        /// By what.
+        signal: Signal,
+    },
+    /// The engine cannot run here. The text has the cause and the remedy.
+    #[error("cannot start the recorder: {0}")]
+    Engine(String),
+    /// The same, where the first process has printed them.
+    #[error("the recorder could not start, for the reason above; nothing was recorded")]
+    Explained,
     /// This CPU is below the level asked for.
     #[error("this CPU lacks {} of {level}; give --cpu a lower level", .missing.join(", "))]
     MissingFeatures {
@@ -55,7 +70,10 @@ impl Error {
         match self {
             Self::Refused { refusal: Refusal::Errno(libc::ENOENT), .. } => 127,
             Self::Refused { .. } => 126,
+            Self::Killed { signal, .. } => 128 + *signal as u8,
             Self::Unattachable { .. }
+            | Self::Engine(_)
+            | Self::Explained
             | Self::MissingFeatures { .. }
             | Self::Write(_)
             | Self::System(_) => 125,

@@ -15,7 +15,7 @@ use nix::sys::socket::{
     AddressFamily, MsgFlags, SockFlag, SockType, recv, send, setsockopt, socketpair, sockopt,
 };
 use nix::sys::stat::fstat;
-use nix::sys::wait::waitpid;
+use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid, waitpid};
 use nix::unistd::{AccessFlags, ForkResult, Pid, access, fork, getpgrp};
 use pinball_engine::layout::HIGH_BASE;
 use pinball_format::event::{Standard, Task};
@@ -194,14 +194,27 @@ impl Launch {
                     Ok((Message::Refused(refusal), _)) => {
                         return Err(Error::Refused { program: self.program.clone(), refusal });
                     }
-                    _ => return Err(io::Error::other("its image ended at once").into()),
+                    Ok((Message::Failed(why), _)) => return Err(Error::Engine(why.into())),
+                    _ => return Err(self.early_end()),
                 };
-                Ok(send(socket, &[1], MsgFlags::MSG_NOSIGNAL).map(|_| prepared)?)
+                // If it has been killed since, the supervisor learns that as at any later time.
+                let _ = send(socket, &[1], MsgFlags::MSG_NOSIGNAL);
+                Ok(prepared)
             });
         begun.inspect_err(|_| {
             // It is our child, and has not been waited for.
             let _ = kill(self.pid, Signal::SIGKILL);
             let _ = waitpid(self.pid, None);
         })
+    }
+
+    /// Why the first process has ended without a message.
+    fn early_end(&self) -> Error {
+        match waitid(Id::Pid(self.pid), WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT) {
+            Ok(WaitStatus::Signaled(_, signal, _)) => {
+                Error::Killed { program: self.program.clone(), signal }
+            }
+            _ => Error::Explained,
+        }
     }
 }

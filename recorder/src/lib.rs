@@ -15,6 +15,8 @@ mod locate;
 mod pipes;
 mod shared;
 mod signals;
+mod slow_path;
+mod source;
 mod supervisor;
 mod tree;
 mod writing;

@@ -23,7 +23,9 @@ use crate::attach::Attachment;
 use crate::launch::Launch;
 use crate::shared::RingView;
 use crate::signals::Signals;
-use crate::writing::{Job, MappedFile};
+use crate::slow_path::SlowPath;
+use crate::source::MappedFile;
+use crate::writing::Job;
 use crate::{Error, Notice, Options, group, locate, pipes, tree};
 
 /// How often all that has been logged is brought to the disk.
@@ -359,6 +361,17 @@ impl<'a> Supervisor<'a> {
             (Message::KillGroup(process), _) => {
                 group::kill_other_members(pid);
                 self.streams.get(&process).inspect(|stream| stream.ring.answer());
+            }
+            (Message::CloseFiles(process), _) => {
+                let (sender, done) = crossbeam::channel::bounded(0);
+                self.send(Job::Barrier(sender));
+                // It fails when the writer drops the job.
+                let _ = done.recv();
+                self.streams.get(&process).inspect(|stream| stream.ring.answer());
+            }
+            (Message::Slow { cause, address, place }, _) => {
+                let place = place.map(|(path, offset)| (path.into(), offset));
+                self.send(Job::Slow(SlowPath { cause: cause.into(), address, place }))
             }
             (Message::Hello(_) | Message::File { .. }, None) => {
                 self.give_up(locate::Failure::NoDescriptors.to_string())

@@ -1,26 +1,24 @@
 //! The thread that reads mapped files, compresses and writes, off the program's path.
 
 use std::collections::HashMap;
-use std::fs::{File, Metadata};
+use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use crossbeam::channel::{Receiver, TryRecvError};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use crossbeam::channel::{Receiver, Sender, TryRecvError};
 use pinball_engine::Features;
 use pinball_engine::cpuid::{self, Level};
 use pinball_format::event::{ObjectId, Topic};
 use pinball_format::{WriteError, Writer};
 use pinball_link::PIECE;
-use pinball_link::copies::FileCopy;
 use pinball_link::ring::ESTIMATES;
 
 use crate::checkpoints::Backlog;
 use crate::shared::ControlPage;
+use crate::slow_path::SlowPath;
+use crate::source::{MappedFile, Source};
 use crate::{Notice, elf};
 
 /// A job holds at most a ring's worth, so this bounds the memory in between.
@@ -31,14 +29,6 @@ const MOST_UNFLUSHED: usize = 2 << 20;
 const WARNING_SECONDS: u64 = 600;
 /// Until then the rate is mostly that of storing libraries.
 const SETTLING_SECONDS: u64 = 3;
-
-pub struct MappedFile {
-    pub id: ObjectId,
-    pub file: File,
-    pub path: Vec<u8>,
-    pub whole: bool,
-    pub copy: Option<FileCopy>,
-}
 
 pub enum Job {
     Events(u32, Vec<u8>),
@@ -54,18 +44,11 @@ pub enum Job {
     /// A piece of a file has been used.
     Need(ObjectId, u64),
     Lost(String),
+    Slow(SlowPath),
+    /// Its receiver learns that all earlier jobs are done.
+    Barrier(#[expect(dead_code, reason = "dropping it is the signal")] Sender<()>),
     /// Every ring has just been emptied.
     Swept,
-}
-
-/// A file of which more may be needed.
-struct Source {
-    file: File,
-    path: Vec<u8>,
-    first_seen: Metadata,
-    copy: Option<FileCopy>,
-    /// No loader maps anything after this offset, so the copy can do without it.
-    loaded_end: u64,
 }
 
 struct Writing<'a> {
@@ -163,7 +146,7 @@ impl Writing<'_> {
                 Ok(())
             }
             Job::Need(id, offset) if self.sources.contains_key(&id) => {
-                self.store(id, offset..offset.saturating_add(1))
+                self.store(id, None, offset..offset.saturating_add(1))
             }
             Job::Need(id, offset) => {
                 self.early_needs.entry(id).or_default().push(offset);
@@ -173,6 +156,11 @@ impl Writing<'_> {
                 self.writer.note(Topic::Lost, &why);
                 Ok(())
             }
+            Job::Slow(path) => {
+                self.writer.note(Topic::Slow, &path.describe());
+                Ok(())
+            }
+            Job::Barrier(_) => Ok(()),
             Job::Swept => {
                 self.flush().and_then(|()| self.writer.move_window())?;
                 self.sources.retain(|&id, _| !self.writer.has_dropped(id));
@@ -227,31 +215,25 @@ impl Writing<'_> {
                         .flatten()
                         .map(|offset| offset..offset.saturating_add(1)),
                 );
-                self.make_room_for_descriptors();
             }
             let loaded_end = elf::loaded_end(&file, first_seen.len()).unwrap_or(0);
-            self.sources.insert(id, Some(Source { file, path, first_seen, copy, loaded_end }));
+            self.sources.insert(id, Some(Source { path, first_seen, copy, loaded_end }));
         }
-        wanted.into_iter().try_for_each(|range| self.store(id, range))?;
+        wanted.into_iter().try_for_each(|range| self.store(id, Some(&file), range))?;
         if whole {
-            self.store(id, 0..u64::MAX)?;
+            self.store(id, Some(&file), 0..u64::MAX)?;
             self.sources.insert(id, None);
         }
         Ok(())
     }
 
-    /// Each file that is stored in part stays open.
-    fn make_room_for_descriptors(&self) {
-        if let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE)
-            && self.sources.len() as u64 > soft / 2
-        {
-            // If it fails, the supervisor says so when the descriptors run out.
-            let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
-        }
-    }
-
-    /// Stores the pieces of a file that hold `range`.
-    fn store(&mut self, id: ObjectId, range: Range<u64>) -> Result<(), WriteError> {
+    /// Stores the pieces of a file that hold `range`. Without `file`, it is opened again.
+    fn store(
+        &mut self,
+        id: ObjectId,
+        file: Option<&File>,
+        range: Range<u64>,
+    ) -> Result<(), WriteError> {
         let Some(Some(source)) = self.sources.get(&id) else { return Ok(()) };
         let (size, mut piece) =
             (source.copy.map_or(source.first_seen.len(), |it| it.size), Vec::new());
@@ -261,29 +243,14 @@ impl Writing<'_> {
             }
             piece.clear();
             piece.resize(PIECE.min(size - offset) as usize, 0);
-            match source.read(self.control, offset, &mut piece) {
+            let reopened = file.is_none().then(|| source.reopen()).flatten();
+            match source.read(self.control, file.or(reopened.as_ref()), offset, &mut piece) {
                 Ok(true) => self.writer.store_piece(id, offset, &piece)?,
                 Ok(false) => {}
                 Err(error) => return self.handle(unreadable(&source.path, &error)),
             }
         }
         Ok(())
-    }
-}
-
-impl Source {
-    /// Reads a piece as the guests have it. Returns false if the file has changed, and no guest has
-    /// any of the piece: a replay then needs none of it.
-    fn read(&self, control: &ControlPage, offset: u64, piece: &mut [u8]) -> io::Result<bool> {
-        let version = |it: &Metadata| (it.len(), it.mtime(), it.mtime_nsec());
-        let now = self.file.read_exact_at(piece, offset).and_then(|()| self.file.metadata());
-        let is_unchanged = now.is_ok_and(|now| version(&now) == version(&self.first_seen));
-        let Some(copy) = self.copy else { return Ok(is_unchanged) };
-        let is_unchanged = is_unchanged && copy.size == self.first_seen.len();
-        let (control, adds) =
-            ((&**control, control.file().as_raw_fd()), is_unchanged && offset < self.loaded_end);
-        let had_any = copy.reconcile(control, offset, piece, adds);
-        Ok(had_any.map_err(|errno| io::Error::from_raw_os_error(errno.into_raw()))? || is_unchanged)
     }
 }
 

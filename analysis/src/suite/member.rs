@@ -52,6 +52,11 @@ impl Member {
         self.dir.join(LOG)
     }
 
+    /// The file that a Slurm job makes when it has got up to `until`.
+    pub(super) fn success_mark(&self, until: Step) -> PathBuf {
+        self.dir.join(format!(".passed-{}", until.name()))
+    }
+
     /// Makes its directory and its log, before a shell could make the log readable by all.
     pub(super) fn prepare(&self) -> Result<(), OutputError> {
         create_private_dir(&self.dir)?;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
+use std::fs;
 use std::io::Write;
 use std::process::{Command, Stdio};
 use std::thread;
@@ -13,9 +14,10 @@ use crate::pinpoints::Step;
 
 /// The last step of each of a member's jobs.
 const STAGES: [Step; 3] = [Step::Verify, Step::Cluster, Step::Check];
-/// Slurm forgets a job five minutes after its end.
 const LONGEST_PAUSE: Duration = Duration::from_secs(20);
 const MOST_FAILED_POLLS: u32 = 10;
+/// Slurm forgets a job some minutes after its end, and we may have been stopped for longer.
+const FORGOTTEN: &str = "one that failed, and that Slurm has forgotten";
 const ENDED: [&str; 9] = [
     "COMPLETED",
     "CANCELLED",
@@ -45,7 +47,7 @@ pub fn run(
     for (member, own) in members.iter().zip(&jobs) {
         notify(member, Progress::Submitted(own.iter().map(|job| job.id).collect()));
     }
-    wait(&jobs)
+    wait(members, &jobs)
 }
 
 fn submit(
@@ -75,7 +77,7 @@ fn cancel(jobs: &[Vec<Job>]) {
 }
 
 fn sbatch(member: &Member, until: Step, dependency: Option<String>) -> Result<u64, SuiteError> {
-    let mut script = b"#!/bin/sh\nexec".to_vec();
+    let mut script = b"#!/bin/sh\n".to_vec();
     // A later job may run on another node, whose system files would make the log seem stale.
     for word in &member.words(until, until > STAGES[0]) {
         script.push(b' ');
@@ -84,7 +86,12 @@ fn sbatch(member: &Member, until: Step, dependency: Option<String>) -> Result<u6
     // Slurm's own --output would expand a % in the name.
     script.extend(b" >>");
     script.extend(quoted(member.log().as_os_str())?);
-    script.extend(b" 2>&1\n");
+    let mark = member.success_mark(until);
+    // There is none unless an earlier suite was interrupted.
+    let _ = fs::remove_file(&mark);
+    script.extend(b" 2>&1 && : >");
+    script.extend(quoted(mark.as_os_str())?);
+    script.push(b'\n');
     let mut command = Command::new("sbatch");
     command.args(["--parsable", "--kill-on-invalid-dep=yes", "--output=/dev/null"]);
     command.arg(format!("--job-name={}:{}", member.name, until.name()));
@@ -117,7 +124,7 @@ fn call(command: &mut Command, input: &[u8]) -> Result<String, SuiteError> {
 }
 
 /// Waits for all jobs. For each member, says which job did not complete, if any.
-fn wait(jobs: &[Vec<Job>]) -> Result<Vec<Option<Fault>>, SuiteError> {
+fn wait(members: &[Member], jobs: &[Vec<Job>]) -> Result<Vec<Option<Fault>>, SuiteError> {
     let mut ended = BTreeMap::new();
     let (mut pause, mut failed_polls) = (Duration::from_millis(500), 0);
     loop {
@@ -134,23 +141,32 @@ fn wait(jobs: &[Vec<Job>]) -> Result<Vec<Option<Fault>>, SuiteError> {
             Err(why) => return Err(why),
         }
     }
-    let fault = |&Job { id, until }: &Job| {
-        let state: &String = &ended[&id];
-        (state != ENDED[0]).then(|| Fault::Job { id, until, state: state.clone() })
+    let fault = |member: &Member, &Job { id, until }: &Job| {
+        let (state, was_marked): (&String, _) =
+            (&ended[&id], fs::remove_file(member.success_mark(until)).is_ok());
+        let has_passed = state == ENDED[0] || state == FORGOTTEN && was_marked;
+        (!has_passed).then(|| Fault::Job { id, until, state: state.clone() })
     };
-    Ok(jobs.iter().map(|own| own.iter().find_map(fault)).collect())
+    let first_fault =
+        |(member, own): (&Member, &Vec<Job>)| own.iter().find_map(|job| fault(member, job));
+    Ok(members.iter().zip(jobs).map(first_fault).collect())
 }
 
 fn ends_of(ids: &[u64]) -> Result<Vec<(u64, String)>, SuiteError> {
-    let listing = call(
-        Command::new("squeue").args(["--me", "--noheader", "--states=all", "--format=%A %T"]),
-        b"",
-    )?;
+    // Without `--all`, a job in a hidden partition is left out. The variables would leave out more.
+    let mut squeue = Command::new("squeue");
+    squeue.args(["--me", "--all", "--noheader", "--states=all", "--format=%A %T"]);
+    for (name, _) in
+        std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"SQUEUE_"))
+    {
+        squeue.env_remove(name);
+    }
+    let listing = call(&mut squeue, b"")?;
     let states =
         BTreeMap::from_iter(listing.lines().filter_map(|line| line.trim().split_once(' ')));
     let end = |&id: &u64| match states.get(id.to_string().as_str()) {
         Some(&state) => ENDED.contains(&state).then(|| (id, state.into())),
-        None => Some((id, "one that Slurm has forgotten".into())),
+        None => Some((id, FORGOTTEN.into())),
     };
     Ok(ids.iter().filter_map(end).collect())
 }

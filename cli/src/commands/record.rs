@@ -269,7 +269,7 @@ fn conclude(
             match note.topic {
                 Topic::Denied => say(format!("denied: {}", note.text)),
                 Topic::Native if note.text.contains(RAN_NATIVELY) => {}
-                Topic::Native => say(&note.text),
+                Topic::Native | Topic::Slow => say(&note.text),
                 Topic::VendorSpecific | Topic::Lost => {}
             }
         }

@@ -17,6 +17,7 @@ pub use self::vectors::SavedVectors;
 pub use self::x87::X87Top;
 use crate::access::{self, Access, Gather};
 use crate::context::Context;
+use crate::detours::{Detour, Detours};
 use crate::layout::{Layout, high, low};
 use crate::memory::Memory;
 use crate::shared_access;
@@ -48,6 +49,8 @@ pub struct Cpu {
     pub components: u64,
     /// What was noticed about the code that ran here, for the caller to take.
     pub remarks: Vec<Remark>,
+    /// The time that has gone to slow paths.
+    pub detours: Detours,
     /// `pause` instructions since the last [`Stop::Spinning`].
     pub(crate) pauses: u32,
     /// A signal handler has asked for the run to end.
@@ -74,6 +77,7 @@ impl Cpu {
             count: Count::ZERO,
             components: 3,
             remarks: Vec::new(),
+            detours: Detours::default(),
             pauses: 0,
             is_preempted: false,
             shadow_stack: layout.high + high::SHADOW_STACK_BASE,
@@ -128,6 +132,11 @@ impl Cpu {
         };
     }
 
+    /// Takes note that the instruction at `rip` takes a slow path.
+    pub fn note_detour(&mut self, detour: Detour) {
+        self.detours.note(detour, self.registers.pc(), self.count);
+    }
+
     /// Must be called when another host thread than the last is about to run on this CPU.
     pub fn change_host_thread(&mut self) {
         self.host_fs_base = None;
@@ -135,12 +144,26 @@ impl Cpu {
 
     /// Points the host thread's GS at the shadow stack. A new host thread inherits that.
     pub fn reset_host_gs(&self) {
-        set_host_gs(self.shadow_stack);
+        self.set_host_gs(self.shadow_stack);
     }
 
     /// Gives the guest its own GS base, until [`Self::reset_host_gs`]. No linked code may run.
     pub(crate) fn load_guest_gs(&self) {
-        set_host_gs(self.registers.gs_base);
+        self.set_host_gs(self.registers.gs_base);
+    }
+
+    fn set_host_gs(&self, base: u64) {
+        // SAFETY: nothing but translated code uses GS. The shifts make the address canonical.
+        unsafe {
+            if self.has_base_instructions {
+                core::arch::asm!("wrgsbase {}", in(reg) (base as i64) << 16 >> 16, options(nostack));
+            } else if let Err(errno) = sys::call(Sysno::arch_prctl, [ARCH_SET_GS, base]) {
+                assert!(
+                    base != self.shadow_stack,
+                    "this system refuses arch_prctl(ARCH_SET_GS) with {errno}; allow that call, or use Linux 5.9 or later"
+                );
+            }
+        }
     }
 
     /// Makes the host's FS base the guest's.
@@ -194,9 +217,4 @@ impl Cpu {
         let Self { factory, registers, components, .. } = self;
         access::accesses(factory, instruction, registers, *components, gather.as_ref())
     }
-}
-
-fn set_host_gs(base: u64) {
-    // SAFETY: nothing but translated code uses GS.
-    let _ = unsafe { sys::call(Sysno::arch_prctl, [ARCH_SET_GS, base]) };
 }

@@ -10,6 +10,7 @@ use crate::context::{
     BRANCHED, CALL_MISSED, Context, FAULTED, JUMP_MISSED, SHARED_MISSED, SHARED_UNDONE,
 };
 use crate::cpu::Cpu;
+use crate::detours::Detour;
 use crate::emit::Host;
 use crate::fault::Fault;
 use crate::memory::{Denied, Memory, READ, WRITE};
@@ -194,17 +195,20 @@ fn after_fault(
     match fixup {
         Fixup::BudgetProbe => Next::Continue,
         Fixup::WatchProbe | Fixup::Returning => Next::Step,
-        _ => attribute(fault, rip, memory),
+        _ => attribute(fault, cpu, memory),
     }
 }
 
 /// Tells the guest's own faults from those that our protections caused.
-fn attribute(fault: Fault, rip: GuestAddr, memory: &mut Memory) -> Next {
+fn attribute(fault: Fault, cpu: &mut Cpu, memory: &mut Memory) -> Next {
     if fault.signal == kernel::SIGSEGV && fault.trap == Fault::PAGE_FAULT {
         let byte = fault.address.span(1);
         let right = if fault.error & 2 != 0 { WRITE } else { READ };
         return match memory.check(&byte, right) {
-            Ok(()) if memory.unprotect_code(&byte) => Next::Step,
+            Ok(()) if memory.unprotect_code(&byte) => {
+                cpu.note_detour(Detour::WritesCode);
+                Next::Step
+            }
             Err(Denied::Hidden(address)) => Next::Stop(Stop::Hidden(address)),
             _ => Next::Stop(Stop::Fault(fault)),
         };
@@ -217,7 +221,7 @@ fn attribute(fault: Fault, rip: GuestAddr, memory: &mut Memory) -> Next {
     }
     let names_code = matches!(fault.signal, kernel::SIGILL | kernel::SIGFPE | kernel::SIGTRAP);
     Next::Stop(Stop::Fault(Fault {
-        address: if names_code { rip } else { fault.address },
+        address: if names_code { cpu.registers.pc() } else { fault.address },
         ..fault
     }))
 }

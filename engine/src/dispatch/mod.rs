@@ -10,7 +10,7 @@ mod exits;
 
 use alloc::vec::Vec;
 
-use iced_x86::Instruction;
+use iced_x86::{Instruction, Mnemonic};
 use linux_raw_sys::general::{SIGTRAP, TRAP_TRACE};
 use pinball_guest::registers::{RAX, RCX, RSP, flags};
 
@@ -19,6 +19,7 @@ use crate::access;
 use crate::cache::{Allocation, CodeCache, EntryKind};
 use crate::classify::{Addresses, Class, classify, needs_host_gs};
 use crate::cpu::Cpu;
+use crate::detours::Detour;
 use crate::emit::Host;
 use crate::fault::Fault;
 use crate::features::Features;
@@ -214,7 +215,14 @@ impl Dispatcher<'_> {
         let is_traced = self.cpu.registers.rflags & flags::TRAP != 0;
         let observed = self.observer.is_active().then(|| self.describe(instruction));
         let mut trap = None;
-        match classify(&instruction) {
+        let (class, mnemonic) = (classify(&instruction), instruction.mnemonic());
+        if is_traced {
+            self.cpu.note_detour(Detour::Traced);
+        } else if !class.is_translated() && !matches!(mnemonic, Mnemonic::Pause | Mnemonic::Syscall)
+        {
+            self.cpu.note_detour(Detour::Emulated(mnemonic));
+        }
+        match class {
             Class::Syscall => return Err(Stop::Syscall),
             Class::Unrepeatable => return Err(Stop::Unrepeatable(instruction)),
             Class::Refused => {

@@ -69,6 +69,18 @@ pub enum Message<'a> {
     Failed(&'a str),
     /// This process sends `SIGKILL` to the supervisor's process group. It waits for an answer in its ring.
     KillGroup(u32),
+    /// This process waits, for an answer in its ring, until the supervisor has closed every file
+    /// that it has been sent.
+    CloseFiles(u32),
+    /// A process has spent most of its time on a slow path.
+    Slow {
+        /// Which path.
+        cause: &'a str,
+        /// The instruction that took it most.
+        address: u64,
+        /// The file that is mapped there, if any, and the offset in it.
+        place: Option<(&'a [u8], u64)>,
+    },
     /// The running process is stopped, and will be recorded when it is continued.
     Stopped,
 }

@@ -110,11 +110,12 @@ impl Channel {
         wire::decode(&answer[..length]).map(|(places, _)| places).unwrap_or_default()
     }
 
-    /// Has the supervisor kill all of its process group but itself. Returns whether it has.
-    pub fn kill_supervisors_group(&mut self) -> bool {
+    /// Sends the message that `request` makes of the stream's number, and waits until the supervisor
+    /// has carried it out. Returns whether it has.
+    pub fn request(&mut self, request: impl FnOnce(u32) -> Message<'static>) -> bool {
         let answers = |it: &Self| it.ring.as_ref().map(|it| it.header().answers.load(Acquire));
         let Some(before) = answers(self) else { return false };
-        self.tell(&Message::KillGroup(self.stream), None);
+        self.tell(&request(self.stream), None);
         while self.is_on() && answers(self) == Some(before) {
             let word = self.ring.as_ref().map(|ring| &ring.header().answers);
             if word.is_some_and(|word| futex::wait(word, before, Some(PATIENCE_MS)).is_err()) {

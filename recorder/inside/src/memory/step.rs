@@ -10,6 +10,7 @@ use core::arch::asm;
 use core::ops::Range;
 
 use pinball_engine::access::{Access, is_repeated};
+use pinball_engine::detours::Detour;
 use pinball_engine::fault::Fault;
 use pinball_engine::memory::{Denied, READ};
 use pinball_engine::{Instruction, Stop};
@@ -37,6 +38,7 @@ pub fn pass_hidden(guest: &mut Guest, address: GuestAddr, robust: RobustList) ->
     let is_revealed = match guest.machine.memory.shadows.get(address) {
         None => reveal(guest, &address.span(1)),
         Some(_) => {
+            guest.machine.cpu.note_detour(Detour::SharedMemory);
             let is_fetched = instruction.is_none() || address == guest.registers().pc().page_end();
             is_fetched && shared_code::let_run(guest, address)
         }

@@ -17,6 +17,7 @@ use crate::memory::{change, sharing};
 use crate::state::Task;
 use crate::state::links::Party;
 use crate::state::schedule::Schedule;
+use crate::state::slow_paths::SlowPaths;
 use crate::state::translations::SharedTranslations;
 
 /// Returns `None` in the child, which has logged everything. Signals must be blocked.
@@ -79,6 +80,7 @@ fn become_child(task: &mut Task, request: &Request, number: u32, parent: Party) 
     thread.mailbox.tid.store(thread.tid, Relaxed);
     (space.card.number, space.card.pid) = (number.into(), thread.tid.into());
     (space.current, space.translations) = (thread.id, SharedTranslations::default());
+    (space.slow_paths, space.guest.machine.cpu.detours) = (SlowPaths::new(), Default::default());
     space.schedule = Schedule::new(space.settings.chaos, number);
 
     let guest = &mut space.guest;

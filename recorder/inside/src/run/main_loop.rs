@@ -67,6 +67,8 @@ pub fn run(task: &mut Task) -> ! {
             let AddressSpace { guest, range, .. } = &mut *task.space;
             range.after_run(guest, task.thread.ids());
         }
+        let AddressSpace { guest, slow_paths, .. } = &mut *task.space;
+        slow_paths.review(guest);
     }
 }
 
@@ -128,6 +130,7 @@ impl Loop {
 
     #[inline(never)]
     fn system_call(&mut self, task: &mut Task) -> Outcome {
+        task.guest().machine.cpu.detours.interrupt();
         match &mut self.attached {
             Some(attached) => attached.system_call(task),
             None if task.thread.tracee.is_some() => traced::system_call(task),

@@ -34,6 +34,7 @@ use crate::state::limits::Limits;
 use crate::state::links::Party;
 use crate::state::schedule::Schedule;
 use crate::state::seccomp::Filters;
+use crate::state::slow_paths::SlowPaths;
 use crate::state::translations::SharedTranslations;
 use crate::state::{AddressSpace, Process, Task, Thread};
 
@@ -105,6 +106,7 @@ pub unsafe fn create_task(
         schedule: Schedule::new(settings.chaos, number),
         stacks,
         translations: SharedTranslations::default(),
+        slow_paths: SlowPaths::new(),
         current: handoff.task,
         process,
         others: Vec::new(),

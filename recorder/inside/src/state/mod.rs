@@ -11,6 +11,7 @@ mod process;
 pub mod rseq;
 pub mod schedule;
 pub mod seccomp;
+pub mod slow_paths;
 mod suspended;
 mod task;
 mod thread;

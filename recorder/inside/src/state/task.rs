@@ -18,6 +18,7 @@ use super::links::Party;
 use super::process::Process;
 use super::rseq;
 use super::schedule::Schedule;
+use super::slow_paths::SlowPaths;
 use super::thread::Thread;
 use super::translations::SharedTranslations;
 use crate::async_io::AsyncIo;
@@ -57,6 +58,7 @@ pub struct AddressSpace {
     pub schedule: Schedule,
     pub stacks: Stacks,
     pub translations: SharedTranslations,
+    pub slow_paths: SlowPaths,
     /// The current task, and its process.
     pub current: event::Task,
     pub process: Box<Process>,

@@ -2,7 +2,7 @@
 
 use linux_raw_sys::general as k;
 use pinball_engine::sys::{self, Errno, Sysno};
-use pinball_link::FileSlot;
+use pinball_link::{FileSlot, Message};
 
 use crate::host::files::{self, CWD};
 use crate::host::outcome::Outcome;
@@ -116,4 +116,15 @@ pub fn getdents(task: &mut Task, call: &Call) -> Reply {
             return Ok(Outcome::of(kept.len() as u64));
         }
     }
+}
+
+/// The supervisor may still be reading a program that has run from the mount.
+pub fn unmount(task: &mut Task, call: &Call) -> Reply {
+    let outcome = perform(task, call)?;
+    if outcome == Outcome::error(Errno::EBUSY)
+        && task.guest().log.channel.request(Message::CloseFiles)
+    {
+        return perform(task, call);
+    }
+    Ok(outcome)
 }

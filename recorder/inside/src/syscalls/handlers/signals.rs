@@ -101,7 +101,7 @@ fn kill_group(guest: &mut Guest, group: u32) -> bool {
     // In a new namespace, a group from outside it has the number 0.
     (group == its_group && real::may_signal(supervisor) || group == 0) && {
         guest.log_event(Kind::Progress);
-        guest.log.channel.kill_supervisors_group()
+        guest.log.channel.request(pinball_link::Message::KillGroup)
     }
 }
 
