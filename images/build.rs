@@ -1,6 +1,7 @@
 //! Builds the freestanding images with a Cargo of their own, since they need another profile and
 //! other features than the program that embeds them.
 
+use std::hash::{DefaultHasher, Hasher};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
@@ -53,8 +54,11 @@ fn main() {
     cargo.env("CARGO_PROFILE_IMAGE_STRIP", "debuginfo");
     cargo.env_remove("RUSTC_WORKSPACE_WRAPPER").env_remove("CARGO_BUILD_BUILD_DIR");
     assert!(cargo.status().expect("Cargo runs").success(), "the images did not build");
+    let mut hasher = DefaultHasher::new();
     for image in IMAGES {
-        fs::copy(build.join(TARGET).join("image").join(image), out.join(image))
-            .expect("the image was built");
+        let bytes = fs::read(build.join(TARGET).join("image").join(image)).expect("it was built");
+        hasher.write(&bytes);
+        fs::write(out.join(image), bytes).expect("Cargo's folder can be written");
     }
+    fs::write(out.join("build-id"), hasher.finish().to_le_bytes()).expect("so can this file");
 }

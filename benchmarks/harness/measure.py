@@ -46,7 +46,10 @@ class Trial:
         shutil.rmtree(self.products / tool.name, ignore_errors=True)
         capped = tool.capped and self.cap > 0
         argv = tool.argv(self.workload, self.products)
-        result = copy.run(argv, limit if capped else None, watch_memory)
+        cache = self.products / ("empty-cache" if tool.has_empty_cache else "cache")
+        if tool.has_empty_cache:
+            shutil.rmtree(cache, ignore_errors=True)
+        result = copy.run(argv, limit if capped else None, watch_memory, cache)
         if capped and result.run.stopped:
             row.lower_bound = True
             return result.run
@@ -61,6 +64,13 @@ class Trial:
             files = files_in(self.products / RECORDING)
             row.pinball_bytes = sum(file.stat().st_size for file in files)
         return result.run
+
+    def fill_cache(self) -> None:
+        """Records once, untimed. It also lets the machine read the program from its disk."""
+        for tool in self.tools:
+            if tool.name == RECORDING and self.workload.kind != "growth":
+                with private_copy(self.workload) as copy:
+                    copy.run(tool.argv(self.workload, self.products), cache=self.products / "cache")
 
     def check(self, tool: Tool, result: Result, native: Result) -> None:
         result.run.require_status(0, tool.name)

@@ -38,11 +38,13 @@ def class_studies(
     """The sections on whole workloads, which share one recording and one native companion."""
     installed = [tool for tool in tools.recording_peers() if tool.name in peers]
     for workload in workloads:
-        chosen = []
+        chosen, is_tree = [], workload.kind in ("processes", "builds")
         if "record" in sections:
             chosen.append(tools.replay(pinball))
+        if "record" in sections and workload.kind != "growth":
+            chosen.append(tools.record_cold(pinball))
             # qemu would leave the children to run natively.
-            chosen += [t for t in installed if (t.name, workload.kind) != ("qemu", "processes")]
+            chosen += [t for t in installed if t.name != "qemu" or not is_tree]
         if workload.kind == "cpu" and "checkpoints" in sections:
             chosen.append(tools.record_without_checkpoints(pinball))
         if workload.kind == "cpu" and "bbv" in sections:

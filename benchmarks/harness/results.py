@@ -10,9 +10,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-CLASSES = ["cpu", "syscalls", "threads", "jit", "processes", "startup"]
+CLASSES = ["cpu", "syscalls", "threads", "jit", "processes", "builds", "startup"]
 # The groups whose figures are times native. Those of the others are seconds.
-RELATIVE = [*CLASSES, "pinpoints"]
+RELATIVE = [*CLASSES, "growth", "pinpoints"]
 
 
 @dataclass

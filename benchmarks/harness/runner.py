@@ -58,6 +58,7 @@ class Runner:
         with tempfile.TemporaryDirectory() as products:
             trial = measure.Trial(workload, study.tools, rows, Path(products), self.cap)
             try:
+                trial.fill_cache()
                 if core is not None:
                     measure.pinned(trial, self.rounds or PINNED_ROUNDS, self.peer_rounds, core)
                 elif study.group == "startup":

@@ -10,16 +10,18 @@ Line = list[str]  # what, target, measured, verdict
 
 # Geometric means, in times native.
 MEANS = {
-    "cpu": {"record": 1.3, "replay": 1.3, "bbv": 1.6},
-    "pinpoints": {"pinpoints": 6.0},
-    "syscalls": {"record": 1.5, "replay": 1.0},
+    "cpu": {"record": 1.3, "replay": 1.25, "bbv": 1.6},
+    "pinpoints": {"pinpoints": 3.0},
+    "syscalls": {"record": 1.4, "replay": 0.5},
     "threads": {"record": 1.4, "replay": 1.4},
-    "jit": {"record": 3.0, "replay": 3.0},
-    "processes": {"record": 2.0, "replay": 2.0},
+    "jit": {"record": 1.7, "replay": 1.6},
+    "processes": {"record": 1.5, "replay": 1.2},
+    "builds": {"record": 3.0, "replay": 3.0},
+    "startup": {"record": 5.0, "replay": 5.0},
 }
 # The least that is acceptable, where that is stated apart from the target.
 CEILINGS = {"cpu": 1.6, "threads": 1.6, "jit": 4.0, "processes": 4.0}
-WORST_CPU = 1.8
+WORST_CPU = {"record": 1.55, "replay": 1.5}
 EXTRA_MEGABYTES = 100
 SPEEDUPS = [("trace", "lackey", 10), ("profile", "callgrind", 5), ("verify", "sha256sum", 1)]
 
@@ -43,8 +45,8 @@ def slowdowns(results: Results) -> Iterator[Line]:
     for tool in ("record", "replay"):
         if rows := results.select("cpu", tool):
             ratio, name = max((row.ratio or 0, row.workload) for row in rows)
-            outcome = verdict(ratio <= WORST_CPU, rows)
-            yield [f"{tool}, cpu, worst", str(WORST_CPU), f"{ratio:.2f} ({name})", outcome]
+            outcome = verdict(ratio <= WORST_CPU[tool], rows)
+            yield [f"{tool}, cpu, worst", str(WORST_CPU[tool]), f"{ratio:.2f} ({name})", outcome]
 
 
 def against_peers(results: Results) -> Iterator[Line]:

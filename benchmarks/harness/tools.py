@@ -3,7 +3,7 @@
 import shutil
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from pathlib import Path
 
@@ -31,6 +31,7 @@ class Tool:
     is_peer: bool = False
     reads_recording: bool = False
     capped: bool = False
+    has_empty_cache: bool = False
 
 
 def wrapper(name: str, *words: str, is_peer: bool = False, capped: bool = False) -> Tool:
@@ -58,6 +59,10 @@ def control() -> Tool:
 
 def record(pinball: str) -> Tool:
     return wrapper(RECORDING, pinball, "record", "-o", "{out}", "--")
+
+
+def record_cold(pinball: str) -> Tool:
+    return replace(wrapper("cold", pinball, "record", "-o", "{out}", "--"), has_empty_cache=True)
 
 
 def record_without_checkpoints(pinball: str) -> Tool:

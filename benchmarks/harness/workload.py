@@ -45,14 +45,19 @@ class Copy:
     cwd: Path
 
     def run(
-        self, argv: Sequence[str | Path], limit: Limit | None = None, watch_memory: bool = False
+        self,
+        argv: Sequence[str | Path],
+        limit: Limit | None = None,
+        watch_memory: bool = False,
+        cache: Path | None = None,
     ) -> Result:
         workload = self.workload
         for name in workload.outputs:
             (self.cwd / name).unlink(missing_ok=True)
         stdin = self.cwd / workload.stdin if workload.stdin else None
+        env = workload.env | ({"PINBALL_CACHE": str(cache)} if cache else {})
         run = execute(
-            argv, self.cwd, env=workload.env, stdin=stdin, limit=limit, watch_memory=watch_memory
+            argv, self.cwd, env=env, stdin=stdin, limit=limit, watch_memory=watch_memory
         )
         return Result(run, {name: digest(self.cwd / name) for name in workload.outputs})
 

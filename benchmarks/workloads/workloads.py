@@ -13,7 +13,7 @@ from pathlib import Path
 import inputs
 
 PACKAGES = """
-bzip2 calculix-ccx default-jdk-headless gcc gfortran git gnugo hmmer libc6-dev
+bzip2 calculix-ccx default-jdk-headless gcc gfortran git gnugo golang-go hmmer libc6-dev
 libquantum-dev make nodejs perl pocketsphinx pocketsphinx-en-us povray python3
 sqlite3 x264 xz-utils zstd
 """
@@ -219,6 +219,35 @@ def processes(root: Path, text: bytes) -> Iterator[Workload]:
     yield workload(here, "sh history.sh 60")
 
 
+def builds(root: Path, _: bytes) -> Iterator[Workload]:
+    """The tests of a small package, with its build: large programs that each run briefly."""
+    here = folder(root, "go-test", "primes.go", "primes_test.go")
+    (here / "go.mod").write_text("module primes\n")
+    # The standard library stays built. The constant changes, so the package does not.
+    edit = 'echo "package primes; const stamp = $$" > stamp.go'
+    command = f"sh -c '{edit}; GOCACHE=$PWD/built GOPATH=$PWD/path exec go test'"
+    build(here, command)
+    yield workload(here, command, stable_stdout=False)
+
+    here = folder(root, "cargo-test", "primes.rs")
+    package = '[package]\nname = "primes"\nedition = "2021"\n[lib]\npath = "primes.rs"\n[workspace]\n'
+    (here / "Cargo.toml").write_text(package)
+    tools = Path(subprocess.check_output(["rustc", "--print", "sysroot"], text=True).strip(), "bin")
+    command = "sh -c 'rm -rf target; exec cargo test --offline --quiet'"
+    yield workload(here, command, env={"PATH": f"{tools}:{SYSTEM_PATH}"}, stable_stdout=False)
+
+
+def growth(root: Path, _: bytes) -> Iterator[Workload]:
+    """Many of one thing, and ten times as many."""
+    counts = {"shared": 3000, "files": 3000, "threads": 5000, "processes": 500, "reads": 200}
+    here = folder(root, "shared", "growth.c")
+    build(here, "gcc -O2 -pthread growth.c -o growth")
+    build(here, "./growth reads 1")
+    for kind, count in counts.items():
+        for size in (count * 10, count * 100):
+            yield workload(here, f"./growth {kind} {size}") | {"name": f"{kind}-{size}"}
+
+
 def startup(root: Path, text: bytes) -> Iterator[Workload]:
     """Programs that end almost at once: all their code is cold."""
     yield workload(folder(root, "true"), "/bin/true")
@@ -235,7 +264,7 @@ def prepare(root: Path) -> None:
     text = inputs.prose(size=13_000_000)
     entries = [
         entry
-        for group in (cpu, syscalls, threads, processes, startup)
+        for group in (cpu, syscalls, threads, processes, builds, growth, startup)
         for entry in group(root / group.__name__, text)
     ]
     (root / "workloads.json").write_text(json.dumps(entries, indent=2) + "\n")

@@ -43,6 +43,7 @@ enum Command {
     Trace(commands::trace::Args),
     Export(commands::export::Args),
     Translate(commands::translate::Args),
+    Cache(commands::cache::Args),
     Completions(commands::completions::Args),
     Man(commands::man::Args),
 }
@@ -69,6 +70,7 @@ fn run(command: Command) -> Result<ExitCode, Failure> {
         Command::Trace(args) => commands::trace::run(args),
         Command::Export(args) => commands::export::run(args),
         Command::Translate(args) => commands::translate::run(args),
+        Command::Cache(args) => commands::cache::run(args),
         Command::Completions(args) => commands::completions::run(args, Cli::command()),
         Command::Man(args) => commands::man::run(args, Cli::command()),
     }

@@ -44,7 +44,7 @@ pub mod vector;
 
 pub use iced_x86::{Instruction, Mnemonic};
 
-pub use self::cache::{CodeCache, Snapshot};
+pub use self::cache::{CodeCache, Provenance, Snapshot};
 pub use self::cpu::{Cpu, LockGuard, SavedVectors, X87Top};
 pub use self::estimates::Estimates;
 pub use self::features::Features;

@@ -67,7 +67,7 @@ impl Compression {
 
 /// Compresses bodies one after another, with the same memory.
 pub(crate) struct Packer {
-    compression: Compression,
+    pub compression: Compression,
     zstd: zstd::bulk::Compressor<'static>,
     packed: Vec<u8>,
 }

@@ -67,5 +67,8 @@ pub use self::{
     },
     verify::{Report, check_files, check_needed_files, check_sizes, verify},
     window::{SaveError, save},
-    write::{Destination, Scratch, WriteError, WriteOptions, Writer, enclosing_pinball, parent_of},
+    write::{
+        Destination, PieceCache, Scratch, WriteError, WriteOptions, Writer, enclosing_pinball,
+        parent_of,
+    },
 };

@@ -39,6 +39,12 @@ pub static REPLAYER: Image = Image {
     bytes: include_bytes!(concat!(env!("OUT_DIR"), "/pinball-replayer-inside")),
 };
 
+/// The name under which the cache has the translations that these images make for a key of the engine's.
+pub fn cache_key(snapshot_key: u64) -> u128 {
+    let build = u64::from_le_bytes(*include_bytes!(concat!(env!("OUT_DIR"), "/build-id")));
+    u128::from(build) << 64 | u128::from(snapshot_key)
+}
+
 /// Asks for a `memfd` that can be executed where `vm.memfd_noexec` is 1.
 const MFD_EXEC: MFdFlags = MFdFlags::from_bits_retain(0x10);
 

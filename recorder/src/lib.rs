@@ -5,6 +5,7 @@
 #![deny(missing_docs)]
 
 mod attach;
+mod caching;
 mod checkpoints;
 mod elf;
 mod error;
@@ -30,6 +31,7 @@ use std::thread;
 use std::time::Duration;
 
 use nix::unistd::Pid;
+use pinball_cache::Cache;
 use pinball_engine::cpuid;
 pub use pinball_engine::cpuid::Level;
 use pinball_format::{
@@ -39,6 +41,7 @@ use pinball_link::Checkpointing;
 pub use pinball_link::Logged;
 
 use self::attach::Attachment;
+use self::caching::Pieces;
 pub use self::error::Error;
 use self::launch::Launch;
 use self::signals::{Blocked, Signals};
@@ -270,10 +273,18 @@ fn supervise(
     notify: &(dyn Fn(Notice) + Sync),
 ) -> Result<(Writer, Outcome), Error> {
     let (jobs, queue) = crossbeam::channel::bounded(writing::QUEUE_LENGTH);
+    let (cache, control) = (Cache::of_user(true), &launch.control);
+    // Under `--chaos`, no other run has its code at the same addresses.
+    let is_plain = matches!(subject, Subject::Children(options, _) if options.chaos.is_none());
+    let translations = cache.as_ref().filter(|_| is_plain);
+    control.has_cache.store(translations.is_some(), Relaxed);
     thread::scope(|scope| {
-        let control = &launch.control;
-        let writing = scope.spawn(move || writing::run(writer, &queue, control, notify));
-        let supervised = Supervisor::new(launch, signals, jobs, notify).run(subject);
+        let cache = cache.as_ref();
+        let writing = scope.spawn(move || {
+            let pieces = cache.map(|cache| Pieces::new(cache, scope));
+            writing::run(writer, &queue, control, pieces.as_ref().map(|it| it as _), notify)
+        });
+        let supervised = Supervisor::new(launch, signals, jobs, translations, notify).run(subject);
         let writer = writing.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
         match supervised {
             Ok(outcome) => Ok((writer, outcome)),

@@ -9,6 +9,7 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::time::Duration;
 
 use pinball_format::event::ObjectId;
 use pinball_link::copies::FileCopy;
@@ -41,6 +42,12 @@ pub fn open_regular(path: &[u8]) -> Option<File> {
 }
 
 impl Source {
+    /// Whether it has just been built, and is likely to be built again.
+    pub fn is_new(&self) -> bool {
+        let age = self.first_seen.modified().ok().and_then(|time| time.elapsed().ok());
+        age.is_some_and(|age| age < Duration::from_secs(60))
+    }
+
     /// Whatever is at its path now.
     pub fn reopen(&self) -> Option<File> {
         open_regular(&self.path)

@@ -14,6 +14,7 @@ use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::signal::{Signal, kill, raise};
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, UnixCredentials, recvmsg, send};
 use nix::unistd::Pid;
+use pinball_cache::Cache;
 use pinball_format::event::ObjectId;
 use pinball_format::{Cutoff, Exit, wire};
 use pinball_link::ring::{BLOB, EVENT, take_record};
@@ -26,7 +27,7 @@ use crate::signals::Signals;
 use crate::slow_path::SlowPath;
 use crate::source::MappedFile;
 use crate::writing::Job;
-use crate::{Error, Notice, Options, group, locate, pipes, tree};
+use crate::{Error, Notice, Options, caching, group, locate, pipes, tree};
 
 /// How often all that has been logged is brought to the disk.
 const FLUSH_INTERVAL: Duration = Duration::from_millis(500);
@@ -62,6 +63,10 @@ pub struct Supervisor<'a> {
     launch: &'a Launch,
     signals: Signals,
     jobs: Sender<Job>,
+    /// Where translations come from and go to.
+    cache: Option<&'a Cache>,
+    /// Some process has given up rights.
+    has_confined: bool,
     notify: &'a dyn Fn(Notice),
     streams: BTreeMap<u32, Stream>,
     exit: Option<Exit>,
@@ -78,12 +83,15 @@ impl<'a> Supervisor<'a> {
         launch: &'a Launch,
         signals: Signals,
         jobs: Sender<Job>,
+        cache: Option<&'a Cache>,
         notify: &'a dyn Fn(Notice),
     ) -> Self {
         Self {
             launch,
             signals,
             jobs,
+            cache,
+            has_confined: false,
             notify,
             streams: BTreeMap::new(),
             exit: None,
@@ -103,6 +111,14 @@ impl<'a> Supervisor<'a> {
         }
         let open: Vec<_> = self.streams.keys().copied().collect();
         open.into_iter().for_each(|process| self.close(process));
+        // The writer can finish meanwhile.
+        drop(self.jobs);
+        let control = &self.launch.control;
+        if let Some(cache) =
+            self.cache.filter(|_| !self.has_confined && !control.abandoned.load(Relaxed))
+        {
+            caching::keep_translations(cache, control);
+        }
         let (exit, cutoff, was_interrupted) = (self.exit, self.cutoff, self.signals.wants_end);
         match self.refusal {
             None => Ok(Outcome { exit, cutoff, was_interrupted }),
@@ -369,6 +385,11 @@ impl<'a> Supervisor<'a> {
                 let _ = done.recv();
                 self.streams.get(&process).inspect(|stream| stream.ring.answer());
             }
+            (Message::LoadTranslations(process, key), _) => {
+                caching::load_translations(self.cache, &self.launch.control, key);
+                self.streams.get(&process).inspect(|stream| stream.ring.answer());
+            }
+            (Message::Confined, _) => self.has_confined = true,
             (Message::Slow { cause, address, place }, _) => {
                 let place = place.map(|(path, offset)| (path.into(), offset));
                 self.send(Job::Slow(SlowPath { cause: cause.into(), address, place }))

@@ -10,8 +10,8 @@ use std::time::Instant;
 use crossbeam::channel::{Receiver, Sender, TryRecvError};
 use pinball_engine::Features;
 use pinball_engine::cpuid::{self, Level};
-use pinball_format::event::{ObjectId, Topic};
-use pinball_format::{WriteError, Writer};
+use pinball_format::event::{self, ObjectId, Topic};
+use pinball_format::{PieceCache, WriteError, Writer};
 use pinball_link::PIECE;
 use pinball_link::ring::ESTIMATES;
 
@@ -53,6 +53,7 @@ pub enum Job {
 
 struct Writing<'a> {
     control: &'a ControlPage,
+    pieces: Option<&'a dyn PieceCache>,
     writer: Writer,
     /// `None` for a file that has been stored whole.
     sources: HashMap<ObjectId, Option<Source>>,
@@ -70,10 +71,12 @@ pub fn run(
     writer: Writer,
     jobs: &Receiver<Job>,
     control: &ControlPage,
+    pieces: Option<&dyn PieceCache>,
     notify: &dyn Fn(Notice),
 ) -> Writer {
     let mut writing = Writing {
         control,
+        pieces,
         writer,
         sources: HashMap::new(),
         early_needs: HashMap::new(),
@@ -237,6 +240,7 @@ impl Writing<'_> {
         let Some(Some(source)) = self.sources.get(&id) else { return Ok(()) };
         let (size, mut piece) =
             (source.copy.map_or(source.first_seen.len(), |it| it.size), Vec::new());
+        let cache = self.pieces.filter(|_| !source.is_new());
         for offset in (range.start / PIECE * PIECE..range.end.min(size)).step_by(PIECE as usize) {
             if self.writer.has_piece(id, offset) {
                 continue;
@@ -245,7 +249,11 @@ impl Writing<'_> {
             piece.resize(PIECE.min(size - offset) as usize, 0);
             let reopened = file.is_none().then(|| source.reopen()).flatten();
             match source.read(self.control, file.or(reopened.as_ref()), offset, &mut piece) {
-                Ok(true) => self.writer.store_piece(id, offset, &piece)?,
+                Ok(true) => self.writer.store_cached_piece(
+                    event::Source { object: id, offset },
+                    &piece,
+                    cache,
+                )?,
                 Ok(false) => {}
                 Err(error) => return self.handle(unreadable(&source.path, &error)),
             }

@@ -19,12 +19,14 @@ mod output;
 mod point;
 mod recording;
 mod sandbox;
+mod sealed;
 mod session;
 pub mod slice;
 mod stream;
 mod symbols;
 mod terminal;
 pub mod tool;
+mod translations;
 mod tree;
 mod waiting;
 

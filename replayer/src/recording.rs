@@ -5,25 +5,21 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::fs::File;
-use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use nix::fcntl::{FcntlArg, SealFlag, fcntl};
-use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use pinball_engine::{Estimates, cpuid};
 use pinball_engine::layout::{Layout, PAGE};
-use pinball_engine::{Estimates, Snapshot, cpuid};
 use pinball_format::event::{ObjectId, Topic};
 use pinball_format::{Code, Pinball, Problem, check_needed_files};
 use pinball_guest::Count;
 
 use crate::Error;
+use crate::sealed::{memory_file, seal};
 use crate::stream::StreamIndex;
-
-/// Translations that are kept for later processes, in all.
-const MOST_TRANSLATIONS: u64 = 256 << 20;
+use crate::translations::Translations;
 
 /// A list of this many pieces fits one message, and has room for two million ranges.
 const MOST_LEFT_OUT_PIECES: usize = 36;
@@ -36,14 +32,6 @@ pub(crate) fn left_out_object() -> ObjectId {
 /// An object as a sealed file, and its size in whole pages.
 pub(crate) type Unpacked = Arc<(File, u64)>;
 
-/// The translations that some process of a program has left.
-#[derive(Clone)]
-pub(crate) struct Translations {
-    pub file: Arc<File>,
-    pub code_bytes: u64,
-    pub size: u64,
-}
-
 /// A pinball that this machine can replay.
 pub struct Recording {
     pinball: Pinball,
@@ -53,7 +41,7 @@ pub struct Recording {
     /// The recording CPU's tables for `rcpps` and `rsqrtps`, if they are needed and not this CPU's.
     pub(crate) foreign_estimates: Vec<u8>,
     objects: Mutex<HashMap<ObjectId, Arc<Mutex<Option<Unpacked>>>>>,
-    translations: Mutex<HashMap<Vec<u8>, Translations>>,
+    pub(crate) translations: Translations,
     indices: Mutex<HashMap<u32, Arc<StreamIndex>>>,
 }
 
@@ -101,7 +89,8 @@ impl Recording {
         // Each program, library and sandbox takes a descriptor. If this fails, they say so.
         let _ = getrlimit(Resource::RLIMIT_NOFILE)
             .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
-        let (objects, translations, indices) = Default::default();
+        let translations = Translations::new(pinball.manifest(), layout);
+        let (objects, indices) = Default::default();
         Ok(Arc::new(Self {
             pinball,
             partial,
@@ -217,26 +206,6 @@ impl Recording {
         let lacks = format!("lacks pages of the object {:032x}, which an event needs", id.0);
         Problem::new(Code::PagesMismatch, pinball_format::FileName::Pages, lacks).into()
     }
-
-    pub(crate) fn translations(&self, program: &[u8]) -> Option<Translations> {
-        self.translations.lock().unwrap_or_else(PoisonError::into_inner).get(program).cloned()
-    }
-
-    /// Whether to keep this much code for the program.
-    pub(crate) fn wants_translations(&self, program: &[u8], code_bytes: u64) -> bool {
-        let kept = self.translations.lock().unwrap_or_else(PoisonError::into_inner);
-        let known = kept.get(program).map_or(0, |it| it.code_bytes);
-        self.pinball.manifest().processes.len() > 2
-            && Snapshot::is_worthwhile(code_bytes, known)
-            && kept.values().map(|it| it.size).sum::<u64>() < MOST_TRANSLATIONS
-    }
-
-    pub(crate) fn keep_translations(&self, program: &[u8], translations: Translations) {
-        self.translations
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .insert(program.into(), translations);
-    }
 }
 
 fn foreign_estimates(pinball: &Pinball) -> Result<Vec<u8>, Problem> {
@@ -246,14 +215,4 @@ fn foreign_estimates(pinball: &Pinball) -> Result<Vec<u8>, Problem> {
         Problem::new(Code::Malformed, pinball_format::FileName::Manifest, what)
     })?;
     Ok(if Estimates::fit_host() && recorded == Estimates::of_host() { Vec::new() } else { bytes })
-}
-
-pub(crate) fn memory_file(name: &str) -> io::Result<File> {
-    Ok(memfd_create(name, MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?.into())
-}
-
-/// After this no sandbox can change the file under another.
-pub(crate) fn seal(file: &File) -> io::Result<()> {
-    let seals = SealFlag::F_SEAL_WRITE | SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW;
-    Ok(fcntl(file, FcntlArg::F_ADD_SEALS(seals)).map(drop)?)
 }

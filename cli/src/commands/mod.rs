@@ -1,6 +1,7 @@
 //! One module for each command, with its `Args` and its `run`.
 
 pub mod bbv;
+pub mod cache;
 pub mod combine;
 pub mod completions;
 pub mod debug;

@@ -195,6 +195,8 @@ pub(crate) struct CodePage {
     pub last_fragment: u32,
     /// One of them reads from the next page too.
     pub straddles: bool,
+    /// The hash of the guest's code, if a snapshot has given it. That code may still be hidden.
+    pub hash: Option<u64>,
 }
 
 impl CodePage {

@@ -17,12 +17,12 @@ use self::metadata::NONE;
 pub(crate) use self::metadata::{
     Allocation, CodePage, Entry, EntryKind, Exit, ExitReason, Fixup, Fragment, Site,
 };
-pub use self::snapshot::Snapshot;
-use self::snapshot::{SavedPage, Unconfirmed};
+use self::snapshot::{NO_TAG, SavedPage, Unconfirmed, hash_page};
+pub use self::snapshot::{Provenance, Snapshot};
 use crate::context::Routines;
 use crate::emit::{Emitter, Host, JMP};
 use crate::layout::{Layout, high, low};
-use crate::memory::Memory;
+use crate::memory::{Denied, EXECUTE, Memory};
 use crate::sys;
 use crate::table::{RawTable, Table};
 
@@ -51,6 +51,8 @@ pub struct CodeCache {
     /// Entries that are linked to from outside their own mapping. A snapshot must not keep such links.
     pub(crate) foreign_links: Vec<u32>,
     unconfirmed: Vec<Unconfirmed>,
+    /// The bytes of code that came from a snapshot.
+    adopted_bytes: u64,
     /// Changes whenever indexes into the tables lose their meaning.
     pub(crate) generation: u64,
 }
@@ -89,6 +91,7 @@ impl CodeCache {
                 pages: BTreeMap::new(),
                 foreign_links: Vec::new(),
                 unconfirmed: Vec::new(),
+                adopted_bytes: 0,
                 generation: 0,
             }
         };
@@ -117,6 +120,7 @@ impl CodeCache {
         self.pages.clear();
         self.foreign_links.clear();
         self.unconfirmed.clear();
+        self.adopted_bytes = 0;
         self.generation += 1;
         // SAFETY: the shadow stack holds only hints, and an empty slot is handled.
         let _ = unsafe { sys::advise(&self.layout.in_high(high::SHADOW_STACK), MADV_DONTNEED) };
@@ -170,9 +174,11 @@ impl CodeCache {
 
     /// Starts a fragment at the end of the code.
     pub(crate) fn open_fragment(&mut self, pc: GuestAddr, kind: EntryKind, straddles: bool) {
-        let empty = CodePage { last_fragment: NONE, straddles };
+        let empty = CodePage { last_fragment: NONE, straddles, hash: None };
         let page = self.pages.entry(pc.page_start()).or_insert(empty);
-        page.straddles |= straddles;
+        if straddles && !page.straddles {
+            (page.straddles, page.hash) = (true, None);
+        }
         page.last_fragment = self.fragments.push(Fragment {
             pc,
             host: self.code.here(),
@@ -332,6 +338,11 @@ impl CodeCache {
         self.code.len() as u64
     }
 
+    /// False if a snapshot is sure not to be better than the one that was adopted.
+    pub fn has_grown(&self) -> bool {
+        Snapshot::is_worthwhile(self.translated_bytes(), self.adopted_bytes)
+    }
+
     /// Drops the translations that only this process can use, and describes the rest.
     pub fn snapshot(&mut self, memory: &mut Memory) -> Snapshot<'_> {
         while let Some(range) = memory.stale_code.pop() {
@@ -342,25 +353,67 @@ impl CodeCache {
         }
         let mut saved = Vec::new();
         for (page, code) in self.pages.clone() {
-            match memory.origin(page) {
-                Some((range, &tag)) if range.end >= code.end(page) => {
-                    saved.push(SavedPage::new(page, code, tag))
+            let origin = memory.origin(page).filter(|(range, _)| range.end >= code.end(page));
+            match origin.zip(code.hash.or_else(|| hash_page(memory, page, code).ok())) {
+                Some(((range, &tag), hash)) => {
+                    let (last_fragment, straddles) = (code.last_fragment, code.straddles.into());
+                    saved.push(SavedPage {
+                        page,
+                        group: range.start,
+                        tag,
+                        hash,
+                        last_fragment,
+                        straddles,
+                    })
                 }
-                _ => self.invalidate_page(page),
+                None => self.invalidate_page(page),
             }
         }
-        saved.extend(self.unconfirmed.iter().flat_map(Unconfirmed::saved_pages));
-        Snapshot::new(self.tables(), saved)
+        for Unconfirmed { range, pages, .. } in &self.unconfirmed {
+            // No mapping starts at an odd address.
+            saved.extend(pages.iter().map(|&it| SavedPage { group: range.start + 1, ..it }));
+        }
+        let [mut live, mut fresh] = [0; 2];
+        for code in saved.iter().flat_map(|it| self.code_of(it.code())) {
+            live += u64::from(code.end - code.start);
+            if u64::from(code.start) >= self.code.address() + self.adopted_bytes {
+                fresh += u64::from(code.end - code.start);
+            }
+        }
+        let is_better = Snapshot::is_worthwhile(self.adopted_bytes + fresh, self.adopted_bytes);
+        // Closed code keeps its room, so a program that keeps changing must start afresh at times.
+        if is_better && self.adopted_bytes != 0 && live < self.translated_bytes() / 3 {
+            self.flush();
+            (saved, live) = (Vec::new(), 0);
+        }
+        Snapshot::new(self.tables(), saved, live, is_better)
+    }
+
+    /// Where each fragment of a page lies.
+    fn code_of(&self, page: CodePage) -> impl Iterator<Item = Range<Host>> {
+        let listed = |index: u32| (index != NONE).then_some(index as usize);
+        let older = move |&index: &usize| listed(self.fragments[index].next_in_page);
+        core::iter::successors(listed(page.last_fragment), older).map(|index| {
+            let end = self.fragments.get(index + 1).map_or(self.code.here(), |next| next.host);
+            self.fragments[index].host..end
+        })
     }
 
     /// Replaces an empty cache by a snapshot. If that fails, the cache stays empty.
     ///
     /// # Safety
-    /// The file's code will run. This same image, with the same layout, must have written it.
-    pub unsafe fn adopt(&mut self, fd: i32, offset: u64) -> sys::Result<()> {
+    /// The file's code will run. This build of the engine must have written it, with the same key.
+    pub unsafe fn adopt(
+        &mut self,
+        fd: i32,
+        offset: u64,
+        provenance: Provenance,
+    ) -> sys::Result<()> {
         // SAFETY: the caller's promise.
-        let adopted = unsafe { snapshot::map(self.tables(), fd, offset) };
-        adopted.map(|groups| self.unconfirmed = groups).inspect_err(|_| self.flush())
+        let adopted = unsafe { snapshot::map(self.tables(), fd, offset, provenance) };
+        self.unconfirmed = adopted.inspect_err(|_| self.flush())?;
+        self.adopted_bytes = if self.unconfirmed.is_empty() { 0 } else { self.translated_bytes() };
+        Ok(())
     }
 
     /// Whether it holds adopted translations that have not been compared with the memory yet.
@@ -369,16 +422,54 @@ impl CodeCache {
         !self.unconfirmed.is_empty()
     }
 
-    /// Keeps the adopted translations around `pc` if their code is mapped there, or else drops them.
+    #[inline]
+    fn unconfirmed_at(&self, pc: GuestAddr) -> Option<usize> {
+        self.unconfirmed.iter().position(|group| group.range.contains(&pc))
+    }
+
+    /// A hidden address that [`Self::confirm`] would have to read in order to keep a page.
+    #[inline]
+    pub(crate) fn needed_to_confirm(
+        &mut self,
+        pc: GuestAddr,
+        memory: &Memory,
+    ) -> Option<GuestAddr> {
+        let at = self.unconfirmed_at(pc)?;
+        let (Unconfirmed { pages, revealed, .. }, (mapping, &tag)) =
+            (&mut self.unconfirmed[at], memory.origin(pc)?);
+        while let Some(saved) = pages.get(*revealed) {
+            let code = saved.page..saved.code().end(saved.page);
+            if saved.tag != tag
+                && mapping.start <= code.start
+                && code.end <= mapping.end
+                && let Err(Denied::Hidden(address)) = memory.check(&code, EXECUTE)
+            {
+                return Some(address);
+            }
+            *revealed += 1;
+        }
+        None
+    }
+
+    /// Keeps the adopted translations around `pc` whose code is mapped there, and drops the rest.
     #[inline]
     pub(crate) fn confirm(&mut self, pc: GuestAddr, memory: &Memory) {
-        while let Some(at) = self.unconfirmed.iter().position(|group| group.range.contains(&pc)) {
-            let Unconfirmed { range, tag, pages } = self.unconfirmed.swap_remove(at);
-            match memory.origin(range.start) {
-                Some((here, &found)) if found == tag && here.end >= range.end => {
-                    self.pages.extend(pages)
+        while let Some(at) = self.unconfirmed_at(pc) {
+            let origin = memory.origin(pc);
+            for saved in self.unconfirmed.swap_remove(at).pages {
+                let (page, code) = (saved.page, saved.code());
+                // Pages of two mappings must not stay linked: they will be in two groups next time.
+                let is_same = origin.is_some_and(|(mapping, &tag)| {
+                    mapping.start <= page
+                        && code.end(page) <= mapping.end
+                        && (tag == saved.tag && tag != NO_TAG
+                            || hash_page(memory, page, code) == Ok(saved.hash))
+                });
+                if is_same && !self.pages.contains_key(&page) {
+                    self.pages.insert(page, code);
+                } else {
+                    self.close_page(code);
                 }
-                _ => pages.into_iter().for_each(|(_, page)| self.close_page(page)),
             }
         }
     }

@@ -1,8 +1,9 @@
 //! The file by which one process hands its translations to the next that runs the same program.
 //!
-//! A snapshot is the cache's tables as they are, and a list of the guest pages that they cover, each
-//! with the tag of its contents. A later process maps the tables privately. It trusts the pages of a
-//! tag once it is about to run one of them and finds the same tag at the same addresses.
+//! A snapshot is the cache's tables as they are, and a list of the guest pages that they cover, in
+//! one *group* for each mapping. Only translations of one group are linked to each other. A later
+//! process maps the tables privately, and *confirms* a group when it is about to run one of its
+//! pages: by the mapping's tag if the snapshot is from the same run, and else by each page's hash.
 
 use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
@@ -11,10 +12,13 @@ use core::ops::Range;
 
 use linux_raw_sys::general::MAP_PRIVATE;
 use pinball_guest::{GuestAddr, PAGE};
+use twox_hash::XxHash3_64;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::metadata::CodePage;
-use crate::layout::pages_of;
+use crate::cpuid::{self, Level};
+use crate::layout::{Layout, pages_of};
+use crate::memory::{Denied, Memory};
 use crate::sys::{self, Errno};
 use crate::table::RawTable;
 
@@ -33,29 +37,50 @@ struct Header {
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(super) struct SavedPage {
-    page: GuestAddr,
-    last_fragment: u32,
-    straddles: u32,
-    tag: u64,
+    pub page: GuestAddr,
+    /// The same for all pages of a group.
+    pub group: GuestAddr,
+    /// That of the mapping; [`NO_TAG`] if this run has not seen it.
+    pub tag: u64,
+    pub hash: u64,
+    pub last_fragment: u32,
+    pub straddles: u32,
 }
+
+pub(super) const NO_TAG: u64 = 0;
 
 impl SavedPage {
-    pub fn new(page: GuestAddr, code: CodePage, tag: u64) -> Self {
-        Self { page, last_fragment: code.last_fragment, straddles: code.straddles.into(), tag }
+    pub fn code(&self) -> CodePage {
+        CodePage {
+            last_fragment: self.last_fragment,
+            straddles: self.straddles != 0,
+            hash: Some(self.hash),
+        }
     }
 }
 
-/// Adopted pages of one tag, which this process has not yet been seen to have.
+/// The hash of all guest code that the translations of a page can depend on.
+pub(super) fn hash_page(memory: &Memory, page: GuestAddr, code: CodePage) -> Result<u64, Denied> {
+    const LONGEST: usize = PAGE as usize + 15;
+    let bytes = &mut [0; LONGEST][..if code.straddles { LONGEST } else { PAGE as usize }];
+    memory.read(page, bytes).map(|()| XxHash3_64::oneshot(bytes))
+}
+
+/// Where a snapshot was made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub enum Provenance {
+    /// In this recording or replay, in which a tag always stands for the same bytes.
+    ThisRun,
+    /// Anywhere.
+    EarlierRun,
+}
+
+/// An adopted group that this process has not yet been seen to have.
 pub(super) struct Unconfirmed {
     pub range: Range<GuestAddr>,
-    pub tag: u64,
-    pub pages: Vec<(GuestAddr, CodePage)>,
-}
-
-impl Unconfirmed {
-    pub fn saved_pages(&self) -> impl Iterator<Item = SavedPage> {
-        self.pages.iter().map(|&(page, code)| SavedPage::new(page, code, self.tag))
-    }
+    pub pages: Vec<SavedPage>,
+    /// How many of them, from the first, are known not to be hidden.
+    pub revealed: usize,
 }
 
 /// A code cache that is ready to be written to a file.
@@ -63,15 +88,38 @@ pub struct Snapshot<'a> {
     /// The header and the list of pages.
     index: Vec<u8>,
     tables: [Range<u64>; TABLES],
+    /// The bytes of its code that can still run.
+    pub live_bytes: u64,
+    /// It has enough more than the snapshot that was adopted to replace it.
+    pub is_better: bool,
     cache: PhantomData<&'a ()>,
 }
 
 impl<'a> Snapshot<'a> {
-    pub(super) fn new(tables: [&'a mut dyn RawTable; TABLES], pages: Vec<SavedPage>) -> Self {
+    pub(super) fn new(
+        tables: [&'a mut dyn RawTable; TABLES],
+        pages: Vec<SavedPage>,
+        live_bytes: u64,
+        is_better: bool,
+    ) -> Self {
         let tables = tables.map(|table| table.used());
         let table_bytes = tables.each_ref().map(|table| table.end - table.start);
         let header = Header { table_bytes, pages: pages.len() as u64 };
-        Self { index: [header.as_bytes(), pages.as_bytes()].concat(), tables, cache: PhantomData }
+        Self {
+            index: [header.as_bytes(), pages.as_bytes()].concat(),
+            tables,
+            live_bytes,
+            is_better,
+            cache: PhantomData,
+        }
+    }
+
+    /// The name for the snapshots of a program on this CPU. Any program can adopt any snapshot, so
+    /// the file's name is enough, and a program that has been built again keeps those of its libraries.
+    pub fn key(path: &[u8], layout: Layout, level: Level) -> u64 {
+        let name = path.rsplit(|&byte| byte == b'/').next().unwrap_or(path);
+        let facts = [layout.low, level as u64, cpuid::host_has_bmi2().into()];
+        XxHash3_64::oneshot(&[name, cpuid::vendor().as_bytes(), facts.as_bytes()].concat())
     }
 
     /// Whether `code_bytes` of translations are enough more than the `known` ones to be saved.
@@ -104,7 +152,7 @@ impl<'a> Snapshot<'a> {
     }
 }
 
-/// Maps a snapshot's tables over `tables`, and returns its pages by tag.
+/// Maps a snapshot's tables over `tables`, and returns its groups.
 ///
 /// # Safety
 /// This same image, with the same layout, must have written the snapshot.
@@ -112,6 +160,7 @@ pub(super) unsafe fn map(
     tables: [&mut dyn RawTable; TABLES],
     fd: i32,
     mut offset: u64,
+    provenance: Provenance,
 ) -> sys::Result<Vec<Unconfirmed>> {
     let mut header = Header::new_zeroed();
     read_exactly(fd, header.as_mut_bytes(), &mut offset)?;
@@ -129,12 +178,18 @@ pub(super) unsafe fn map(
         offset += range.end - range.start;
     }
     let mut groups = BTreeMap::new();
-    for SavedPage { page, last_fragment, straddles, tag } in saved {
-        let code = CodePage { last_fragment, straddles: straddles != 0 };
-        let empty = Unconfirmed { range: page..page, tag, pages: Vec::new() };
-        let group = groups.entry(tag).or_insert(empty);
-        group.range = group.range.start.min(page)..group.range.end.max(code.end(page));
-        group.pages.push((page, code));
+    for mut saved in saved {
+        if provenance == Provenance::EarlierRun {
+            saved.tag = NO_TAG;
+        }
+        let (start, end) = (saved.page, saved.code().end(saved.page));
+        let group = groups.entry(saved.group).or_insert(Unconfirmed {
+            range: start..end,
+            pages: Vec::new(),
+            revealed: 0,
+        });
+        group.range = group.range.start.min(start)..group.range.end.max(end);
+        group.pages.push(saved);
     }
     Ok(groups.into_values().collect())
 }

@@ -121,6 +121,9 @@ impl Dispatcher<'_> {
             }
             budget = budget.min(self.observer.review_interval());
         }
+        if let Some(address) = self.cache.needed_to_confirm(self.cpu.registers.pc(), self.memory) {
+            return Next::Stop(Stop::Hidden(address));
+        }
         let mut kind = EntryKind::USUAL;
         if let Some((exit, wanted)) = link {
             let generation = self.cache.generation;

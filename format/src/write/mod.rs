@@ -26,6 +26,7 @@ pub use self::destination::{Destination, enclosing_pinball};
 use self::disk::{Directory, Disk};
 pub use self::error::WriteError;
 pub use self::scratch::{Scratch, parent_of};
+pub use self::sink::PieceCache;
 use self::sink::{Growing, Sink};
 use self::spool::Spool;
 use crate::checkpoint::Label;
@@ -286,10 +287,19 @@ impl Writer {
         offset: u64,
         bytes: &[u8],
     ) -> Result<(), WriteError> {
-        let at = Source { object: id, offset };
+        self.store_cached_piece(Source { object: id, offset }, bytes, None)
+    }
+
+    /// The same for a piece that other pinballs are likely to have too.
+    pub fn store_cached_piece(
+        &mut self,
+        at: Source,
+        bytes: &[u8],
+        cache: Option<&dyn PieceCache>,
+    ) -> Result<(), WriteError> {
         self.attempt(|this| match &mut this.spool {
             Some((spool, _)) => spool.store(&mut this.sink, at, bytes),
-            None => this.contents.store.store(&mut this.sink, at, bytes),
+            None => this.contents.store.store_with(&mut this.sink, at, bytes, cache),
         })
     }
 

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use super::sink::{Growing, Sink};
+use super::sink::{Growing, PieceCache, Sink};
 use crate::event::{ObjectId, Source};
 use crate::frame::Entry;
 use crate::is_zero;
@@ -57,6 +57,16 @@ impl StoreWriter {
     }
 
     pub fn store(&mut self, sink: &mut Sink, at: Source, bytes: &[u8]) -> Result<(), Stop> {
+        self.store_with(sink, at, bytes, None)
+    }
+
+    pub fn store_with(
+        &mut self,
+        sink: &mut Sink,
+        at: Source,
+        bytes: &[u8],
+        cache: Option<&dyn PieceCache>,
+    ) -> Result<(), Stop> {
         if bytes.is_empty() || self.has_piece(at.object, at.offset) {
             return Ok(());
         }
@@ -77,7 +87,10 @@ impl StoreWriter {
             if let Some(&frame) = self.frames.get(&hash).filter(|_| may_be_bodiless) {
                 self.write(sink, &Entry::Repeat { at, frame }, &[])?;
             } else {
-                let frame = self.write(sink, &Entry::Piece(at), bytes)?;
+                let key = u128::from_le_bytes(hash.as_bytes().as_chunks().0[0]);
+                let label = self.label(&Entry::Piece(at))?;
+                let frame =
+                    sink.cached_frame(&mut self.file, &label, bytes, cache.zip(Some(key)))?;
                 self.frames.insert(hash, frame);
             }
         }
@@ -93,12 +106,18 @@ impl StoreWriter {
     }
 
     fn write(&mut self, sink: &mut Sink, entry: &Entry, body: &[u8]) -> Result<u64, Stop> {
+        let label = self.label(entry)?;
+        sink.frame(&mut self.file, &label, body)
+    }
+
+    /// Fails if there is no room for one more entry.
+    fn label(&self, entry: &Entry) -> Result<Vec<u8>, Stop> {
         if self.described.len() + self.pieces.len() >= MAX_STORE_ENTRIES {
             let detail = format!("it reached the format's limit of {MAX_STORE_ENTRIES} entries");
             return Err(Stop::new(Cause::SizeLimit, FileName::Pages, detail));
         }
         let mut label = Vec::new();
         wire::encode(entry, &mut label);
-        sink.frame(&mut self.file, &label, body)
+        Ok(label)
     }
 }

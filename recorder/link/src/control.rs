@@ -3,7 +3,7 @@
 //! It starts with a [`Control`], which everyone maps. The rest is sparse, and has the parts named here.
 
 use core::ops::Range;
-use core::sync::atomic::Ordering::{Relaxed, Release};
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicBool, AtomicI64, AtomicU8, AtomicU32, AtomicU64};
 
 use crate::handoff::Identity;
@@ -46,9 +46,11 @@ pub struct Control {
     pub hits: AtomicU64,
     /// The bits of the engine's `Features` that a process has used.
     pub used_features: AtomicU64,
+    /// The supervisor keeps snapshots for later recordings.
+    pub has_cache: AtomicBool,
     /// The bytes of snapshots so far.
     pub snapshot_bytes: AtomicU64,
-    /// By program: `page of its snapshot << 32 | bytes of code`.
+    /// By program: a [`SnapshotPlace`](crate::SnapshotPlace).
     pub snapshots: Table<199>,
     /// The bytes of [`COPIES`] that have been handed out, and those that have been filled.
     pub(crate) copy_bytes: [AtomicU64; 2],
@@ -126,6 +128,14 @@ impl FileFlags {
 pub struct Table<const N: usize>([[AtomicU64; 2]; N]);
 
 impl<const N: usize> Table<N> {
+    /// Each key that has been asked for, with its word.
+    pub fn entries(&self) -> impl Iterator<Item = (u64, u64)> {
+        self.0
+            .iter()
+            .map(|[key, word]| (key.load(Relaxed), word.load(Acquire)))
+            .filter(|it| it.0 != 0)
+    }
+
     /// The word for a key, which is 0 at first. `None` if the table is full.
     pub fn slot(&self, key: u64) -> Option<&AtomicU64> {
         let key = key.max(1);

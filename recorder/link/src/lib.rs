@@ -15,6 +15,7 @@ pub mod files;
 mod handoff;
 pub mod places;
 pub mod ring;
+mod snapshots;
 pub mod transfer;
 
 use pinball_format::event::ObjectId;
@@ -27,6 +28,8 @@ pub use self::control::{
 pub use self::handoff::{
     Checkpointing, Descriptors, EMULATED_LIMITS, Handoff, Identity, Logged, Resumed, Settings,
 };
+
+pub use self::snapshots::SnapshotPlace;
 
 /// Programs and libraries are stored, and noted as used, in pieces of this size.
 pub const PIECE: u64 = 128 << 10;
@@ -72,6 +75,12 @@ pub enum Message<'a> {
     /// This process waits, for an answer in its ring, until the supervisor has closed every file
     /// that it has been sent.
     CloseFiles(u32),
+    /// This process waits, for an answer in its ring, until the translations that the cache has
+    /// under this key are in the control file.
+    LoadTranslations(u32, u64),
+    /// A process has given up rights. It can still write to the control file, so no code from there
+    /// may be kept for later runs.
+    Confined,
     /// A process has spent most of its time on a slow path.
     Slow {
         /// Which path.

@@ -122,12 +122,12 @@ impl Replay {
                 self.machine.flush();
                 self.space.track(&mut self.machine.memory);
             }
-            Request::AdoptTranslations if self.is_plain() => {
-                // SAFETY: the caller attaches only what a sandbox of the same replay has saved.
+            Request::AdoptTranslations(provenance) if self.is_plain() => {
+                // SAFETY: the caller attaches only what a recording or a sandbox of this replay has saved.
                 // If this fails, the replay is only slower.
-                let _ = unsafe { self.machine.cache.adopt(fd, 0) };
+                let _ = unsafe { self.machine.cache.adopt(fd, 0, provenance) };
             }
-            Request::AdoptTranslations => {}
+            Request::AdoptTranslations(_) => {}
             _ => fail("a request came out of turn"),
         }
     }

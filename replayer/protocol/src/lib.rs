@@ -131,7 +131,7 @@ pub enum Request<'a> {
     /// Lists it.
     Touches,
     /// Takes its translations from the attached file.
-    AdoptTranslations,
+    AdoptTranslations(pinball_engine::Provenance),
     /// Writes its translations to the attached file; answers with their size, or 0.
     SaveTranslations,
     /// Translates the code at `rip` anew.

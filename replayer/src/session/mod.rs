@@ -12,6 +12,7 @@ mod serve;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
+use pinball_engine::Provenance;
 use pinball_format::event::{Ending, Task};
 use pinball_format::{EventReader, Process};
 use pinball_guest::Count;
@@ -19,9 +20,10 @@ use pinball_protocol::{Difference, Goal, Halt, Reason, Reply, Request};
 
 pub use self::listener::{Listener, SliceCounts};
 pub use self::memory::ReadError;
-use crate::recording::{Translations, memory_file, seal};
 use crate::sandbox::Sandbox;
+use crate::sealed::{memory_file, seal};
 use crate::symbols::describe;
+use crate::translations::Saved;
 use crate::{Divergence, Error, Recording};
 
 /// A sandbox that replays one process.
@@ -207,8 +209,11 @@ impl Session {
                 self.program.clone_from(path);
             }
             Reason::Replaced => {
-                if let Some(kept) = self.recording.translations(&self.program) {
-                    self.tell(&Request::AdoptTranslations, Some(kept.file.as_fd()))?;
+                if let Some(kept) = self.recording.translations.find(&self.program) {
+                    self.tell(
+                        &Request::AdoptTranslations(kept.provenance),
+                        Some(kept.file.as_fd()),
+                    )?;
                 }
             }
             Reason::Ended(process, ending) => self.check_end(&halt, *process, *ending)?,
@@ -254,7 +259,7 @@ impl Session {
     }
 
     fn save_translations(&mut self, code_bytes: u64) -> Result<(), Error> {
-        if self.program.is_empty() || !self.recording.wants_translations(&self.program, code_bytes)
+        if self.program.is_empty() || !self.recording.translations.wants(&self.program, code_bytes)
         {
             return Ok(());
         }
@@ -263,9 +268,9 @@ impl Session {
         if let Reply::Saved(size @ 1..) = self.sandbox.receiver.receive()?
             && seal(&file).is_ok()
         {
-            self.recording.keep_translations(
+            self.recording.translations.keep(
                 &self.program,
-                Translations { file: Arc::new(file), code_bytes, size },
+                Saved { file: Arc::new(file), provenance: Provenance::ThisRun, code_bytes, size },
             );
         }
         Ok(())

@@ -4,7 +4,8 @@ use alloc::format;
 use core::convert::Infallible;
 use core::sync::atomic::Ordering::Relaxed;
 
-use pinball_engine::fault::SignalInfo;
+use linux_raw_sys::general::SIGABRT;
+use pinball_engine::fault::{SYNCHRONOUS, SignalInfo};
 use pinball_engine::sys::{self, Sysno};
 use pinball_format::event::{Ending, Kind, RAN_NATIVELY, Topic};
 use pinball_guest::GuestAddr;
@@ -29,7 +30,10 @@ pub fn log_end(task: &mut Task, ending: Ending) {
     if !process.borrows_memory {
         sharers.iter().for_each(|sharer| guest.log_event(Kind::Death(sharer.id)));
         guest.log.channel.close();
-        translations.save(&mut guest.machine, guest.log.control);
+        // A program that has crashed may have written over its translations first.
+        if !matches!(ending, Ending::Signal(signal) if is_crash(signal.into())) {
+            translations.save(&mut guest.machine, guest.log.control);
+        }
         *is_orphaned = true;
     }
     task.space.current_sharer().into_iter().for_each(|sharer| sharer.has_ended = true);
@@ -39,6 +43,10 @@ pub fn log_end(task: &mut Task, ending: Ending) {
         _ => None,
     };
     tracee::note_process_end(task, status);
+}
+
+fn is_crash(signal: u32) -> bool {
+    signal == SIGABRT || SYNCHRONOUS.contains(&signal)
 }
 
 /// Tells the user of children that stay in this memory after its owner has left it.

@@ -8,8 +8,8 @@ use linux_raw_sys::general::SIGSEGV;
 use pinball_engine::cpuid::Level;
 use pinball_engine::fault::Action;
 use pinball_engine::layout::{Layout, USER_END, page_of};
-use pinball_engine::sys;
 use pinball_engine::vector::VectorState;
+use pinball_engine::{Snapshot, sys};
 use pinball_format::event::{Kind, MAX_EVENT_DATA, Outcome, Syscall};
 use pinball_format::wire;
 use pinball_guest::GuestRange;
@@ -85,8 +85,10 @@ pub unsafe fn start_program(host: Start) -> ! {
     let AddressSpace { guest, translations, layout, range, .. } = &mut *task.space;
     // The search's breakpoints decide whether translations can be shared.
     range.before_run(guest, task.thread.ids());
-    *translations = SharedTranslations::of_program(program.fd.keep(), layout.low);
-    translations.adopt(&mut guest.machine, guest.log.control);
+    *translations = {
+        let key = Snapshot::key(&files::path_of(program.fd.keep()), *layout, level);
+        SharedTranslations::adopt(guest, key, &handoff.settings)
+    };
     task.space.publish_card();
     task.thread.mailbox.set_mask(task.thread.mask);
     handoff.resumed.inspect(|resumed| traced::after_exec(&mut task, resumed.number));

@@ -15,16 +15,20 @@ mod table;
 use alloc::format;
 
 use linux_raw_sys::general::{FUTEX_PRIVATE_FLAG, PATH_MAX};
+use linux_raw_sys::prctl::PR_SET_SECCOMP;
 use pinball_engine::fault::Action;
 use pinball_engine::sys::{Errno, Sysno};
 use pinball_format::event::Topic;
 use pinball_guest::GuestAddr;
 use pinball_guest::registers::RAX;
+use pinball_link::Message;
 
 use self::handlers::seccomp;
 use self::reply::{Failure, Reply, deny};
 use self::row::{Call, Row};
 use crate::host::outcome::Outcome;
+use crate::host::{files, hidden};
+use crate::log;
 use crate::state::descriptors::Target;
 use crate::state::{AddressSpace, Deadline, Suspended, Task};
 
@@ -128,6 +132,32 @@ pub fn end(task: &mut Task, call: &Call, outcome: Outcome) {
     finish::finish(guest, call, outcome);
     guest.may_have_news |= can_bring_news(call);
     task.space.publish_card();
+    if gives_up_rights(call) {
+        // If this fails, the supervisor is gone, and keeps nothing.
+        let _ = log::send(&Message::Confined, None);
+    }
+}
+
+/// Whether the guest may from now on be unable to write to its user's files by itself.
+#[inline]
+fn gives_up_rights(call: &Call) -> bool {
+    use Sysno::*;
+    match call.row.number {
+        setuid | setreuid | setresuid => {
+            let owner = files::status(hidden::control()).map_or(0, |it| it.st_uid);
+            let ids = call.arguments[..call.row.arity.into()].iter().map(|&id| id as u32);
+            ids.filter(|&id| id != u32::MAX).any(|id| id != owner)
+        }
+        prctl => call.arguments[0] == PR_SET_SECCOMP.into(),
+        capset
+        | chroot
+        | pivot_root
+        | Sysno::seccomp
+        | landlock_restrict_self
+        | setns
+        | unshare => true,
+        _ => false,
+    }
 }
 
 /// False for the frequent calls by which a guest cannot learn what another process has done.

@@ -1,0 +1,92 @@
+// Makes many of one thing, to show how its cost grows: growth KIND COUNT
+#define _GNU_SOURCE
+#include <err.h>
+#include <fcntl.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+enum { PAGE = 4096, MB = 1 << 20, FILE_BYTES = 64 * MB, MOST_ALIVE = 30000 };
+
+static int data_file(void) {
+    static unsigned block[MB / 4];
+    int file = open("data", O_RDWR | O_CREAT, 0600);
+    for (unsigned at = lseek(file, 0, SEEK_END); at < FILE_BYTES; at += MB) {
+        for (unsigned word = 0; word < MB / 4; word++)
+            block[word] = (at + word) / 16 * 2654435761u;
+        if (write(file, block, MB) != MB)
+            err(1, "write");
+    }
+    close(file);
+    return open("data", O_RDONLY);
+}
+
+// The kernel allows 65,530 mappings, so old ones are unmapped.
+static long mappings(long count, int file) {
+    static char *alive[MOST_ALIVE];
+    long sum = 0;
+    for (long number = 0; number < count; number++) {
+        char **slot = &alive[number % MOST_ALIVE];
+        if (*slot)
+            munmap(*slot, PAGE);
+        *slot = file < 0 ? mmap(0, PAGE, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0)
+                         : mmap(0, PAGE, PROT_READ, MAP_PRIVATE, file, number * 2 * PAGE % FILE_BYTES);
+        if (*slot == MAP_FAILED)
+            err(1, "mmap %ld", number);
+        sum += file < 0 ? ++**slot : **slot;
+    }
+    return sum;
+}
+
+static void *same(void *argument) { return argument; }
+
+static long threads(long count) {
+    long sum = 0;
+    for (long number = 0; number < count; number++) {
+        pthread_t thread;
+        void *result;
+        if (pthread_create(&thread, 0, same, (void *)number) || pthread_join(thread, &result))
+            errx(1, "thread %ld", number);
+        sum += (long)result;
+    }
+    return sum;
+}
+
+static long processes(long count) {
+    long sum = 0;
+    for (long number = 0; number < count; number++) {
+        int status;
+        if (fork() == 0)
+            _exit(number % 100);
+        if (wait(&status) < 0)
+            err(1, "process %ld", number);
+        sum += WEXITSTATUS(status);
+    }
+    return sum;
+}
+
+static long reads(long megabytes, int file) {
+    static char block[MB];
+    long sum = 0;
+    for (long number = 0; number < megabytes; number++) {
+        if (pread(file, block, MB, number * MB % FILE_BYTES) != MB)
+            err(1, "read");
+        sum += block[number % MB];
+    }
+    return sum;
+}
+
+int main(int argc, char **argv) {
+    if (argc != 3)
+        errx(2, "usage: growth shared|files|threads|processes|reads COUNT");
+    long count = atol(argv[2]);
+    printf("%ld\n", !strcmp(argv[1], "shared")      ? mappings(count, -1)
+                    : !strcmp(argv[1], "files")     ? mappings(count, data_file())
+                    : !strcmp(argv[1], "threads")   ? threads(count)
+                    : !strcmp(argv[1], "processes") ? processes(count)
+                                                    : reads(count, data_file()));
+}
