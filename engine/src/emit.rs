@@ -72,6 +72,10 @@ impl Emitter {
         self[offset..offset + bytes.len()].copy_from_slice(bytes);
     }
 
+    pub fn byte_at(&self, at: Host) -> u8 {
+        self[(at - self.address() as Host) as usize]
+    }
+
     /// Where the branch that ends at `end` goes.
     pub fn target(&self, end: Host) -> Host {
         let branch = &self[..(end - self.address() as Host) as usize];

@@ -59,6 +59,7 @@ pub(crate) mod low {
     pub const BUCKETS: Range<u64> = 166 * MIB..170 * MIB;
     pub const FRAGMENTS: Range<u64> = 170 * MIB..182 * MIB;
     pub const SITES: Range<u64> = 182 * MIB..226 * MIB;
+    pub const FEATURE_SITES: Range<u64> = 226 * MIB..242 * MIB;
     pub const COUNTERS: Range<u64> = 242 * MIB..246 * MIB;
     pub const TRACE: Range<u64> = 250 * MIB..254 * MIB;
 }

@@ -8,7 +8,7 @@ use core::sync::atomic::Ordering::Relaxed;
 use iced_x86::Instruction;
 use pinball_guest::GuestAddr;
 
-use crate::cache::CodeCache;
+use crate::cache::{CodeCache, Provenance};
 use crate::classify::Addresses;
 use crate::cpu::Cpu;
 use crate::dispatch::Dispatcher;
@@ -109,6 +109,17 @@ impl Machine {
     /// The instruction at `rip`.
     pub fn decode(&self) -> Result<Instruction, Stop> {
         self.cpu.decode(&self.memory)
+    }
+
+    /// Replaces an empty cache by a snapshot. If that fails, the cache stays empty.
+    ///
+    /// # Safety
+    /// The file's code will run. This build of the engine must have written it, with the same key.
+    pub unsafe fn adopt_translations(&mut self, fd: i32, offset: u64, provenance: Provenance) -> sys::Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.cache.adopt(fd, offset, provenance) }?;
+        self.cache.feature_sites.trap(&mut self.cache.code, self.translator.unused_features);
+        Ok(())
     }
 
     /// Forgets every translation.

@@ -1,6 +1,7 @@
 //! End-to-end tests, told through the real binary.
 
 mod attaching;
+mod caching;
 mod checkpoints;
 mod containment;
 mod debug;

@@ -3,6 +3,7 @@
 //! Code is only ever appended or patched. Invalidating a page closes the entries of its fragments,
 //! and their space comes back only when the whole cache is flushed.
 
+mod feature_sites;
 mod metadata;
 mod snapshot;
 
@@ -13,11 +14,12 @@ use core::ops::Range;
 use linux_raw_sys::general::{MADV_DONTNEED, MADV_HUGEPAGE, MADV_POPULATE_WRITE};
 use pinball_guest::{GuestAddr, PAGE};
 
+use self::feature_sites::FeatureSites;
 use self::metadata::NONE;
 pub(crate) use self::metadata::{
     Allocation, CodePage, Entry, EntryKind, Exit, ExitReason, Fixup, Fragment, Site,
 };
-use self::snapshot::{NO_TAG, SavedPage, Unconfirmed, hash_page};
+use self::snapshot::{NO_TAG, SavedPage, TABLES, Unconfirmed, hash_page};
 pub use self::snapshot::{Provenance, Snapshot};
 use crate::context::Routines;
 use crate::emit::{Emitter, Host, JMP};
@@ -44,6 +46,7 @@ pub struct CodeCache {
     buckets: Table<u32>,
     pub(crate) fragments: Table<Fragment>,
     pub(crate) sites: Table<Site>,
+    pub(crate) feature_sites: FeatureSites,
     /// By the low 16 bits of a target: the newest entry for it, which leads on to older ones.
     jump_table: Table<u64>,
     call_table: Table<u64>,
@@ -86,6 +89,7 @@ impl CodeCache {
                 buckets: Table::new(part(low::BUCKETS)),
                 fragments: Table::new(part(low::FRAGMENTS)),
                 sites: Table::new(part(low::SITES)),
+                feature_sites: FeatureSites(Table::new(part(low::FEATURE_SITES))),
                 jump_table: Table::new(part(low::JUMP_TABLE)),
                 call_table: Table::new(part(low::CALL_TABLE)),
                 pages: BTreeMap::new(),
@@ -99,9 +103,9 @@ impl CodeCache {
         Ok(cache)
     }
 
-    fn tables(&mut self) -> [&mut dyn RawTable; 7] {
-        let Self { code, stubs, exits, entries, buckets, fragments, sites, .. } = self;
-        [code, stubs, exits, entries, buckets, fragments, sites]
+    fn tables(&mut self) -> [&mut dyn RawTable; TABLES] {
+        let Self { code, stubs, exits, entries, buckets, fragments, sites, feature_sites, .. } = self;
+        [code, stubs, exits, entries, buckets, fragments, sites, &mut feature_sites.0]
     }
 
     /// Forgets every translation.
@@ -129,7 +133,7 @@ impl CodeCache {
     /// Whether one more fragment is sure to fit.
     pub(crate) fn has_room(&self) -> bool {
         let tables =
-            [self.exits.room(), self.entries.room(), self.fragments.room(), self.sites.room()];
+            [self.exits.room(), self.entries.room(), self.fragments.room(), self.sites.room(), self.feature_sites.0.room()];
         self.code.room().min(self.stubs.room()) > CODE_RESERVE
             && tables.iter().all(|&room| room > FRAGMENT_RESERVE)
     }
@@ -403,7 +407,7 @@ impl CodeCache {
     ///
     /// # Safety
     /// The file's code will run. This build of the engine must have written it, with the same key.
-    pub unsafe fn adopt(
+    pub(crate) unsafe fn adopt(
         &mut self,
         fd: i32,
         offset: u64,

@@ -22,7 +22,7 @@ use crate::memory::{Denied, Memory};
 use crate::sys::{self, Errno};
 use crate::table::RawTable;
 
-const TABLES: usize = 7;
+pub(super) const TABLES: usize = 8;
 /// The first tables hold code.
 const EXECUTABLE_TABLES: usize = 2;
 

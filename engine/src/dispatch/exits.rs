@@ -195,6 +195,7 @@ fn after_fault(
     match fixup {
         Fixup::BudgetProbe => Next::Continue,
         Fixup::WatchProbe | Fixup::Returning => Next::Step,
+        _ if cache.feature_sites.is_trap(&cache.code, fault_host as Host) => Next::StepAtOnce,
         _ => attribute(fault, cpu, memory),
     }
 }

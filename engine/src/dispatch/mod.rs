@@ -266,6 +266,7 @@ impl Dispatcher<'_> {
         let used = self.translator.unused_features.0 & Features::of(instruction).0;
         if used != 0 {
             self.translator.unused_features.0 &= !used;
+            self.cache.feature_sites.trap(&mut self.cache.code, self.translator.unused_features);
             self.cpu.remarks.push(Remark::UsedFeatures(Features(used)));
         }
     }

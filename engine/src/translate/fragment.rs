@@ -11,6 +11,7 @@ use super::writer::Writer;
 use crate::cache::{EntryKind, Fixup};
 use crate::classify::{Addresses, Class, is_harmless};
 use crate::emit::JMP;
+use crate::features::Features;
 
 /// Returns the entry for the plan's own address and kind.
 pub(super) fn emit_fragment(writer: &mut Writer) -> u32 {
@@ -36,6 +37,7 @@ fn emit_segment(writer: &mut Writer, segment: &Segment) {
     let pc = items[0].instruction.pc();
     if items[0].is_label {
         writer.add_entry(pc, EntryKind(writer.state.0));
+        writer.features = Features::default();
     }
     let mut observed = open_block(writer, segment);
     for (index, item) in segment.items.clone().zip(items) {
@@ -53,7 +55,10 @@ fn emit_segment(writer: &mut Writer, segment: &Segment) {
             }
             writer.free_registers(index);
         }
+        let needs_more = item.features.0 & !writer.features.0 != 0 && !writer.plan.kind.is_single();
+        let start = writer.out().here();
         if writer.target.marks_all
+            || needs_more
             || writer.marked != Some(writer.state.0)
             || !is_harmless(&item.instruction)
         {
@@ -65,6 +70,10 @@ fn emit_segment(writer: &mut Writer, segment: &Segment) {
                 None => emit_copy(writer, item),
             },
             _ => emit_transfer(writer, item, segment.ends_group()),
+        }
+        if needs_more {
+            writer.cache.feature_sites.add(&writer.cache.code, start, item.features);
+            writer.features.0 |= item.features.0;
         }
         writer.pending += 1;
     }

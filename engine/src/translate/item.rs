@@ -5,6 +5,7 @@ use pinball_guest::GuestAddr;
 
 use super::usage::Usage;
 use crate::classify::{Addresses, Class};
+use crate::features::Features;
 
 /// The most instructions that are decoded for one fragment. Unrolling can double them.
 pub(super) const MAX_FRAGMENT: usize = 200;
@@ -20,6 +21,7 @@ pub(super) struct Item {
     pub named: u16,
     /// Where in it a displacement from `rip` lies; 0 if it has none.
     pub displacement_at: u8,
+    pub features: Features,
     /// How it uses shadowed memory, if it has been seen to.
     pub shared: Option<Usage>,
     /// A branch of this fragment leads here.

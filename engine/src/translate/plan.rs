@@ -198,6 +198,7 @@ impl Plan {
                 class,
                 named,
                 displacement_at,
+                features: needed,
                 is_label: false,
                 goes_back: false,
                 is_followed: false,

@@ -17,6 +17,7 @@ use super::plan::Plan;
 use crate::cache::{Allocation, CodeCache, Entry, EntryKind, ExitReason, Fixup, Site};
 use crate::classify::{Addresses, general_number};
 use crate::emit::{ADDRESS_32, Emitter, Host, Mem, R10, Reg};
+use crate::features::Features;
 use crate::layout::{Layout, low};
 use crate::observe::Observer;
 
@@ -41,6 +42,8 @@ pub(super) struct Writer<'a> {
     /// The allocation and the fixup of the last site. [`crate::handlers::preempt`] needs
     /// a site wherever the counter has moved.
     pub marked: Option<u8>,
+    /// What the instructions since the last entry have needed.
+    pub features: Features,
     branches: Vec<PendingBranch>,
 }
 
@@ -65,7 +68,7 @@ impl<'a> Writer<'a> {
     ) -> Self {
         let state = plan.kind.state().unwrap_or(Allocation::USUAL);
         let branches = Vec::with_capacity(plan.segments.len() + 1);
-        Self { cache, observer, plan, code, target, state, pending: 0, marked: None, branches }
+        Self { cache, observer, plan, code, target, state, pending: 0, marked: None, features: Features::default(), branches }
     }
 
     pub fn out(&mut self) -> &mut Emitter {

@@ -125,7 +125,7 @@ impl Replay {
             Request::AdoptTranslations(provenance) if self.is_plain() => {
                 // SAFETY: the caller attaches only what a recording or a sandbox of this replay has saved.
                 // If this fails, the replay is only slower.
-                let _ = unsafe { self.machine.cache.adopt(fd, 0, provenance) };
+                let _ = unsafe { self.machine.adopt_translations(fd, 0, provenance) };
             }
             Request::AdoptTranslations(_) => {}
             _ => fail("a request came out of turn"),

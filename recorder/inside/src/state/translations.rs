@@ -42,7 +42,7 @@ impl SharedTranslations {
             // SAFETY: `save` wrote that snapshot, with the same build and key. Without it the guest
             // is only slower.
             let _ =
-                unsafe { guest.machine.cache.adopt(hidden::control(), adopted.offset, provenance) };
+                unsafe { guest.machine.adopt_translations(hidden::control(), adopted.offset, provenance) };
         }
         Self { slot, adopted, wants_tags: adopted.is_cached && word & SnapshotPlace::ADOPTED != 0 }
     }
