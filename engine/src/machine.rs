@@ -115,7 +115,12 @@ impl Machine {
     ///
     /// # Safety
     /// The file's code will run. This build of the engine must have written it, with the same key.
-    pub unsafe fn adopt_translations(&mut self, fd: i32, offset: u64, provenance: Provenance) -> sys::Result<()> {
+    pub unsafe fn adopt_translations(
+        &mut self,
+        fd: i32,
+        offset: u64,
+        provenance: Provenance,
+    ) -> sys::Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.cache.adopt(fd, offset, provenance) }?;
         self.cache.feature_sites.trap(&mut self.cache.code, self.translator.unused_features);

@@ -10,8 +10,8 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use pinball_engine::{Estimates, cpuid};
 use pinball_engine::layout::{Layout, PAGE};
+use pinball_engine::{Estimates, cpuid};
 use pinball_format::event::{ObjectId, Topic};
 use pinball_format::{Code, Pinball, Problem, check_needed_files};
 use pinball_guest::Count;

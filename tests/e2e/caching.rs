@@ -106,7 +106,8 @@ fn a_cache_that_is_off_or_open_to_others_is_not_used() {
     shown.assert_exit(2).assert_says("chmod go-w");
 
     for cache in ["off", "/proc/nowhere"] {
-        let script = format!("HOME=$PWD PINBALL_CACHE={cache} $PINBALL record --force -o run echo b");
+        let script =
+            format!("HOME=$PWD PINBALL_CACHE={cache} $PINBALL record --force -o run echo b");
         assert_eq!(scratch.shell(&script).assert_exit(0).stdout(), "b\n");
     }
     assert!(!scratch.path(".cache").exists());

@@ -75,3 +75,30 @@ fn a_member_that_fills_the_disk_leaves_room_for_the_others() {
         "{last}"
     );
 }
+
+/// Runs each job at once, and numbers them from 1. The first job of the member `broken` fails.
+const SBATCH: &str = r#"#!/bin/sh
+    case "$*" in *broken*) cat >/dev/null;; *) sh >&2;; esac
+    echo >>jobs; wc -l <jobs"#;
+/// Job 2 is in a hidden partition, and was cancelled. All others have been forgotten.
+const SQUEUE: &str = r#"#!/bin/sh
+    case " $* " in *" --all "*) [ -e hides ] && echo 2 CANCELLED;; esac; true"#;
+
+#[test]
+fn slurm_jobs_that_are_hidden_or_forgotten_are_judged_by_how_they_ended() {
+    let scratch = Scratch::new();
+    std::fs::write(scratch.path("sbatch"), SBATCH).unwrap();
+    std::fs::write(scratch.path("squeue"), SQUEUE).unwrap();
+    configure(&scratch, "good.cfg", "good", "seq 20000");
+    configure(&scratch, "broken.cfg", "broken", "seq 20000");
+    let run = |files: &str| {
+        scratch.shell(&format!(
+            "chmod +x sbatch squeue; rm -f jobs
+            PATH=$PWD:$PATH $PINBALL pinpoints -o suite --slice-size 100k --executor slurm --cfg {files}"
+        ))
+    };
+    run("good.cfg broken.cfg").assert_exit(1).assert_says("Slurm has forgotten");
+    run("good.cfg").assert_exit(0);
+    scratch.shell("touch hides");
+    run("good.cfg").assert_exit(1).assert_says("CANCELLED");
+}

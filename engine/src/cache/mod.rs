@@ -104,7 +104,8 @@ impl CodeCache {
     }
 
     fn tables(&mut self) -> [&mut dyn RawTable; TABLES] {
-        let Self { code, stubs, exits, entries, buckets, fragments, sites, feature_sites, .. } = self;
+        let Self { code, stubs, exits, entries, buckets, fragments, sites, feature_sites, .. } =
+            self;
         [code, stubs, exits, entries, buckets, fragments, sites, &mut feature_sites.0]
     }
 
@@ -132,8 +133,13 @@ impl CodeCache {
 
     /// Whether one more fragment is sure to fit.
     pub(crate) fn has_room(&self) -> bool {
-        let tables =
-            [self.exits.room(), self.entries.room(), self.fragments.room(), self.sites.room(), self.feature_sites.0.room()];
+        let tables = [
+            self.exits.room(),
+            self.entries.room(),
+            self.fragments.room(),
+            self.sites.room(),
+            self.feature_sites.0.room(),
+        ];
         self.code.room().min(self.stubs.room()) > CODE_RESERVE
             && tables.iter().all(|&room| room > FRAGMENT_RESERVE)
     }

@@ -68,7 +68,18 @@ impl<'a> Writer<'a> {
     ) -> Self {
         let state = plan.kind.state().unwrap_or(Allocation::USUAL);
         let branches = Vec::with_capacity(plan.segments.len() + 1);
-        Self { cache, observer, plan, code, target, state, pending: 0, marked: None, features: Features::default(), branches }
+        Self {
+            cache,
+            observer,
+            plan,
+            code,
+            target,
+            state,
+            pending: 0,
+            marked: None,
+            features: Features::default(),
+            branches,
+        }
     }
 
     pub fn out(&mut self) -> &mut Emitter {

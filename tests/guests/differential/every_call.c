@@ -143,6 +143,8 @@ static void isolate(void) {
     syscall(SYS_keyctl, KEYCTL_JOIN_SESSION_KEYRING, NULL);
     CHECK(syscall(SYS_capset, &(struct __user_cap_header_struct){_LINUX_CAPABILITY_VERSION_3}, (char[24]){0}) == 0);
     CHECK(setrlimit(RLIMIT_CORE, &(struct rlimit){0}) == 0);
+    CHECK(setrlimit(RLIMIT_FSIZE, &(struct rlimit){64 << 20, 64 << 20}) == 0 && signal(SIGXFSZ, SIG_IGN) != SIG_ERR);
+    CHECK(setrlimit(RLIMIT_AS, &(struct rlimit){1 << 30, RLIM_INFINITY}) == 0);
     int status;
     if (fork())
         wait(&status), exit(status != 0);

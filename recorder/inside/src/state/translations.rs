@@ -41,8 +41,9 @@ impl SharedTranslations {
         if adopted.size != 0 {
             // SAFETY: `save` wrote that snapshot, with the same build and key. Without it the guest
             // is only slower.
-            let _ =
-                unsafe { guest.machine.adopt_translations(hidden::control(), adopted.offset, provenance) };
+            let _ = unsafe {
+                guest.machine.adopt_translations(hidden::control(), adopted.offset, provenance)
+            };
         }
         Self { slot, adopted, wants_tags: adopted.is_cached && word & SnapshotPlace::ADOPTED != 0 }
     }

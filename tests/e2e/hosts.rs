@@ -1,0 +1,41 @@
+//! On a host that lacks or forbids a system call, `pinball` does without it or names it.
+
+use crate::support::{Ran, Scratch};
+
+/// Runs a script on a host that denies calls, as the arguments of `deny_calls.c` say.
+fn denying(scratch: &Scratch, calls: &str, script: &str) -> Ran {
+    scratch.compile("deny", "-O1", include_str!("programs/deny_calls.c"));
+    std::fs::write(scratch.path("script"), script).unwrap();
+    scratch.shell(&format!("ulimit -c 0; ./deny {calls} sh -e script; exit $?"))
+}
+
+#[test]
+fn the_calls_of_linux_4_18_are_enough() {
+    let script =
+        "$PINBALL record -o run --timeout 200 -- sh -c 'seq 99999 | xz -T2 | xz -d | tail -1'
+        $PINBALL verify run >&2
+        $PINBALL replay run
+        $PINBALL slice run --start 1M --length 1M -o cut >&2
+        $PINBALL verify --replay cut >&2";
+    // `rseq` is the last call that it has.
+    let ran = denying(&Scratch::new(), "335 999 any 38", script).assert_exit(0);
+    assert_eq!(ran.stdout(), "99999\n99999\n");
+}
+
+#[test]
+fn a_host_that_forbids_setting_gs_is_blamed_and_not_the_program() {
+    let scratch = Scratch::new();
+    scratch.record(&["true"]).assert_exit(0);
+    let recorded = denying(&scratch, "158 158 0x1001 1", "$PINBALL record -o other true");
+    recorded.assert_exit(125).assert_says("ARCH_SET_GS");
+    let replayed = denying(&scratch, "158 158 0x1001 1", "$PINBALL replay run");
+    replayed.assert_exit(1).assert_says("ARCH_SET_GS");
+}
+
+#[test]
+fn a_program_that_is_killed_before_it_starts_gives_its_signal() {
+    let scratch = Scratch::new();
+    let recorded = denying(&scratch, "158 158 0x1001 kill", "$PINBALL record -o run true");
+    recorded.assert_exit(128 + 31).assert_says("killed by SIGSYS before its first instruction");
+    assert!(!scratch.path("run").exists());
+}
