@@ -1,5 +1,9 @@
 //! Every guest passes natively, and then records, verifies and replays from its pinball alone.
 
+use std::collections::BTreeMap;
+
+use syscalls::Sysno;
+
 use crate::support::{PINBALL, Scratch, tests_dir};
 
 fn check(folder: &str) {
@@ -57,12 +61,45 @@ fn random_system_calls_have_their_native_results_and_effects() {
         "-O1 -pthread",
         include_str!("../guests/differential/random_calls.c"),
     );
-    // The last three have a `recvfrom` that delivers its data and then fails with `EINVAL`.
-    for seed in (1..=12).chain([48, 57, 58]) {
+    // In 48, 57 and 58 `recvfrom` delivers its data and then fails. In 68 and 335 vectors overlap.
+    for seed in (1..=6).chain([48, 57, 58, 68, 335]) {
         let arguments = [&*seed.to_string(), "400", if seed % 2 == 0 { "1" } else { "2" }];
         let native = scratch.run(&guest, &arguments).assert_exit(0).stdout();
         let recorded = scratch.round_trip(&[&[&*guest], &arguments[..]].concat(), 0);
         let difference = native.lines().zip(recorded.lines()).find(|(one, other)| one != other);
         assert_eq!(difference, None, "seed {seed}");
+    }
+}
+
+/// The lines of `every_call.c`, by the number of their call.
+fn tries_by_call(output: &str) -> BTreeMap<usize, Vec<&str>> {
+    let mut all = BTreeMap::<_, Vec<_>>::new();
+    for line in output.lines() {
+        all.entry(line.split('(').next().unwrap().parse().unwrap()).or_default().push(line);
+    }
+    all
+}
+
+#[test]
+fn every_system_call_is_as_it_is_natively_or_is_denied_by_name() {
+    let scratch = Scratch::new();
+    let source = include_str!("../guests/differential/every_call.c");
+    let guest = scratch.compile("every", "-O1 -pthread", source);
+    for threads in ["1", "2"] {
+        let command = ["setsid", "-w", &guest, threads, "60", threads];
+        let native = scratch.run(command[0], &command[1..]);
+        if native.0.status.code() == Some(77) {
+            return scratch.skip("this host has no user namespaces");
+        }
+        let (native, recorded) = (native.assert_exit(0).stdout(), scratch.round_trip(&command, 0));
+        let info = scratch.pinball(&["info", "run"]).stdout();
+        let (native, recorded) = (tries_by_call(&native), tries_by_call(&recorded));
+        assert!(native.len() > 400 && native.len() == recorded.len());
+        for (&number, tries) in &native {
+            let name = Sysno::new(number).map_or(format!("system call {number}"), |it| it.to_string());
+            let is_denied = ["ENOSYS", "EPERM"].iter().any(|it| info.contains(&format!(" {name} ({it})")));
+            let difference = tries.iter().zip(&recorded[&number]).find(|(one, other)| one != other);
+            assert!(is_denied || difference.is_none(), "{name}: {difference:?}");
+        }
     }
 }

@@ -93,10 +93,15 @@ impl Scratch {
     pub fn lacks(&self, program: &str) -> bool {
         let is_missing = !self.shell(&format!("command -v {program}")).0.status.success();
         if is_missing {
-            // Unlike `eprintln`, this gets past the capture of a test's output.
-            let _ = writeln!(std::io::stderr(), "skipped: {program} is not installed");
+            self.skip(&format!("{program} is not installed"));
         }
         is_missing
+    }
+
+    /// Says why a test does nothing.
+    pub fn skip(&self, why: &str) {
+        // Unlike `eprintln`, this gets past the capture of a test's output.
+        let _ = writeln!(std::io::stderr(), "skipped: {why}");
     }
 
     /// Builds a file under `tests/guests` as its first comment says, and returns `./NAME`.

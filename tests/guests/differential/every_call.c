@@ -13,11 +13,25 @@
 
 // A page for names, a writable one, a read-only one, and a hole.
 static uint8_t *const NAMES = (uint8_t *)0x200000000, *const BUFFER = (uint8_t *)0x200001000;
-enum { NUMBERS = 480, FIRST_FD = 100, FDS = 8, MOST_WAITS = 2 };
+enum { NUMBERS = 480, FIRST_FD = 200, FDS = 8, MOST_WAITS = 2 };
 static const uint64_t UNWRITTEN = 0xa5a5a5a5a5a5a5a5;
 
 // These end the caller, or start a task that shares its stack. Guests of their own check them.
 static const int LEFT_OUT[] = {SYS_exit, SYS_exit_group, SYS_rt_sigreturn, SYS_vfork, SYS_clone, SYS_clone3};
+
+// The recorder reads the arguments of these itself. Where several are wrong, it may name another than
+// this kernel does, as other kernels do too. So all their errors count as one.
+static const int CHECKED_BY_RECORDER[] = {
+    SYS_mmap, SYS_mremap, SYS_msync, SYS_mincore, SYS_shmat, SYS_mlock, SYS_mlock2, SYS_munlock, SYS_sendmsg,
+    SYS_recvmsg, SYS_sendmmsg, SYS_recvmmsg, SYS_execve, SYS_execveat, SYS_fcntl, SYS_ptrace, SYS_vmsplice,
+    SYS_io_getevents, SYS_io_pgetevents, SYS_io_cancel, SYS_io_uring_enter, SYS_io_uring_register,
+    SYS_name_to_handle_at, SYS_process_vm_readv, SYS_process_vm_writev, SYS_get_robust_list,
+    449 /* futex_waitv */, 456 /* futex_requeue */,
+};
+
+static int is_among(int number, const int *list, int length) {
+    return length && (*list == number || is_among(number, list + 1, length - 1));
+}
 
 static uint64_t state;
 
@@ -87,6 +101,8 @@ static void try_call(int number, int count) {
             words[at] = fill;
         long result = syscall(number, given[0], given[1], given[2], given[3], given[4], given[5]);
         long error = result == -1 ? errno : 0, written = 0;
+        if (error && is_among(number, CHECKED_BY_RECORDER, LENGTH(CHECKED_BY_RECORDER)))
+            error = EDOM;
         if (number == SYS_fork && getpid() != pid)
             _exit(0);
         for (int at = 0; at < PAGE / 8; at++)
@@ -157,11 +173,8 @@ int main(int count, char **words) {
     isolate();
     tries = mmap(NULL, atoi(words[2]) * sizeof *tries, RW, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     for (int number = 0; number < NUMBERS; number++) {
-        int is_wanted = count == 4 || number == atoi(words[4]);
-        for (int at = 0; at < LENGTH(LEFT_OUT); at++)
-            is_wanted &= number != LEFT_OUT[at];
         state = atol(words[1]) * NUMBERS + number;
-        if (is_wanted)
+        if (count == 4 ? !is_among(number, LEFT_OUT, LENGTH(LEFT_OUT)) : number == atoi(words[4]))
             walk(number, atoi(words[2]), atoi(words[3]));
     }
 }

@@ -28,8 +28,10 @@ pub struct Vector {
     pub length: u64,
 }
 
+/// As the kernel does, it looks at the low half of `count` only.
 pub fn read_vectors(guest: &mut Guest, address: GuestAddr, count: u64) -> sys::Result<Vec<Vector>> {
-    if count > UIO_MAXIOV.into() {
+    let count = count as u32;
+    if count > UIO_MAXIOV {
         return Err(Errno::EINVAL);
     }
     let mut vectors = alloc::vec![Vector { start: GuestAddr::NULL, length: 0 }; count as usize];
@@ -233,6 +235,10 @@ impl Scatter {
             scatter.vectors.push([buffer.pointer, length]);
             scatter.buffers.push(buffer);
         }
+        // Buffers can overlap, and are written in order. So all are copied afterwards, or none is.
+        if !how.overlaps && scatter.has_scratch() && !scatter.is_all_scratch() {
+            return Self::of(guest, vectors, Use { overlaps: true, ..how });
+        }
         if scatter.is_cut() {
             scatter.expect_fault(guest)?;
         }
@@ -246,14 +252,44 @@ impl Scatter {
 
     /// # Safety
     /// As for [`Buffer::collect_start`].
-    pub unsafe fn collect_start(&self, guest: &mut Guest, mut length: u64) -> sys::Result<()> {
+    pub unsafe fn collect_start(&self, guest: &mut Guest, length: u64) -> sys::Result<()> {
+        // The kernel may have copied a part of what it then met a fault in.
+        let changed = if self.is_cut() { self.changed_length() } else { 0 };
+        // SAFETY: the caller's promise, and what can be seen to have changed was filled.
+        unsafe { self.copy_start(guest, length.max(changed)) }?;
+        if self.is_cut() && !self.has_scratch() { self.collect_changes(guest) } else { Ok(()) }
+    }
+
+    /// # Safety
+    /// As for [`Buffer::collect_start`].
+    unsafe fn copy_start(&self, guest: &mut Guest, mut length: u64) -> sys::Result<()> {
         for (buffer, [_, size]) in self.buffers.iter().zip(&self.vectors) {
             // SAFETY: the caller's promise.
             unsafe { buffer.collect_start(guest, length) }?;
             length = length.saturating_sub(*size);
         }
-        // The kernel may have copied a part of what it then met a fault in.
-        if self.is_cut() { self.collect_changes(guest) } else { Ok(()) }
+        Ok(())
+    }
+
+    fn has_scratch(&self) -> bool {
+        self.buffers.iter().any(|it| it.scratch.is_some())
+    }
+
+    fn is_all_scratch(&self) -> bool {
+        self.buffers.iter().all(|it| it.scratch.is_some() || it.capacity == 0)
+    }
+
+    /// How far the kernel has come at least: up to the last byte of scratch that it has changed.
+    fn changed_length(&self) -> u64 {
+        let (mut start, mut length) = (0u64, 0);
+        for (buffer, [_, size]) in self.buffers.iter().zip(&self.vectors) {
+            let mut pairs = buffer.after().unwrap_or_default().iter().zip(&buffer.before);
+            if let Some(last) = pairs.rposition(|(after, before)| after != before) {
+                length = start + last as u64 + 1;
+            }
+            start = start.saturating_add(*size);
+        }
+        length
     }
 
     /// The guest's side of each buffer, with the address that the kernel has for it.
@@ -266,8 +302,13 @@ impl Scatter {
         self.buffers.iter().any(Buffer::is_cut)
     }
 
+    /// For a call that does not say how much it has written.
     pub fn collect_changes(&self, guest: &mut Guest) -> sys::Result<()> {
-        self.buffers.iter().try_for_each(|buffer| buffer.collect_changes(guest))
+        match self.has_scratch() {
+            // SAFETY: the kernel writes the buffers in order, so it has written that much.
+            true => unsafe { self.copy_start(guest, self.changed_length()) },
+            false => self.buffers.iter().try_for_each(|buffer| buffer.collect_changes(guest)),
+        }
     }
 }
 

@@ -202,7 +202,9 @@ impl Lent<'_> {
                 (Len::Scattered, result) if result.is_some() || is_partial => {
                     // SAFETY: a call that may discard has sparse buffers.
                     unsafe { self.scatter.collect_start(guest, self.counted(result)) }?;
-                    self.scatter.collect_changes(guest)?
+                    if !self.scatter.is_cut() {
+                        self.scatter.collect_changes(guest)?
+                    }
                 }
                 (Len::Returned(_, each, extra), result) if result.is_some() || is_partial => {
                     let length = result

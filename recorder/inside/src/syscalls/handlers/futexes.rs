@@ -15,7 +15,7 @@ use crate::memory::robust::HEAD_SIZE;
 use crate::memory::{Guest, sharing};
 use crate::state::Task;
 use crate::syscalls::perform::{perform, perform_with};
-use crate::syscalls::reply::{Reply, zero_or_error};
+use crate::syscalls::reply::{Reply, deny, zero_or_error};
 use crate::syscalls::row::{Call, INT, Row, row};
 
 const ANY: u64 = k::FUTEX_BITSET_MATCH_ANY as u64;
@@ -140,7 +140,7 @@ pub fn set_robust_list(task: &mut Task, call: &Call) -> Reply {
 
 pub fn get_robust_list(Task { thread, space }: &mut Task, call: &Call) -> Reply {
     if ![0, thread.tid].contains(&(call.arguments[0] as u32)) {
-        return Err(Errno::EPERM.into());
+        return deny("get_robust_list of another thread", Errno::EPERM, "the kernel has no list");
     }
     space.guest.put(call.address(2), &HEAD_SIZE)?;
     zero_or_error(space.guest.put(call.address(1), &thread.robust_head))

@@ -178,12 +178,12 @@ pub fn mprotect(task: &mut Task, call: &Call) -> Reply {
     let [_, length, protection, key, ..] = call.arguments;
     let (mut range, guest) = (range_at(call.address(0), length)?, &mut task.space.guest);
     let has_key = call.row.number == Sysno::pkey_mprotect && key as i32 != -1;
-    if has_key
-        || protection as u32 & !(u32::from(ALL_RIGHTS) | k::PROT_SEM | k::PROT_GROWSDOWN) != 0
-    {
-        return Err(Errno::EINVAL.into());
-    } else if range.is_empty() {
+    let both_ways = k::PROT_GROWSDOWN | k::PROT_GROWSUP;
+    let known = u32::from(ALL_RIGHTS) | k::PROT_SEM | k::PROT_GROWSDOWN;
+    if range.is_empty() && protection as u32 & both_ways != both_ways {
         return Ok(Outcome::ZERO);
+    } else if has_key || protection & !u64::from(known) != 0 {
+        return Err(Errno::EINVAL.into());
     } else if protection as u32 & k::PROT_GROWSDOWN != 0 {
         let stack = &guest.map.stack;
         range.start = stack.contains(&range.start).then_some(stack.start).ok_or(Errno::EINVAL)?;
@@ -305,6 +305,10 @@ pub fn on_each_part(task: &mut Task, call: &Call) -> Reply {
         Sysno::msync => range_at(start, length),
         _ => range_at(start.page_start(), length.saturating_add(start.page_offset())),
     }?;
+    if range.is_empty() || !task.guest().machine.memory.is_mapped(&range) {
+        // SAFETY: with no length, the kernel only checks the flags.
+        unsafe { sys::call(call.row.number, [0, 0, call.arguments[2]]) }?;
+    }
     for_each_part(task.guest(), &range, |guest, part, mapping| {
         if mapping.source_at(part.start).is_some() {
             snapshot::reveal(guest, &part);

@@ -35,6 +35,11 @@ pub fn process_vm(task: &mut Task, call: &Call) -> Reply {
         return Err(Errno::EINVAL.into());
     }
     let local = read_vectors(task.guest(), call.address(1), local_count)?;
+    if local.iter().all(|vector| vector.length == 0) {
+        return Ok(Outcome::ZERO);
+    }
+    // Of this count alone, the kernel looks at all bits.
+    let remote_count = remote_count.min(u32::MAX.into());
     let remote = read_vectors(task.guest(), call.address(3), remote_count)?;
     let total = |vectors: &[Vector]| {
         let sum = vectors.iter().try_fold(0i64, |sum, it| sum.checked_add_unsigned(it.length));

@@ -7,7 +7,8 @@ use crate::syscalls::row::{Row, WORD, returned, row};
 
 pub const ROWS: &[Row] = &[
     row(socket, 3),
-    row(socketpair, 4).writes(3, WORD),
+    // It writes the two numbers before it makes the sockets.
+    row(socketpair, 4).always_writes(3, WORD),
     row(bind, 3).fd(),
     row(listen, 2).fd(),
     row(connect, 3).fd().may_block(),
