@@ -10,7 +10,7 @@
 //! | the host | `layout`, `sys`, `pagemap`, `table`, `emit` |
 //! | the instruction set | `classify`, `vector`, `features`, `estimates`, `cpuid`, `access` |
 //! | the guest's state | `memory`, `fault`, `stop`, `detours`, `context`, `shared_access`, `cpu` |
-//! | translations | `cache`, `observe`, `translate` |
+//! | translations | `cache`, `observe`, `sampler`, `translate` |
 //! | running them | `handlers`, `dispatch`, `machine` |
 #![no_std]
 
@@ -34,6 +34,7 @@ mod machine;
 pub mod memory;
 pub mod observe;
 pub mod pagemap;
+mod sampler;
 mod shared_access;
 mod stop;
 mod symbol_breakpoints;
@@ -49,6 +50,7 @@ pub use self::cpu::{Cpu, LockGuard, SavedVectors, X87Top};
 pub use self::estimates::Estimates;
 pub use self::features::Features;
 pub use self::machine::Machine;
+pub use self::sampler::Sampler;
 pub use self::stop::{Limit, Remark, Stop};
 pub use self::symbol_breakpoints::SymbolBreakpoints;
 pub use self::translate::{Listing, Translator};

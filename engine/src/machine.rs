@@ -165,6 +165,7 @@ impl Machine {
         self.observer.is_active()
             || !self.translator.breakpoints.is_empty()
             || self.translator.estimates.is_some()
+            || self.translator.sampler.is_some()
     }
 
     /// Forgets all translations and translates the code at `rip`, unless that cannot be fetched.

@@ -33,6 +33,8 @@ pub enum Stop {
     Hidden(GuestAddr),
     /// The guest stands at a breakpoint. Only [`step`](crate::Machine::step) passes it.
     Breakpoint,
+    /// The [`Sampler`](crate::Sampler) wants the next instruction. Only `step` passes it.
+    Sampled(Instruction),
     /// The last instruction used this watched address.
     Watch(GuestAddr),
     /// The guest has paused many times, so it is probably waiting for another thread.

@@ -96,8 +96,10 @@ fn every_system_call_is_as_it_is_natively_or_is_denied_by_name() {
         let (native, recorded) = (tries_by_call(&native), tries_by_call(&recorded));
         assert!(native.len() > 400 && native.len() == recorded.len());
         for (&number, tries) in &native {
-            let name = Sysno::new(number).map_or(format!("system call {number}"), |it| it.to_string());
-            let is_denied = ["ENOSYS", "EPERM"].iter().any(|it| info.contains(&format!(" {name} ({it})")));
+            let name =
+                Sysno::new(number).map_or(format!("system call {number}"), |it| it.to_string());
+            let is_denied =
+                ["ENOSYS", "EPERM"].iter().any(|it| info.contains(&format!(" {name} ({it})")));
             let difference = tries.iter().zip(&recorded[&number]).find(|(one, other)| one != other);
             assert!(is_denied || difference.is_none(), "{name}: {difference:?}");
         }

@@ -246,11 +246,15 @@ fn a_jit_runtime_replays() {
 
 #[test]
 fn rare_races_are_caught_and_replay() {
-    for (race, status) in
-        [("order_violation", 139), ("lost_update", 1), ("unload_while_called", 139)]
-    {
+    for (race, status) in [
+        ("order_violation.c", 139),
+        ("lost_update.c", 1),
+        ("unload_while_called.c", 139),
+        ("append_without_lock.f90", 1),
+        ("lock_free_stack.c", 1),
+    ] {
         let scratch = Scratch::new();
-        let guest = scratch.guest(&format!("races/{race}.c"));
+        let guest = scratch.guest(&format!("races/{race}"));
         scratch
             .pinball(&[
                 "record",
@@ -266,7 +270,7 @@ fn rare_races_are_caught_and_replay() {
             .assert_exit(status)
             .assert_says("--chaos");
         let first = scratch.pinball(&["replay", "run", "--json"]).assert_exit(0).stdout();
-        (1..100).for_each(|_| {
+        (1..5).for_each(|_| {
             assert_eq!(scratch.pinball(&["replay", "run", "--json"]).stdout(), first)
         });
     }

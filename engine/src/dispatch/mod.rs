@@ -69,6 +69,10 @@ impl Dispatcher<'_> {
                 Next::Step if self.translator.breakpoints.contains(&self.cpu.registers.pc()) => {
                     return Stop::Breakpoint;
                 }
+                Next::Step if self.translator.sampler.is_some() => {
+                    next = self.sample().map_or(Next::StepAtOnce, Next::Stop);
+                    continue;
+                }
                 Next::Step | Next::StepAtOnce => {
                     next = self.step().map_or_else(Next::Stop, |()| Next::Continue);
                     continue;
@@ -100,6 +104,19 @@ impl Dispatcher<'_> {
             }
             next = self.run_linked(link, remaining);
         }
+    }
+
+    /// The stop for the next instruction, if the sampler wants it.
+    #[cold]
+    fn sample(&mut self) -> Option<Stop> {
+        let instruction = self.cpu.decode(self.memory).ok()?;
+        let sampler = self.translator.sampler.as_mut()?;
+        if sampler.wants(&instruction) {
+            return Some(Stop::Sampled(instruction));
+        } else if sampler.is_page_outdated(&instruction) {
+            self.cache.invalidate_page(instruction.pc().page_start());
+        }
+        None
     }
 
     fn overshoot(&self) -> u64 {

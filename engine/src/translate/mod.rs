@@ -36,6 +36,7 @@ use crate::features::Features;
 use crate::layout::Layout;
 use crate::memory::{Denied, Memory};
 use crate::observe::Observer;
+use crate::sampler::Sampler;
 use crate::stop::Stop;
 
 /// The code that the translator makes of the guest's code at one address, for people to read.
@@ -61,6 +62,8 @@ pub struct Translator {
     pub stops_at_transcendentals: bool,
     /// The tables that `rcpps` and its kin answer from, if not the host's. Set it before the first run.
     pub estimates: Option<Estimates>,
+    /// Flush the cache when it is set.
+    pub sampler: Option<Sampler>,
     pub(crate) breakpoints: BTreeSet<GuestAddr>,
     /// The instructions that have used shadowed memory.
     pub(crate) sharing: BTreeSet<GuestAddr>,
@@ -76,6 +79,7 @@ impl Translator {
             unused_features: Features::default(),
             stops_at_transcendentals: false,
             estimates: None,
+            sampler: None,
             breakpoints: BTreeSet::new(),
             sharing: BTreeSet::new(),
             target: Target {
@@ -104,6 +108,7 @@ impl Translator {
         let constraints = Constraints {
             breakpoints: &self.breakpoints,
             sharing: &self.sharing,
+            sampler: self.sampler.as_ref(),
             counts_pauses: self.reports_spinning,
             counts_blocks: observer.counts_blocks(),
             observes_memory: observer.observes_memory(),

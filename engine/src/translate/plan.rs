@@ -22,6 +22,7 @@ use crate::classify::{Addresses, Class, classify, named_registers, needs_host_gs
 use crate::emit::{R10, R11, Reg};
 use crate::features::Features;
 use crate::observe::BranchProfile;
+use crate::sampler::Sampler;
 
 /// A fragment of this many instructions ends where it meets translated code. A shorter one
 /// translates that code again, to save the jump there.
@@ -39,6 +40,7 @@ pub(super) struct Constraints<'a> {
     pub breakpoints: &'a BTreeSet<GuestAddr>,
     /// The instructions that have used shadowed memory.
     pub sharing: &'a BTreeSet<GuestAddr>,
+    pub sampler: Option<&'a Sampler>,
     pub counts_pauses: bool,
     pub counts_blocks: bool,
     pub profile: Option<&'a BranchProfile>,
@@ -57,6 +59,7 @@ impl Constraints<'_> {
     #[inline]
     fn must_step(&self, instruction: &Instruction) -> bool {
         self.breakpoints.contains(&instruction.pc())
+            || self.sampler.is_some_and(|sampler| sampler.wants(instruction))
             || needs_host_gs(instruction)
             || self.observes_memory && (!has_fixed_operands(instruction) || uses_gs(instruction))
     }

@@ -300,7 +300,7 @@ impl Replay {
             )
         };
         match stop {
-            Stop::Limit | Stop::Spinning | Stop::Trap(_) => {}
+            Stop::Limit | Stop::Spinning | Stop::Sampled(_) | Stop::Trap(_) => {}
             Stop::Watch(address) => return Err(Reason::Watch(address)),
             Stop::TraceFull => self.send_trace(),
             Stop::NeedsFunctions(page) => self.learn_functions(page),

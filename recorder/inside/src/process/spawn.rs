@@ -18,6 +18,7 @@ use crate::host::ids::Id;
 use crate::host::mailbox::Mailbox;
 use crate::host::stacks;
 use crate::host::turn::Turn;
+use crate::state::races::RaceFinder;
 use crate::state::{AddressSpace, Process, Sharer, Task, Thread};
 
 /// What a new task starts from. It lies at the top of that task's stack.
@@ -131,6 +132,9 @@ pub fn spawn_thread(task: &mut Task, request: Request) -> sys::Result<Child> {
     space.process.live_threads += 1;
     log_birth(space, &request, (id, child.id));
     space.schedule.start_slice_after_birth(space.guest.count());
+    if let (Some(seed), None) = (space.settings.chaos, &space.race_finder) {
+        space.race_finder = RaceFinder::start(&mut space.guest.machine, seed);
+    }
     Ok(child)
 }
 

@@ -6,7 +6,7 @@ use core::sync::atomic::Ordering::Relaxed;
 use linux_raw_sys::general::{SIGTRAP, TRAP_TRACE};
 use linux_raw_sys::ptrace::PTRACE_SINGLESTEP;
 use pinball_engine::fault::Fault;
-use pinball_engine::{Estimates, Features, Remark, Stop};
+use pinball_engine::{Estimates, Features, Instruction, Remark, Stop};
 use pinball_format::event::{Kind, Topic};
 
 use super::{faults, instructions, traced};
@@ -124,6 +124,7 @@ impl Loop {
                 task.yield_turn();
             }
             Stop::Breakpoint => self.pass_breakpoint(task),
+            Stop::Sampled(instruction) => self.pass_sample(task, &instruction),
             _ => self.tick(task),
         }
     }
@@ -171,6 +172,19 @@ impl Loop {
         };
         if !self.step(task) && was_counted {
             task.space.range.undo_hit(&task.space.guest);
+        }
+    }
+
+    /// Lets another thread run before a sampled instruction, or runs it.
+    #[cold]
+    fn pass_sample(&mut self, task: &mut Task, instruction: &Instruction) {
+        let (id, AddressSpace { guest, race_finder, .. }) = (task.thread.id, &mut *task.space);
+        let gives_way =
+            race_finder.as_mut().is_some_and(|it| it.sample(&mut guest.machine, id, instruction));
+        if gives_way && task.space.waiting() != 0 {
+            task.yield_turn();
+        } else {
+            self.step(task);
         }
     }
 

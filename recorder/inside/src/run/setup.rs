@@ -104,6 +104,7 @@ pub unsafe fn create_task(
         async_io: AsyncIo::default(),
         range: RangeRecorder::new(&settings),
         schedule: Schedule::new(settings.chaos, number),
+        race_finder: None,
         stacks,
         translations: SharedTranslations::default(),
         slow_paths: SlowPaths::new(),

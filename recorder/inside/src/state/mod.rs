@@ -8,6 +8,7 @@ pub mod descriptors;
 pub mod limits;
 pub mod links;
 mod process;
+pub mod races;
 pub mod rseq;
 pub mod schedule;
 pub mod seccomp;

@@ -16,6 +16,7 @@ use pinball_link::Settings;
 
 use super::links::Party;
 use super::process::Process;
+use super::races::RaceFinder;
 use super::rseq;
 use super::schedule::Schedule;
 use super::slow_paths::SlowPaths;
@@ -56,6 +57,8 @@ pub struct AddressSpace {
     pub async_io: AsyncIo,
     pub range: RangeRecorder,
     pub schedule: Schedule,
+    /// `Some` once a chaotic run has threads.
+    pub race_finder: Option<RaceFinder>,
     pub stacks: Stacks,
     pub translations: SharedTranslations,
     pub slow_paths: SlowPaths,
