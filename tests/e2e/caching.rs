@@ -69,7 +69,7 @@ fn a_pinball_lists_the_features_of_its_own_run() {
         round_trip(&scratch, &format!("{program} {arguments}"), "0\n");
         let manifest = fs::read(scratch.path("run/manifest.json")).unwrap();
         let manifest: Value = serde_json::from_slice(&manifest).unwrap();
-        manifest["cpu"]["features"].as_array().unwrap().contains(&"popcnt".into())
+        manifest["header"]["cpu"]["needed"].as_array().unwrap().contains(&"popcnt".into())
     };
     assert_eq!(["twice over", "", "once"].map(uses_popcnt), [true, false, true]);
 }

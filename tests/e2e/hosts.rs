@@ -23,19 +23,22 @@ fn the_calls_of_linux_4_18_are_enough() {
 }
 
 #[test]
-fn a_host_that_forbids_setting_gs_is_blamed_and_not_the_program() {
-    let scratch = Scratch::new();
-    scratch.record(&["true"]).assert_exit(0);
-    let recorded = denying(&scratch, "158 158 0x1001 1", "$PINBALL record -o other true");
-    recorded.assert_exit(125).assert_says("ARCH_SET_GS");
-    let replayed = denying(&scratch, "158 158 0x1001 1", "$PINBALL replay run");
-    replayed.assert_exit(1).assert_says("ARCH_SET_GS");
+fn a_host_that_forbids_setting_gs_is_done_without_or_named() {
+    const HWCAP2_FSGSBASE: u64 = 2;
+    let script = "$PINBALL record -o run echo it; $PINBALL replay run";
+    let ran = denying(&Scratch::new(), "158 158 0x1001 1", script);
+    // SAFETY: it only reads the auxiliary vector.
+    match unsafe { nix::libc::getauxval(nix::libc::AT_HWCAP2) } & HWCAP2_FSGSBASE {
+        0 => _ = ran.assert_exit(125).assert_says("ARCH_SET_GS"),
+        _ => assert_eq!(ran.assert_exit(0).stdout(), "it\nit\n"),
+    }
 }
 
 #[test]
 fn a_program_that_is_killed_before_it_starts_gives_its_signal() {
     let scratch = Scratch::new();
-    let recorded = denying(&scratch, "158 158 0x1001 kill", "$PINBALL record -o run true");
+    // Only the first process calls `execveat`.
+    let recorded = denying(&scratch, "322 322 any kill", "$PINBALL record -o run true");
     recorded.assert_exit(128 + 31).assert_says("killed by SIGSYS before its first instruction");
     assert!(!scratch.path("run").exists());
 }

@@ -13,7 +13,7 @@
 
 // A page for names, a writable one, a read-only one, and a hole.
 static uint8_t *const NAMES = (uint8_t *)0x200000000, *const BUFFER = (uint8_t *)0x200001000;
-enum { NUMBERS = 480, FIRST_FD = 200, FDS = 8, MOST_WAITS = 2 };
+enum { NUMBERS = 480, FIRST_FD = 200, FDS = 8 };
 static const uint64_t UNWRITTEN = 0xa5a5a5a5a5a5a5a5;
 
 // These end the caller, or start a task that shares its stack. Guests of their own check them.
@@ -22,8 +22,8 @@ static const int LEFT_OUT[] = {SYS_exit, SYS_exit_group, SYS_rt_sigreturn, SYS_v
 // The recorder reads the arguments of these itself. Where several are wrong, it may name another than
 // this kernel does, as other kernels do too. So all their errors count as one.
 static const int CHECKED_BY_RECORDER[] = {
-    SYS_mmap, SYS_mremap, SYS_msync, SYS_mincore, SYS_shmat, SYS_mlock, SYS_mlock2, SYS_munlock, SYS_sendmsg,
-    SYS_recvmsg, SYS_sendmmsg, SYS_recvmmsg, SYS_execve, SYS_execveat, SYS_fcntl, SYS_ptrace, SYS_vmsplice,
+    SYS_mprotect, SYS_pkey_mprotect, SYS_mmap, SYS_mremap, SYS_msync, SYS_mincore, SYS_shmat, SYS_mlock, SYS_mlock2, SYS_munlock,
+    SYS_sendmsg, SYS_recvmsg, SYS_sendmmsg, SYS_recvmmsg, SYS_execve, SYS_execveat, SYS_fcntl, SYS_ptrace, SYS_vmsplice,
     SYS_io_getevents, SYS_io_pgetevents, SYS_io_cancel, SYS_io_uring_enter, SYS_io_uring_register,
     SYS_name_to_handle_at, SYS_process_vm_readv, SYS_process_vm_writev, SYS_get_robust_list,
     449 /* futex_waitv */, 456 /* futex_requeue */,
@@ -83,24 +83,30 @@ static void start_timer(void) {
     // Its id is one that no argument has.
     for (int id = 0; id <= 5; id++)
         CHECK(timer_create(CLOCK_MONOTONIC, &event, &timer) == 0);
-    CHECK(timer_settime(timer, 0, &(struct itimerspec){{0, 3000000}, {0, 3000000}}, NULL) == 0);
+    CHECK(timer_settime(timer, 0, &(struct itimerspec){{0, 1000000}, {0, 1000000}}, NULL) == 0);
 }
 
 // The child's reports. It cannot print them, since its calls may close or change any descriptor.
 static struct Try { long given[7], result, error, written, hash; } *tries;
 
 static void try_call(int number, int count) {
-    long best[7] = {0}, waits = 0;
+    long best[7] = {0};
+    count = number == SYS_sync || number == SYS_syncfs || number == SYS_fork ? 2 : count;
     uint8_t is_known[256] = {0};
-    for (struct Try *try = tries, *end = tries + count; try < end && waits < MOST_WAITS; try++) {
+    for (struct Try *try = tries, *end = tries + count; try < end; try++) {
         long given[7], pid = getpid();
         for (int at = 0; at < 7; at++)
             given[at] = draw(3) ? best[at] : at < 6 ? argument() : draw(4);
+        // So is the moment at which a limit on CPU time kills.
+        long *resource = number == SYS_setrlimit ? given : number == SYS_prlimit64 ? given + 1 : NULL;
+        if (resource && (int)*resource == RLIMIT_CPU)
+            *resource = RLIMIT_CORE;
         uint64_t fill = ((uint64_t[]){UNWRITTEN, 0, 1, (uint64_t)BUFFER})[given[6]], *words = (uint64_t *)BUFFER;
         for (int at = 0; at < PAGE / 8; at++)
             words[at] = fill;
         long result = syscall(number, given[0], given[1], given[2], given[3], given[4], given[5]);
-        long error = result == -1 ? errno : 0, written = 0;
+        // It is chance whether a short wait ends by itself or by the timer.
+        long error = result == -1 && errno != EINTR ? errno : 0, written = 0;
         if (error && is_among(number, CHECKED_BY_RECORDER, LENGTH(CHECKED_BY_RECORDER)))
             error = EDOM;
         if (number == SYS_fork && getpid() != pid)
@@ -109,7 +115,6 @@ static void try_call(int number, int count) {
             written += fill == UNWRITTEN && words[at] != fill;
         *try = (struct Try){.result = result, .error = error + 1, .written = written, .hash = hash_bytes(BUFFER, PAGE)};
         memcpy(try->given, given, sizeof given);
-        waits += error == EINTR || number == SYS_fork;
         if (!error || !is_known[error & 255]++)
             memcpy(best, given, sizeof given);
     }

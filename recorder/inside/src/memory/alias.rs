@@ -12,7 +12,7 @@ use pinball_engine::sys::{self, Errno};
 use pinball_guest::{GuestAddr, GuestRange, PAGE, overlap};
 use rangemap::RangeSet;
 
-const HUGE_PAGE: u64 = 2 << 20;
+pub const HUGE_PAGE: u64 = 2 << 20;
 const LEAST_GROWTH: u64 = 64 << 30;
 
 /// The distance from a guest's mapping to our real mapping of the same thing.

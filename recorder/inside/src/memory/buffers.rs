@@ -231,7 +231,9 @@ impl Scatter {
     pub fn of(guest: &mut Guest, vectors: &[Vector], how: Use) -> sys::Result<Self> {
         let mut scatter = Self::default();
         for &Vector { start, length } in vectors {
-            let buffer = Buffer::lend(guest, start, length, how)?;
+            let mut buffer = Buffer::lend(guest, start, length, how)?;
+            // Elsewhere a null means that no result is wanted.
+            buffer.is_cut |= start == GuestAddr::NULL && length != 0;
             scatter.vectors.push([buffer.pointer, length]);
             scatter.buffers.push(buffer);
         }

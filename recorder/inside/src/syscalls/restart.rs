@@ -12,6 +12,7 @@ use zerocopy::IntoBytes;
 
 use super::row::Call;
 use crate::host::files::{self, Fcntl};
+use crate::host::ids::Id;
 use crate::host::outcome::Outcome;
 use crate::state::{Deadline, Suspended, Task};
 
@@ -53,7 +54,9 @@ pub fn suspend(
     outcome: Outcome,
     deadline: Option<Deadline>,
 ) -> Outcome {
-    if task.thread.mailbox.ordinary_signal().is_some() && !task.space.process.is_traced() {
+    // The first process of a namespace never sees a signal that it has no handler for.
+    let may_vanish = || task.space.process.is_traced() || Id::Process.get() == 1;
+    if task.thread.mailbox.ordinary_signal().is_some() && !may_vanish() {
         return outcome;
     }
     task.thread.suspended = match outcome.value() {

@@ -13,6 +13,7 @@ use pinball_guest::{GuestAddr, GuestRange, PAGE};
 use super::{locking, uring};
 use crate::host::files;
 use crate::host::outcome::Outcome;
+use crate::memory::alias::HUGE_PAGE;
 use crate::memory::map::Map;
 use crate::memory::{Backing, Guest, Mapping, change, mmap as mapping, sharing, snapshot};
 use crate::state::{AddressSpace, Task, Thread};
@@ -301,10 +302,10 @@ fn advise_on_fork(
 /// `msync`, and the calls that lock pages, which take any address.
 pub fn on_each_part(task: &mut Task, call: &Call) -> Reply {
     let (start, length) = (call.address(0), call.arguments[1]);
-    let range = match call.row.number {
-        Sysno::msync => range_at(start, length),
-        _ => range_at(start.page_start(), length.saturating_add(start.page_offset())),
-    }?;
+    // As in the kernel, a length near the largest wraps round to a small one.
+    let rounded = length.wrapping_add(start.page_offset() + PAGE - 1) & !(PAGE - 1);
+    let is_aligned = call.row.number == Sysno::msync;
+    let range = range_at(if is_aligned { start } else { start.page_start() }, rounded)?;
     if range.is_empty() || !task.guest().machine.memory.is_mapped(&range) {
         // SAFETY: with no length, the kernel only checks the flags.
         unsafe { sys::call(call.row.number, [0, 0, call.arguments[2]]) }?;
@@ -328,6 +329,9 @@ fn residence(real: Range<u64>) -> sys::Result<Vec<u8>> {
 
 pub fn mincore(task: &mut Task, call: &Call) -> Reply {
     let range = range_at(call.address(0), call.arguments[1])?;
+    if call.address(2) > GuestAddr::USER_END {
+        return Err(Errno::EFAULT.into());
+    }
     for_each_part(task.guest(), &range, |guest, part, mapping| {
         let mut resident = residence(mapping.real_memory(&part))?;
         // Its alias has the pages that are locked, and the guest those that are used.
@@ -354,24 +358,26 @@ pub fn shmat(task: &mut Task, call: &Call) -> Reply {
         (..PAGE, true) => return Err(Errno::EINVAL.into()),
         (_, true) => k::MAP_FIXED,
     };
-    let range = match choose_place(
-        &mut guest.map,
-        wanted.page_start(),
-        whole_pages(status[6])?,
-        placing,
-        false,
-    ) {
-        Err(Failure::Errno(_)) => Err(Errno::EINVAL.into()),
-        placed => placed,
-    }?;
     let protection = READ
         | if flags & READ_ONLY == 0 { WRITE } else { 0 }
         | if flags & EXECUTABLE != 0 { EXECUTE } else { 0 };
-    // SAFETY: the segment goes to addresses that have been reserved for it.
-    mapping::map_segment(guest, range.clone(), protection, id, |room| unsafe {
-        sys::call(Sysno::shmat, [id, room.range().start, flags & READ_ONLY])
-    })?;
-    Ok(Outcome::of(range.start.0))
+    let mut attach = |length: u64| -> Reply {
+        let range = match choose_place(&mut guest.map, wanted.page_start(), length, placing, false) {
+            Err(Failure::Errno(_)) => Err(Errno::EINVAL.into()),
+            placed => placed,
+        }?;
+        // SAFETY: the segment goes to addresses that have been reserved for it.
+        mapping::map_segment(guest, range.clone(), protection, id, |room| unsafe {
+            sys::call(Sysno::shmat, [id, room.range().start, flags & READ_ONLY])
+        })?;
+        Ok(Outcome::of(range.start.0))
+    };
+    let length = whole_pages(status[6])?;
+    match attach(length) {
+        // Only this failure shows that a segment consists of huge pages.
+        Err(Failure::Errno(Errno::EINVAL)) => attach(length.next_multiple_of(HUGE_PAGE)),
+        attached => attached,
+    }
 }
 
 /// Removes whatever is left of the segment that was attached at an address.

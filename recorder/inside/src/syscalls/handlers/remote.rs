@@ -2,6 +2,7 @@
 
 use pinball_engine::memory::WRITE;
 use pinball_engine::sys::{self, Errno, Sysno};
+use pinball_guest::GuestAddr;
 
 use crate::host::outcome::Outcome;
 use crate::memory::Guest;
@@ -37,6 +38,8 @@ pub fn process_vm(task: &mut Task, call: &Call) -> Reply {
     let local = read_vectors(task.guest(), call.address(1), local_count)?;
     if local.iter().all(|vector| vector.length == 0) {
         return Ok(Outcome::ZERO);
+    } else if local.iter().any(|it| it.start.saturating_add(it.length) > GuestAddr::USER_END) {
+        return Err(Errno::EFAULT.into());
     }
     // Of this count alone, the kernel looks at all bits.
     let remote_count = remote_count.min(u32::MAX.into());

@@ -31,11 +31,12 @@ pub fn vmsplice(task: &mut Task, call: &Call) -> Reply {
     if files::is_read_only(fd)? {
         return perform(task, call);
     }
-    let vectors = slice(&read_vectors(task.guest(), call.address(1), count)?, 0, sure_room(fd)?);
-    let target = task.thread.descriptors().target(fd);
-    if vectors.is_empty() {
-        return Ok(Outcome::ZERO);
-    } else if flags as u32 & k::SPLICE_F_NONBLOCK != 0 && !files::is_ready(fd, k::POLLOUT) {
+    let vectors = read_vectors(task.guest(), call.address(1), count)?;
+    if vectors.iter().all(|vector| vector.length == 0) {
+        return perform(task, call);
+    }
+    let (vectors, target) = (slice(&vectors, 0, sure_room(fd)?), task.thread.descriptors().target(fd));
+    if flags as u32 & k::SPLICE_F_NONBLOCK != 0 && !files::is_ready(fd, k::POLLOUT) {
         return Err(Errno::EAGAIN.into());
     } else if let Target::Standard(stream) = target {
         return output_vectors(task, stream, &vectors, Writer::to(fd));
