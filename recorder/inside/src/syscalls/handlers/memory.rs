@@ -362,7 +362,8 @@ pub fn shmat(task: &mut Task, call: &Call) -> Reply {
         | if flags & READ_ONLY == 0 { WRITE } else { 0 }
         | if flags & EXECUTABLE != 0 { EXECUTE } else { 0 };
     let mut attach = |length: u64| -> Reply {
-        let range = match choose_place(&mut guest.map, wanted.page_start(), length, placing, false) {
+        let range = match choose_place(&mut guest.map, wanted.page_start(), length, placing, false)
+        {
             Err(Failure::Errno(_)) => Err(Errno::EINVAL.into()),
             placed => placed,
         }?;

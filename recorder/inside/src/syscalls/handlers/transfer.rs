@@ -35,7 +35,8 @@ pub fn vmsplice(task: &mut Task, call: &Call) -> Reply {
     if vectors.iter().all(|vector| vector.length == 0) {
         return perform(task, call);
     }
-    let (vectors, target) = (slice(&vectors, 0, sure_room(fd)?), task.thread.descriptors().target(fd));
+    let (vectors, target) =
+        (slice(&vectors, 0, sure_room(fd)?), task.thread.descriptors().target(fd));
     if flags as u32 & k::SPLICE_F_NONBLOCK != 0 && !files::is_ready(fd, k::POLLOUT) {
         return Err(Errno::EAGAIN.into());
     } else if let Target::Standard(stream) = target {
