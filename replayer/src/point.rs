@@ -94,6 +94,9 @@ impl FromStr for Point {
         // A C++ name has colons of its own: in pairs, or in a tag such as `[abi:cxx11]`.
         let suffixed = text.rsplit_once(':');
         let suffixed = suffixed.filter(|(place, nth)| !place.ends_with(':') && !nth.contains(']'));
+        // `FILE:FUNCTION` and `FUNCTION:LABEL` end in a name.
+        let suffixed = suffixed
+            .filter(|it| !it.1.starts_with(|it: char| it.is_alphabetic() || "_'(".contains(it)));
         let (place, nth) = suffixed.unwrap_or((text, "1"));
         let nth = parse_count(nth).ok().filter(|&nth| nth > 0).ok_or(PointError::Nth)?;
         if let Some(hex) = place.strip_prefix("0x").or(place.strip_prefix("0X")) {

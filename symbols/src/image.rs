@@ -10,7 +10,7 @@ use crate::debug_file::{DebugFile, mini_debug_info};
 use crate::dwarf::{Dwarf, Inlined, SourceLine};
 use crate::functions::{Function, Functions};
 use crate::names::{self, Entry, Symbol};
-use crate::query::{Query, source_line};
+use crate::query::{Linespec, Query, source_line};
 use crate::spelling::{Name, Role, demangle, split_suffix};
 use crate::unwind::UnwindTable;
 use crate::variables::Variables;
@@ -122,7 +122,7 @@ impl Image {
     }
 
     /// Where the runs of `name` begin. It may be `malloc`, `memcpy@GLIBC_2.14`, `puts@plt`,
-    /// `_ZN1a1fEi`, `a::f(int)`, `f.cold`, `main.c:12` or `libc.so.6+0x1234`. A plain `f` is every
+    /// `_ZN1a1fEi`, `a::f(int)`, `f.cold`, `main.c:12`, `main.c:f`, `f:label` or `libc.so.6+0x1234`. A plain `f` is every
     /// function of that name in any scope, with its overloads, clones and inlined copies; `::f` is
     /// only the one outside all scopes, and only where it is called.
     pub fn find(&self, name: &str) -> Vec<Entry> {
@@ -133,6 +133,7 @@ impl Image {
                 .map(|it| Entry { is_inlined: true, ..entry(it) })
                 .collect();
         }
+        let Linespec { file, function: name, label } = Linespec::new(name);
         let query = Query::new(name);
         // The loader has inline functions of its own called `malloc` and the like, which nobody means.
         let subroutines = if query.is_broad() && !self.name.starts_with("ld-linux") {
@@ -140,8 +141,14 @@ impl Image {
         } else {
             &[]
         };
-        let mut entries = query.find(&self.symbols, subroutines);
-        entries.retain(|it| self.is_code(it.address));
+        let mut entries = match label {
+            None => query.find(&self.symbols, subroutines),
+            Some(_) => (subroutines.iter())
+                .filter(|it| it.label.as_deref() == label && query.names(&it.name))
+                .map(|it| Entry { is_inlined: true, ..entry(it.address) })
+                .collect(),
+        };
+        entries.retain(|it| self.is_code(it.address) && self.is_from(it.address, file));
         let offset = name.strip_prefix(&self.name).and_then(|rest| rest.strip_prefix("+0x"));
         let offset = offset.and_then(|hex| u64::from_str_radix(hex, 16).ok());
         entries.extend(offset.and_then(|offset| self.base().checked_add(offset)).map(entry));
@@ -153,6 +160,14 @@ impl Image {
     fn is_code(&self, address: u64) -> bool {
         address != 0
             && self.segments.iter().any(|it| it.executable && it.addresses.contains(&address))
+    }
+
+    /// Whether the code, or a call that is inlined there, is written in `file`, if one is given.
+    fn is_from(&self, address: u64, file: Option<&str>) -> bool {
+        file.is_none_or(|file| {
+            let calls = self.inlined_at(address).into_iter().filter_map(|it| it.call);
+            calls.chain(self.line_at(address)).any(|it| Path::new(it.file).ends_with(file))
+        })
     }
 
     /// A line's first statement in each function or inlined call that has code of it.
@@ -178,7 +193,10 @@ impl Image {
                 .line_at(address)
                 .is_some_and(|it| it.line == line && Path::new(it.file).ends_with(file));
         }
-        let (query, Some(function)) = (Query::new(name), self.function_at(address)) else {
+        let Linespec { file, function: name, label } = Linespec::new(name);
+        let function =
+            self.function_at(address).filter(|_| label.is_none() && self.is_from(address, file));
+        let (query, Some(function)) = (Query::new(name), function) else {
             return false;
         };
         let function = &self.functions()[function];

@@ -10,14 +10,42 @@ use crate::spelling::{Name, Role, split_suffix};
 const SOURCE_ENDINGS: &str = "c cc cpp cxx c++ h hh hpp hxx inc inl ipp tcc rs go f for f77 f90 f95 f03 f08 \
     s asm zig d m mm cu y l adb pas swift";
 
+fn is_source(file: &str) -> bool {
+    let ending = Path::new(file).extension().unwrap_or_default();
+    SOURCE_ENDINGS.split(' ').any(|it| ending.eq_ignore_ascii_case(it))
+}
+
 /// The file and the line of `FILE:LINE`.
 pub fn source_line(text: &str) -> Option<(&str, u32)> {
     let (file, line) = text.rsplit_once(':')?;
-    let ending = Path::new(file).extension()?.to_str()?;
-    SOURCE_ENDINGS
-        .split(' ')
-        .any(|it| it.eq_ignore_ascii_case(ending))
-        .then_some((file, line.parse().ok()?))
+    let file = unquoted(file);
+    is_source(file).then_some((file, line.parse().ok()?))
+}
+
+fn unquoted(text: &str) -> &str {
+    text.strip_prefix('\'').and_then(|it| it.strip_suffix('\'')).unwrap_or(text)
+}
+
+/// gdb's `[FILE:]FUNCTION[:LABEL]`. A part may be in quotes, and `*f` is `f`.
+pub struct Linespec<'a> {
+    pub file: Option<&'a str>,
+    pub function: &'a str,
+    pub label: Option<&'a str>,
+}
+
+impl<'a> Linespec<'a> {
+    pub fn new(text: &'a str) -> Self {
+        let text = text.strip_prefix('*').unwrap_or(text);
+        let in_file = text.split_once(':').filter(|it| is_source(unquoted(it.0)));
+        let rest = in_file.map_or(text, |it| it.1);
+        let is_word = |it: &str| it.chars().all(|it| it.is_alphanumeric() || it == '_');
+        let labelled = rest.rsplit_once(':').filter(|it| !it.0.ends_with(':') && is_word(it.1));
+        Self {
+            file: in_file.map(|it| unquoted(it.0)),
+            function: unquoted(labelled.map_or(rest, |it| it.0)),
+            label: labelled.map(|it| it.1),
+        }
+    }
 }
 
 /// A function's name, as a user has written it.
@@ -84,7 +112,8 @@ impl<'a> Query<'a> {
                 _ => {}
             }
         }
-        let described = subroutines.iter().filter(|it| !is_piece && self.names(&it.name));
+        let described =
+            subroutines.iter().filter(|it| !is_piece && it.label.is_none() && self.names(&it.name));
         entries.extend(described.map(|it| Entry {
             address: it.address,
             is_resolver: false,

@@ -14,4 +14,10 @@ extern "C" {
 static int hidden(int value) { return value + 1; }
 int f(int value) { return puts("a") + putchar('b') + hidden(value); }
 int __f_alias(int) __attribute__((alias("f")));
+int clamp(int value) {
+    if (value < 9) goto done;
+    value = 9;
+done:
+    return value;
+}
 }

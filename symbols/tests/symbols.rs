@@ -54,6 +54,19 @@ fn every_spelling_of_a_name_finds_its_function() {
 }
 
 #[test]
+fn a_name_may_have_gdbs_quotes_file_and_label() {
+    let image = image(library(&["-g"]));
+    let hidden = address(&image, "hidden");
+    for name in ["'hidden'", "*hidden", "library.cpp:hidden", "'tests/library.cpp':'hidden'"] {
+        assert_eq!(address(&image, name), hidden);
+    }
+    let label = address(&image, "library.cpp:clamp:done");
+    assert_eq!(image.line_at(label).unwrap().line, 21);
+    assert!(image.is_of(label, "library.cpp:clamp") && !image.is_of(label, "other.cpp:clamp"));
+    assert!(image.find("other.cpp:hidden").is_empty() && image.find("hidden:done").is_empty());
+}
+
+#[test]
 fn lines_come_from_plain_and_compressed_dwarf() {
     for flag in ["-gz=none", "-gz=zlib"] {
         let image = image(library(&["-g", flag]));

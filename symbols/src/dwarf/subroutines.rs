@@ -8,18 +8,20 @@ use gimli::{AttributeValue, DebuggingInformationEntry, Dwarf, Reader, UnitRef};
 /// A longer chain of references is taken for a cycle.
 const MOST_REFERENCES: usize = 8;
 
-/// Where a function, or an inlined copy of it, begins.
+/// Where a function, or an inlined copy of it, begins, or has a label.
 pub struct Subroutine {
     /// Mangled if DWARF has that form, and else with its scopes.
     pub name: Rc<str>,
     pub address: u64,
     pub is_inlined: bool,
+    pub label: Option<Rc<str>>,
 }
 
 /// An entry of `.debug_info`: whether it is in the supplementary file, and its offset.
 type Key = (bool, usize);
 
-/// What one entry says about a function. The entry that it refers to may say more.
+/// What one entry says about a function or a label. The entry that it refers to may say more.
+#[derive(Default)]
 struct Declaration {
     name: Option<Rc<str>>,
     origin: Option<Key>,
@@ -40,6 +42,8 @@ struct Instance {
 struct Index {
     declarations: HashMap<Key, Declaration>,
     instances: Vec<Instance>,
+    /// Each has its function, its own entry and its address.
+    labels: Vec<(Key, Key, u64)>,
 }
 
 pub fn read<R: Reader<Offset = usize>>(dwarf: &Dwarf<R>) -> Vec<Subroutine> {
@@ -52,7 +56,11 @@ pub fn read<R: Reader<Offset = usize>>(dwarf: &Dwarf<R>) -> Vec<Subroutine> {
             }
         }
     }
-    index.instances.iter().filter_map(|instance| index.subroutine(instance)).collect()
+    let labels = index.labels.iter().filter_map(|&(function, label, address)| {
+        let (name, label) = (index.name(function)?.clone(), Some(index.name(label)?.clone()));
+        Some(Subroutine { name, address, is_inlined: true, label })
+    });
+    index.instances.iter().filter_map(|it| index.subroutine(it)).chain(labels).collect()
 }
 
 impl Index {
@@ -132,6 +140,14 @@ impl Index {
                     }));
                     callers.push((entry.depth(), function));
                 }
+                gimli::DW_TAG_label => {
+                    let key = (is_shared, base + entry.offset().0);
+                    let (name, origin) = (text(gimli::DW_AT_name).map(Rc::from), origin());
+                    self.declarations
+                        .insert(key, Declaration { name, origin, ..Declaration::default() });
+                    let place = callers.last().zip(first_address(unit, entry));
+                    self.labels.extend(place.map(|(function, address)| (function.1, key, address)));
+                }
                 _ => {}
             }
         }
@@ -158,7 +174,7 @@ impl Index {
                 self.chain(function).any(|it| it.is_artificial) && !name.contains("operator");
             (!is_own_part && !is_wrapper).then_some(())?;
         }
-        Some(Subroutine { name: Rc::clone(name), address, is_inlined: call.is_some() })
+        Some(Subroutine { name: Rc::clone(name), address, is_inlined: call.is_some(), label: None })
     }
 }
 
