@@ -38,6 +38,14 @@ fn knobs_become_our_commands() {
             "record -o log --start p+0x12b0:2 --length 300 -- p",
         ),
         ("-p -xyzzy -p -reserve_memory -p n.address -replay -replay:basename n -- x", "replay n"),
+        (
+            "-log -start_ssc_mark 111 -stop_address f -- p",
+            "record -o log --start @ssc:0x111:1 --end f:1 -- p",
+        ),
+        (
+            "-replay -log -control start:ssc:0x111:count2,stop:ssc:222:count3",
+            "slice log -o log --start @ssc:0x111:2 --end @ssc:0x222:3",
+        ),
         ("-log -start_address main -- p", "record -o log --start main:1 -- p"),
         ("-xyzzy -reserve_memory n.address -replay -replay:basename n -- nullapp", "replay n"),
         (
@@ -58,8 +66,8 @@ fn a_knob_that_is_not_honoured_is_named() {
     let (_, notes) = translate("-log -log:focus_thread 1 -log:LIT -- p").unwrap();
     assert!(notes[0].contains("-log:focus_thread") && notes[1].contains("-log:LIT"));
     for (knobs, named) in [
-        ("-log -log:stop_address f -- p", "-log:stop_address f"),
-        ("-log -control start:ssc:111 -- p", "alarm ssc"),
+        ("-log -skip 5 -log:stop_address f:2 -- p", "chain them"),
+        ("-log -control start:int3:1 -- p", "alarm int3"),
         ("-log -log:basename -- p", "needs a value"),
         ("-log p", "put -- before"),
     ] {

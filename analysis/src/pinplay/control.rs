@@ -11,15 +11,59 @@ pub struct Control {
     stop: Option<Stop>,
 }
 
+/// The options of `record` and `slice` that say the same.
+#[derive(Default, PartialEq)]
+pub struct Range {
+    pub start: Option<String>,
+    pub length: Option<u64>,
+    pub end: Option<String>,
+}
+
 enum Start {
     Count(u64),
-    /// A POINT that names an instruction.
-    Instruction(String),
+    At(Place),
 }
 
 enum Stop {
     AfterStart(u64),
     AtCount(u64),
+    At {
+        place: Place,
+        /// Its runs are counted from the region's start, and not from the program's.
+        is_chained: bool,
+    },
+}
+
+/// The Nth run of an instruction or a mark.
+pub struct Place(String, u64);
+
+impl Place {
+    /// `ADDRESS`, `SYMBOL` or `IMAGE+0xOFFSET`, perhaps with `:N` or `:countN`.
+    pub fn address(value: &str) -> Self {
+        let counted = value.rsplit_once(':');
+        let counted =
+            counted.and_then(|(it, nth)| Some((it, nth.trim_start_matches("count").parse().ok()?)));
+        let (place, nth) = counted.unwrap_or((value, 1));
+        // Bare digits would be a count to us.
+        Self(place.parse::<u64>().map_or(place.into(), |address| format!("{address:#x}")), nth)
+    }
+
+    /// Pin reads the tag as hexadecimal, with or without `0x`.
+    pub fn mark(tag: &str) -> Self {
+        Self(format!("@ssc:0x{}", tag.trim_start_matches("0x")), 1)
+    }
+
+    fn of_alarm(alarm: &str, value: &str, nth: u64) -> Result<Self, KnobError> {
+        match alarm {
+            "address" | "enter_func" => Ok(Self(Self::address(value).0, nth)),
+            "ssc" => Ok(Self(Self::mark(value).0, nth)),
+            _ => Err(KnobError::UnknownAlarm(alarm.into())),
+        }
+    }
+
+    fn point(&self) -> String {
+        format!("{}:{}", self.0, self.1)
+    }
 }
 
 impl Control {
@@ -31,17 +75,12 @@ impl Control {
         set_once(&mut self.stop, Stop::AfterStart(parse_count(value)?))
     }
 
-    /// `ADDRESS`, `SYMBOL` or `IMAGE+0xOFFSET`, perhaps with `:N` or `:countN`.
-    pub fn start_address(&mut self, value: &str) -> Result<(), KnobError> {
-        let (place, nth) = match value.rsplit_once(':') {
-            Some((place, nth)) if nth.trim_start_matches("count").parse::<u64>().is_ok() => {
-                (place, nth.trim_start_matches("count"))
-            }
-            _ => (value, "1"),
-        };
-        // Bare digits would be a count to us.
-        let place = place.parse::<u64>().map_or(place.into(), |address| format!("{address:#x}"));
-        set_once(&mut self.start, Start::Instruction(format!("{place}:{nth}")))
+    pub fn start_at(&mut self, place: Place) -> Result<(), KnobError> {
+        set_once(&mut self.start, Start::At(place))
+    }
+
+    pub fn stop_at(&mut self, place: Place) -> Result<(), KnobError> {
+        set_once(&mut self.stop, Stop::At { place, is_chained: false })
     }
 
     /// `EVENT:ALARM:VALUE[:countN][:tidN][:bcast]`, chained with commas. An alarm in a chain
@@ -58,25 +97,32 @@ impl Control {
             match (*event, *alarm, position) {
                 ("start", _, 1..) => return Err(KnobError::LateStart),
                 ("start", "icount", _) => set_once(&mut self.start, Start::Count(instructions()?))?,
-                ("start", "address" | "enter_func", _) => {
-                    self.start_address(&format!("{value}:{nth}"))?;
-                }
-                ("start", _, _) => return Err(KnobError::StartAlarm(alarm.to_string())),
+                ("start", _, _) => self.start_at(Place::of_alarm(alarm, value, nth)?)?,
                 ("stop", "icount", 0) => set_once(&mut self.stop, Stop::AtCount(instructions()?))?,
                 ("stop", "icount", _) => {
                     set_once(&mut self.stop, Stop::AfterStart(instructions()?))?;
                 }
-                ("stop", _, _) => return Err(KnobError::StopAlarm(alarm.to_string())),
+                ("stop", _, _) => {
+                    let place = Place::of_alarm(alarm, value, nth)?;
+                    set_once(&mut self.stop, Stop::At { place, is_chained: position > 0 })?;
+                }
                 _ => return Err(KnobError::UnknownEvent(event.to_string())),
             }
         }
         Ok(notes)
     }
 
-    /// The values of `--start` and `--length`.
-    pub fn range(&self) -> Result<(Option<String>, Option<u64>), KnobError> {
+    pub fn range(&self) -> Result<Range, KnobError> {
+        let mut end = None;
         let length = match (&self.start, &self.stop) {
             (_, None) => None,
+            (Some(_), Some(Stop::At { place: Place(_, 2..), is_chained: false })) => {
+                return Err(KnobError::StopCountedFromZero);
+            }
+            (_, Some(Stop::At { place, .. })) => {
+                end = Some(place.point());
+                None
+            }
             (_, Some(Stop::AfterStart(length))) | (None, Some(Stop::AtCount(length))) => {
                 Some(*length)
             }
@@ -87,13 +133,13 @@ impl Control {
                 return Err(KnobError::StopBeforeStart(*stop));
             }
             // Intel's own scripts give a separate stop:icount this meaning.
-            (Some(Start::Instruction(_)), Some(Stop::AtCount(length))) => Some(*length),
+            (Some(Start::At(_)), Some(Stop::AtCount(length))) => Some(*length),
         };
         let start = self.start.as_ref().map(|start| match start {
             Start::Count(count) => count.to_string(),
-            Start::Instruction(point) => point.clone(),
+            Start::At(place) => place.point(),
         });
-        Ok((start, length))
+        Ok(Range { start, length, end })
     }
 }
 

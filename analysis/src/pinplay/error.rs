@@ -2,8 +2,6 @@
 
 use pinball_format::units::UnitError;
 
-const STOP_BY_COUNT: &str = "a region ends after a number of instructions; use -log:length N";
-
 #[derive(Debug, thiserror::Error)]
 pub enum KnobError {
     /// Any other error, with the knob and the value that it is about.
@@ -25,18 +23,16 @@ pub enum KnobError {
     BlockProfile,
     #[error("unknown compression; use bzip2, zstd or none")]
     UnknownCompression,
-    #[error("{STOP_BY_COUNT}")]
-    StopAtInstruction,
-    #[error("marks are not supported; use start_address")]
-    StartAtMark,
     #[error("'{0}' is not EVENT:ALARM:VALUE; try start:icount:1000")]
     NotAnAlarm(String),
     #[error("only one start is supported; put it first")]
     LateStart,
-    #[error("the alarm {0} is not supported; use icount, address or enter_func")]
-    StartAlarm(String),
-    #[error("cannot stop on {0}: {STOP_BY_COUNT}")]
-    StopAlarm(String),
+    #[error("the alarm {0} is not supported; use icount, address, enter_func or ssc")]
+    UnknownAlarm(String),
+    #[error(
+        "a stop's runs can be counted only from the start; chain them, as in -control start:...,stop:..."
+    )]
+    StopCountedFromZero,
     #[error("the event {0} is not supported; use start or stop")]
     UnknownEvent(String),
     #[error("the option {0} is not supported; leave it out")]

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use pinball_capture::Level;
 use pinball_format::units::parse_count;
 
-use super::control::Control;
+use super::control::{Control, Place, Range};
 pub use super::error::KnobError;
 
 /// Switches whose effect we always have.
@@ -113,12 +113,13 @@ impl Knobs {
             "compressed" => self.set_compression(&text()?)?,
             "skip" => self.control.skip(&text()?)?,
             "length" => self.control.length(&text()?)?,
-            "start_address" => self.control.start_address(&text()?)?,
+            "start_address" => self.control.start_at(Place::address(&text()?))?,
+            "start_ssc_mark" => self.control.start_at(Place::mark(&text()?))?,
+            "stop_address" => self.control.stop_at(Place::address(&text()?))?,
+            "stop_ssc_mark" => self.control.stop_at(Place::mark(&text()?))?,
             "control" => self.notes.extend(self.control.chain(&text()?)?),
             "regions:in" | "pcregions:in" => self.regions = Some(path()?),
             "regions:warmup" => self.warmup = Some(parse_count(&text()?)?),
-            "stop_address" | "stop_ssc_mark" => return Err(KnobError::StopAtInstruction),
-            "start_ssc_mark" => return Err(KnobError::StartAtMark),
             "bbprofile" => return Err(KnobError::BlockProfile),
             "reserve_memory" => drop(path()?),
             "regions:prolog" | "regions:epilog" if text()? == "0" => {}
@@ -148,7 +149,7 @@ impl Knobs {
 
     fn finish(mut self, program: &[OsString]) -> Result<Translation, KnobError> {
         let range = self.control.range()?;
-        let has_range = range != (None, None);
+        let has_range = range != Range::default();
         if has_range && self.regions.is_some() {
             return Err(KnobError::RegionsAndRange);
         }
@@ -171,7 +172,7 @@ impl Knobs {
             (false, true) => vec![vec!["replay".into(), source]],
             (true, true) => vec![self.slice(source, name, range)?],
             (true, false) if cuts => vec![
-                self.record(name.clone(), (None, None), program)?,
+                self.record(name.clone(), Range::default(), program)?,
                 self.slice(name.clone(), suffixed(name, ".pp"), range)?,
             ],
             (true, false) if self.with_pid => {
@@ -191,7 +192,7 @@ impl Knobs {
     fn record(
         &self,
         output: OsString,
-        (start, length): (Option<String>, Option<u64>),
+        Range { start, length, end }: Range,
         program: &[OsString],
     ) -> Result<Vec<OsString>, KnobError> {
         if program.is_empty() {
@@ -203,6 +204,7 @@ impl Knobs {
         push_option(&mut args, "--cpu", self.cpu);
         push_option(&mut args, "--start", start);
         push_option(&mut args, "--length", length.map(|length| length.to_string()));
+        push_option(&mut args, "--end", end);
         args.push("--".into());
         args.extend_from_slice(program);
         Ok(args)
@@ -212,14 +214,17 @@ impl Knobs {
         &self,
         source: OsString,
         output: OsString,
-        (start, length): (Option<String>, Option<u64>),
+        Range { start, length, end }: Range,
     ) -> Result<Vec<OsString>, KnobError> {
         let mut args = vec!["slice".into(), source, "-o".into(), output];
         push_option(&mut args, "--regions", self.regions.as_ref());
         if self.regions.is_none() {
-            let length = length.ok_or(KnobError::NoEnd)?;
+            if length.is_none() && end.is_none() {
+                return Err(KnobError::NoEnd);
+            }
             push_option(&mut args, "--start", start.or(Some("0".into())));
-            push_option(&mut args, "--length", Some(length.to_string()));
+            push_option(&mut args, "--length", length.map(|length| length.to_string()));
+            push_option(&mut args, "--end", end);
         }
         push_option(&mut args, "--warmup", self.warmup.map(|warmup| warmup.to_string()));
         args.extend(self.fat.then(|| "--fat".into()));
