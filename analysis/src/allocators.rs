@@ -123,6 +123,10 @@ const OTHERS: [(Role, &[&str]); 9] = [
 const LIBRARIES: [&str; 3] = ["libjemalloc", "libtcmalloc", "libmimalloc"];
 const INTERNALS: [&str; 6] = ["je_", "_rjem_", "mi_", "_mi_", "tcmalloc::", "TCMalloc_"];
 
+/// A process that has one of these functions has an allocator other than the C library's.
+pub const SIGNATURES: [&str; 5] =
+    ["::mallocx", "::je_mallocx", "::_rjem_mallocx", "::tc_malloc", "::mi_malloc"];
+
 /// Every function with its role. Of several names for one address, the first here counts.
 pub fn functions() -> Vec<(String, Role)> {
     let mut all = Vec::new();
@@ -142,6 +146,12 @@ pub fn role_of(function: &str) -> Option<Role> {
     static ROLES: LazyLock<FxHashMap<String, Role>> =
         LazyLock::new(|| functions().into_iter().collect());
     ROLES.get(function.split('(').next()?.trim_start_matches("__libc_")).copied()
+}
+
+/// Whether a function's result is a new block. A slow path that `malloc` jumps to returns in its place.
+pub fn returns_block(function: &str, image: &str) -> bool {
+    let is_slow_path = || is_internal(function) || is_library(image) && function.starts_with(image);
+    role_of(function).map_or_else(is_slow_path, Role::returns_block)
 }
 
 /// The names of the functions with some roles, as a POINT has them.

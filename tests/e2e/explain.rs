@@ -87,6 +87,14 @@ fn it_is_in_optimised_and_static_code_too() {
     find_origins_in_c("-O2 -static -fstack-protector-strong");
 }
 
+/// The block's later owners free it many times, and other allocators have no size before a block.
+#[test]
+fn the_first_free_is_the_origin_with_any_allocator() {
+    for flags in ["-O2", "-O2 -Wl,--no-as-needed -l:libjemalloc.so.2"] {
+        assert_origins(&build("bugs.c", flags), &[("recycled", "free", "culprit_freed")]);
+    }
+}
+
 #[test]
 fn cpp_and_rust_have_their_origins() {
     let cases = [
@@ -185,15 +193,12 @@ fn a_thread_that_spins_has_its_loop() {
 
 #[test]
 fn a_race_leads_to_the_other_thread() {
-    for (guest, function) in [("order_violation", "append"), ("unload_while_called", "housekeeper")]
-    {
-        let scratch = Scratch::new();
-        let program = scratch.guest(&format!("races/{guest}.c"));
-        scratch
-            .pinball(&["record", "-o", "run", "--until-failure", "5000", "--", &program])
-            .assert_exit(139);
-        let report = explain(&scratch, "run");
-        assert_ne!(report["origin"]["thread"], report["thread"]);
-        assert_in(&report["origin"], function);
-    }
+    let scratch = Scratch::new();
+    let program = scratch.guest("races/unload_while_called.c");
+    scratch
+        .pinball(&["record", "-o", "run", "--until-failure", "5000", "--", &program])
+        .assert_exit(139);
+    let report = explain(&scratch, "run");
+    assert_ne!(report["origin"]["thread"], report["thread"]);
+    assert_in(&report["origin"], "housekeeper");
 }

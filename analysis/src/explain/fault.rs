@@ -235,7 +235,6 @@ fn trace_origin(
     if heap::find_stale_load(past, trail, found)? {
         return Ok(());
     }
-    past.deadline = None;
     // An element that was never written may be the wrong one.
     let is_unwritten =
         matches!(trail.end, End::Initial | End::Kernel(_, Some(_))) && trail.stores.is_empty();

@@ -1,25 +1,22 @@
 //! Misuse of the heap: a block that is read or freed after it was freed, and an allocator's own
 //! words that the program has overwritten.
 
-use std::time::{Duration, Instant};
-
 use iced_x86::{FlowControl, Register};
 use pinball_format::Exit;
-use pinball_guest::registers::{RAX, RDI};
-use pinball_replayer::history::{Stop, Traps};
-use pinball_replayer::{Error, Frame, GuestAddr};
+use pinball_guest::registers::RDI;
+use pinball_replayer::{Error, Frame};
 
 use super::dataflow::{Source, address_source, operand, read_operand, whole};
+use super::frees::{self, Fate};
 use super::origin::store_step;
-use super::past::{Past, no_traps};
+use super::past::Past;
 use super::report::{Findings, Role};
 use super::trail::{Aim, End, Trail, Use, follow};
 use super::window::Window;
 use crate::allocators::{self, Role as Allocator};
 
-/// Every call of `free` slows the search for one, which gets this much more time than it took to
-/// follow the pointer.
-const GRACE: Duration = Duration::from_secs(1);
+/// A destructor may overwrite a block so many instructions before it frees it.
+const DESTRUCTION: u64 = 1 << 26;
 const MOST_LOADS: usize = 2;
 const MOST_FRAMES: usize = 32;
 /// Between `abort` and the function whose check failed, glibc's allocator has two frames.
@@ -34,9 +31,6 @@ pub fn find_stale_load(
     found: &mut Findings,
 ) -> Result<bool, Error> {
     for (ran, address) in trail.loads.iter().take(MOST_LOADS) {
-        if past.is_late() {
-            break;
-        }
         past.go_before(ran.count)?;
         let is_heap =
             past.mapping(*address).is_some_and(|it| it.name.is_empty() || it.name == b"[heap]");
@@ -47,7 +41,11 @@ pub fn find_stale_load(
             address_source(operand.base(), operand.index()),
             Use { count: ran.count, thread: ran.thread, size: 8 },
         );
-        if let Some(block) = find_free(past, from, at, found)? {
+        // A later `free` would not explain the value.
+        let store =
+            trail.stores.iter().find(|it| it.ran.count < ran.count && it.address == *address);
+        let end = store.map_or(ran.count, |it| ran.count.min(it.ran.count + DESTRUCTION));
+        if let Some(block) = find_free(past, from, at, end, found)? {
             past.go_before(ran.count)?;
             let what =
                 format!("{address:#x} was read through a pointer to the freed block {block:#x}");
@@ -58,75 +56,33 @@ pub fn find_stale_load(
     Ok(false)
 }
 
-/// Follows a pointer to its allocation. If that block is freed before the use, this is the origin.
+/// Follows a pointer to its allocation. If that block is freed before `end`, this is the origin.
 fn find_free(
     past: &mut Past,
     from: Source,
     at: Use,
+    end: u64,
     found: &mut Findings,
 ) -> Result<Option<u64>, Error> {
-    let began = Instant::now();
     let End::Allocated(count, block @ 1..) = follow(past, from, at, Aim::Pointer, 0)?.end else {
         return Ok(None);
     };
-    past.deadline.get_or_insert(Instant::now() + began.elapsed() + GRACE);
-    past.go_before(at.count)?;
-    let traps = past
-        .calls_of(&allocators::names(Allocator::may_free), Some(block..block.saturating_add(1)));
-    // The latest is soon found, but may be that of a later block at the same address.
-    let mut free = None;
-    if past.back(&traps)? == Stop::Breakpoint && past.count() > count {
-        free = confirm_free(past, block, at.count)?;
-        past.go_before(count)?;
-        while past.forward(&traps, at.count)? {
-            if let Some(first) = confirm_free(past, block, at.count)? {
-                free = Some(first);
-                break;
-            }
+    let (freed, verb) = match frees::first(past, block, count..end)? {
+        Fate::Freed(at) => (at, "freed"),
+        Fate::Moved(at) => (at, "moved"),
+        Fate::Kept => return Ok(None),
+        Fate::KeptUntil(at) => {
+            found.unknown.push(format!(
+                "whether the block {block:#x} was freed after count {at}: the search takes too long"
+            ));
+            return Ok(None);
         }
-    }
-    let Some((freed, verb)) = free else {
-        let unknown = format!(
-            "whether the block {block:#x} was freed before count {}: the search takes too long",
-            at.count
-        );
-        found.unknown.extend(past.is_late().then_some(unknown));
-        return Ok(None);
     };
     past.go_before(freed)?;
     found.add_origin(past.step(Role::Free, format!("the block {block:#x} was {verb}"))?);
     past.go_before(count)?;
     found.trail.push(past.step(Role::Allocation, format!("the block {block:#x} was allocated"))?);
     Ok(Some(block))
-}
-
-/// `past` stands at a call that may free a block. If it does, this gives its count and a word for it.
-fn confirm_free(
-    past: &mut Past,
-    block: u64,
-    end: u64,
-) -> Result<Option<(u64, &'static str)>, Error> {
-    let (count, entry) = (past.count(), past.registers()?.pc());
-    if !past
-        .calls_of(&allocators::names(Allocator::returns_block), None)
-        .breakpoints
-        .contains(&entry)
-    {
-        return Ok(Some((count, "freed")));
-    }
-    Ok(result(past, end)?.filter(|&new| new != block && new != 0).map(|_| (count, "moved")))
-}
-
-/// Runs the function that `past` stands at the entry of, and gives its result if that comes before `end`.
-fn result(past: &mut Past, end: u64) -> Result<Option<u64>, Error> {
-    let (thread, slot) = (past.thread(), past.registers()?.sp().0);
-    let traps = Traps { breakpoints: vec![GuestAddr(past.number(slot, 8)?)], ..no_traps() };
-    while past.forward(&traps, end)? {
-        if past.thread() == thread {
-            return Ok(Some(past.registers()?.0[RAX]));
-        }
-    }
-    Ok(None)
 }
 
 fn named_frames(past: &mut Past) -> Result<Vec<(Frame, String)>, Error> {
@@ -157,7 +113,6 @@ pub fn examine_abort(
         (None, false) => return Ok(()),
     };
     if let Some((checker, _)) = checker.and_then(|depth| frames.get(depth)) {
-        past.deadline = None;
         past.go_to_end(exit)?;
         find_overwrite(past, checker, found)?;
     }
@@ -189,7 +144,8 @@ fn find_double_free(
         true => (Use { count: past.count(), ..at }, past.registers()?.0[RDI]),
         false => (at, pointer),
     };
-    let Some(block) = find_free(past, Source::Copy(whole(Register::RDI)), at, found)? else {
+    let Some(block) = find_free(past, Source::Copy(whole(Register::RDI)), at, at.count, found)?
+    else {
         return Ok(false);
     };
     past.go_before(at.count)?;

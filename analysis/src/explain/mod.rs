@@ -7,6 +7,7 @@
 mod dataflow;
 mod events;
 mod fault;
+mod frees;
 mod hang;
 mod heap;
 mod leap;
@@ -69,7 +70,6 @@ pub fn explain(
         (Cause::Abort, None) => heap::examine_abort(&mut past, exit, &mut found)?,
         _ => {}
     }
-    past.deadline = None;
     let has_complained = fault.is_none() && matches!(cause, Cause::Abort | Cause::Exit);
     if has_complained && found.origin.is_none() {
         find_complaint(&mut past, exit, &printed, &mut found)?;

@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 use std::rc::Rc;
-use std::time::Instant;
 
 use iced_x86::{Decoder, DecoderOptions, Instruction, Mnemonic};
 use pinball_format::Exit;
@@ -13,8 +12,8 @@ use pinball_guest::registers::{RAX, RDI, SYSCALL_ARGUMENTS};
 use pinball_replayer::history::{CHECKPOINT_MEMORY, History, Signal, Stop, Traps};
 use pinball_replayer::tool::{self, Guest, Tool};
 use pinball_replayer::{
-    Client, Condition, Count, Error, Frame, GuestAddr, Listener, Mapping, Symbols, Thread,
-    Watchpoint, backtrace,
+    Client, Condition, Count, Error, Frame, GuestAddr, Mapping, Symbols, Thread, Watchpoint,
+    backtrace,
 };
 
 use super::report::{Moment, Role, Step};
@@ -36,23 +35,6 @@ pub struct Past<'a> {
     last_count: u64,
     debug: String,
     client: &'a mut dyn Client,
-    /// Searches end early once this has passed.
-    pub deadline: Option<Instant>,
-}
-
-/// A client that interrupts at a deadline.
-struct Until<'a>(&'a mut dyn Client, Option<Instant>);
-
-impl Listener for Until<'_> {}
-
-impl Client for Until<'_> {
-    fn is_interrupted(&mut self) -> bool {
-        self.1.is_some_and(|deadline| Instant::now() > deadline)
-    }
-
-    fn advance(&mut self, done: u64, total: u64) {
-        self.0.advance(done, total);
-    }
 }
 
 /// Traps that let every signal pass.
@@ -75,16 +57,7 @@ impl<'a> Past<'a> {
         let history =
             History::open(recording, subject.index(), Count(last_count), CHECKPOINT_MEMORY)?;
         let (symbols, mappings) = (recording.symbols(), Vec::new());
-        Ok(Self {
-            history,
-            symbols,
-            mappings,
-            thread: 0,
-            last_count,
-            debug,
-            client,
-            deadline: None,
-        })
+        Ok(Self { history, symbols, mappings, thread: 0, last_count, debug, client })
     }
 
     pub fn first_count(&self) -> u64 {
@@ -103,6 +76,19 @@ impl<'a> Past<'a> {
     pub fn last_instruction(&self, thread: u32, count: u64) -> Option<u64> {
         let found = self.history.timeline().last_instruction(thread, Count(count));
         found.map(|it| it.0).filter(|&it| it >= self.first_count())
+    }
+
+    /// The count from which the current thread has run `length` instructions by `count`, or its first.
+    pub fn back_by_own(&self, mut length: u64, mut count: u64) -> u64 {
+        let turns = self.history.timeline().turns_before(Count(count));
+        for (_, turn) in turns.filter(|it| it.0 == self.thread) {
+            count = turn.start.0.max(turn.end.0.saturating_sub(length));
+            length -= turn.end.0 - count;
+            if length == 0 {
+                break;
+            }
+        }
+        count
     }
 
     fn arrived(&mut self, stop: Stop) -> Result<Stop, Error> {
@@ -135,24 +121,22 @@ impl<'a> Past<'a> {
     }
 
     pub fn back(&mut self, traps: &Traps) -> Result<Stop, Error> {
-        let stop = self.history.back(traps, &mut Until(self.client, self.deadline))?;
+        let stop = self.history.back(traps, self.client)?;
         self.arrived(stop)
     }
 
-    /// Goes on to a breakpoint, and says whether one came before `end`.
+    /// Goes on to a breakpoint or a watchpoint, and says whether one came before `end`.
     pub fn forward(&mut self, traps: &Traps, end: u64) -> Result<bool, Error> {
         loop {
-            match self.history.forward(traps, None, &mut Until(self.client, self.deadline))? {
+            match self.history.forward_until(traps, Count(end), self.client)? {
                 Stop::End | Stop::Interrupted => return Ok(false),
                 _ if self.count() >= end => return Ok(false),
-                Stop::Breakpoint => return self.arrived(Stop::Breakpoint).map(|_| true),
+                stop @ (Stop::Breakpoint | Stop::Watch(_)) => {
+                    return self.arrived(stop).map(|_| true);
+                }
                 _ => {}
             }
         }
-    }
-
-    pub fn is_late(&self) -> bool {
-        self.deadline.is_some_and(|deadline| Instant::now() > deadline)
     }
 
     pub fn signal(&self) -> Option<Signal> {

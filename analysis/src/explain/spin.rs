@@ -36,7 +36,7 @@ pub fn find_loop(past: &mut Past, thread: u32, end: u64) -> Result<Option<Loop>,
         return Ok(None);
     }
     let guest = Guest::running(&past.symbols);
-    let places = Vec::from_iter(outermost.iter().filter_map(|&at| Caller::at(&guest, at).pop()));
+    let places = in_common_function(outermost.iter().map(|&at| Caller::at(&guest, at)).collect());
     let Some(Caller { function, file, .. }) = places.first().cloned() else { return Ok(None) };
     let lines = places.iter().filter(|it| it.file == file).filter_map(|it| it.line);
     let lines = lines.clone().min().zip(lines.max());
@@ -90,4 +90,19 @@ fn last_round<'a>(ran: &'a [&'a Ran]) -> Option<(&'a [&'a Ran], Vec<u64>)> {
     let longest = starts.windows(2).map(|pair| pair[1] - pair[0]).max()?;
     (starts.len() >= FEWEST_ROUNDS && ran.len() - latest <= 2 * longest)
         .then(|| (&ran[before..latest], addresses))
+}
+
+/// Of the inlined calls at each address of a loop, the frame of the innermost function that holds
+/// them all and is the program's own.
+fn in_common_function(mut stacks: Vec<Vec<Caller>>) -> Vec<Caller> {
+    let mut frames = Vec::new();
+    while let Some(inner) = stacks.iter_mut().map(Vec::pop).collect::<Option<Vec<_>>>()
+        && let Some(first) = inner.first()
+        && (frames.is_empty() || inner.iter().all(|it| it.function == first.function))
+    {
+        if frames.is_empty() || !first.is_runtime() {
+            frames = inner;
+        }
+    }
+    frames
 }

@@ -11,7 +11,7 @@ use super::dataflow::{Holder, Source, source, value_of, writes};
 use super::leap;
 use super::past::Past;
 use super::window::{Ran, Window};
-use crate::allocators::{self, Role};
+use crate::allocators;
 
 /// The lengths of the traces: they double from the first to the second.
 const WINDOWS: (u64, u64) = (1 << 12, 1 << 17);
@@ -317,11 +317,10 @@ impl Follower<'_, '_> {
                 return Ok(Some(Writer::Instruction(ran.clone())));
             } else if register == Register::RAX && ran.instruction.mnemonic() == Mnemonic::Ret {
                 self.trail.returned = Some(ran.count);
-                let function = self.past.symbols.locate(ran.instruction.ip());
-                if function
-                    .and_then(|it| allocators::role_of(it.function.name()))
-                    .is_some_and(Role::returns_block)
-                {
+                let at = self.past.symbols.locate(ran.instruction.ip());
+                if at.is_some_and(|it| {
+                    allocators::returns_block(it.function.name(), it.image.name())
+                }) {
                     let count = ran.count;
                     self.past.go_before(count)?;
                     let block = value_of(register, &self.past.registers()?).unwrap_or(0);

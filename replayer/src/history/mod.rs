@@ -172,7 +172,19 @@ impl History {
             return self.land(handler, thread, Stop::Arrived, &mut ());
         }
         self.arm(traps)?;
-        let stop = self.run_to_trap(traps, step, client)?;
+        let stop = self.run_to_trap(traps, step, Count::MAX, client)?;
+        Ok(self.end_move(stop))
+    }
+
+    /// Runs on to a trap, and takes the count `end` for the end of the run.
+    pub fn forward_until(
+        &mut self,
+        traps: &Traps,
+        end: Count,
+        client: &mut dyn Client,
+    ) -> Result<Stop, Error> {
+        self.arm(traps)?;
+        let stop = self.run_to_trap(traps, None, end, client)?;
         Ok(self.end_move(stop))
     }
 
@@ -180,6 +192,7 @@ impl History {
         &mut self,
         traps: &Traps,
         step: Option<u32>,
+        end: Count,
         client: &mut dyn Client,
     ) -> Result<Stop, Error> {
         let process = self.live.process();
@@ -194,7 +207,7 @@ impl History {
         goal.passes_breakpoint = matches!(self.stop, Stop::Breakpoint | Stop::SyscallEntry(_));
         // A fatal signal comes after the last count.
         let is_fatal = matches!(self.ending(), Some(Ending::Signal(_)));
-        let until = self.program.counts.end().saturating_add(is_fatal.into());
+        let until = self.program.counts.end().saturating_add(is_fatal.into()).min(end);
         let start = self.position.count;
         while self.position.count < until && !self.live.is_over() {
             client.advance(self.position.count - start, until - start);

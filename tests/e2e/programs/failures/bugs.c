@@ -69,6 +69,7 @@ int main(int count, char **words) {
     if (count < 2) return 2;
     CASE("freed") culprit_freed(), busy(1000), visit(head);
     CASE("reused") culprit_freed(), reuse(), busy(1000), visit(head);
+    CASE("recycled") culprit_freed(), reuse(), free(copy), reuse(), free(copy), reuse(), visit(head);
     CASE("moved") culprit_moved(), visit(head);
     CASE("twice") copy = head, culprit_freed(), busy(1000), free(copy);
     CASE("overrun") culprit_overrun(text), busy(1000), visit_user();
