@@ -1,10 +1,11 @@
-//! The recipes of `docs/ci.md`, run as they are written there, on projects with one test that crashes.
+//! The recipes of `docs/ci.md` and the tutorial, run as they are written there, on tests that crash.
 
 use std::path::Path;
 
-use crate::support::{PINBALL, Scratch};
+use crate::support::{PINBALL, Scratch, tests_dir};
 
-const PAGE: &str = include_str!("../../docs/ci.md");
+const PAGE: &str =
+    concat!(include_str!("../../docs/ci.md"), include_str!("../../docs/tutorial.md"));
 
 /// The first block of code under a heading.
 fn recipe(heading: &str) -> String {
@@ -113,4 +114,16 @@ fn the_github_job_works_in_a_container() {
     let ran =
         scratch.run(&container, &["sh", "-c", &script]).assert_exit(0).assert_says("(the origin)");
     assert!(ran.stderr().contains("culprit_freed") && ran.stdout().contains("culprit_freed"));
+}
+
+#[test]
+fn the_tutorial_leads_to_the_cause() {
+    let steps =
+        ["Catch it", "Take it to another machine", "Look for yourself"].map(recipe).join("\n");
+    let script = format!(
+        "ln -s '{}' $PINBALL .; PATH=$PWD:$PATH\n{steps} -- -batch -ex 'watch length' -ex reverse-continue",
+        tests_dir().display()
+    );
+    let ran = Scratch::new().shell(&script).assert_exit(0).assert_says("stored in length");
+    assert!(ran.stdout().contains("int slot = length++;"), "{}", ran.stdout());
 }
