@@ -61,7 +61,7 @@ impl Estimates {
     /// Whether this CPU answers from tables at all. An emulator may divide instead.
     pub fn fit_host() -> bool {
         [Function::Reciprocal, Function::ReciprocalRoot].into_iter().all(|function| {
-            (0..8).map(|step| ONE + (step * 509 << DROPPED)).all(|first| {
+            (0..8).map(|step| ONE + ((step * 509) << DROPPED)).all(|first| {
                 let result = function.on_host(first);
                 result.trailing_zeros() >= DROPPED
                     && result == function.on_host(first | ((1 << DROPPED) - 1))
