@@ -6,6 +6,7 @@ use std::str::FromStr;
 use memchr::memmem::Finder;
 use pinball_engine::SymbolBreakpoints;
 use pinball_format::Process;
+use pinball_format::event::Ending;
 use pinball_format::units::{UnitError, parse_count};
 use pinball_guest::{Count, GuestAddr, Registers};
 use pinball_symbols::source_line;
@@ -32,7 +33,7 @@ pub enum Point {
         /// Which time.
         nth: u64,
     },
-    /// `@end`: after the process's last instruction.
+    /// `@end`: just before the exit or the fatal signal.
     End,
     /// `@output:TEXT`: at the system call by which the process first prints the end of this text.
     Output(String),
@@ -125,6 +126,12 @@ impl Display for Point {
 }
 
 impl Point {
+    /// The count of `@end`. The call that exits counts 1, and a fatal signal nothing.
+    pub(crate) fn end_of(process: &Process) -> Count {
+        let exit = u64::from(matches!(process.ending, Some(Ending::Code(_))));
+        Count(process.instructions.saturating_sub(exit).max(process.first_count))
+    }
+
     pub(crate) fn no_such_count(process: &Process, count: u64) -> Error {
         let Process { index, first_count: first, instructions: last, .. } = process;
         Error::NoSuchPoint(format!(
@@ -156,7 +163,7 @@ impl Point {
     pub fn seek(&self, session: &mut Session, client: &mut dyn Client) -> Result<Halt, Error> {
         let count = match *self {
             Point::Count(count) => Some(Count(count)),
-            Point::End => Some(last_count(session)),
+            Point::End => Some(end_of(session)),
             _ => None,
         };
         count.map(|count| session.jump_towards(count)).transpose()?;
@@ -169,7 +176,7 @@ impl Point {
         let mut breakpoints = SymbolBreakpoints::default();
         let (name, nth) = match *self {
             Point::Count(count) => return run_to_exactly(session, Count(count), listener),
-            Point::End => return session.run_to(last_count(session), listener),
+            Point::End => return session.run_to(end_of(session), listener),
             Point::Output(ref text) => return run_to_output(session, text, listener),
             Point::Mark { mark, nth } => {
                 let (halt, process) = (mark.run_past(nth, session, listener)?, session.process());
@@ -198,6 +205,8 @@ impl Point {
         let (start, mut ahead) = (session.count(), session.fork()?);
         let count = match *self {
             Point::Count(count) => Count(count),
+            // A range to the end takes in the exit.
+            Point::End => Count(listed(session).map_or(0, |it| it.instructions)),
             _ => {
                 // A range from a function to itself ends at its next call.
                 if matches!(self, Point::Symbol { .. } | Point::Address { .. }) {
@@ -214,9 +223,12 @@ impl Point {
     }
 }
 
-fn last_count(session: &Session) -> Count {
-    let listed = session.recording().pinball().manifest().process(session.process());
-    Count(listed.map_or(0, |it| it.instructions))
+fn listed(session: &Session) -> Option<&Process> {
+    session.recording().pinball().manifest().process(session.process())
+}
+
+fn end_of(session: &Session) -> Count {
+    listed(session).map_or(Count::ZERO, Point::end_of)
 }
 
 fn run_to_exactly(
@@ -225,9 +237,8 @@ fn run_to_exactly(
     listener: &mut dyn Listener,
 ) -> Result<Halt, Error> {
     let halt = session.run_to(count, listener)?;
-    let listed = session.recording().pinball().manifest().process(session.process());
     if halt.count != count || halt.task.process != session.process() {
-        return Err(listed.map_or(Error::NoSuchProcess(session.process()), |it| {
+        return Err(listed(session).map_or(Error::NoSuchProcess(session.process()), |it| {
             Point::no_such_count(it, count.0)
         }));
     }

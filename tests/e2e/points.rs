@@ -72,6 +72,12 @@ fn output_and_failure_lead_to_their_moment() {
     let replay = |more: &[&str]| scratch.pinball(&[&["replay", "run"], more].concat());
     let (first, second) = (count(&scratch, "@output:one"), count(&scratch, "@output:two"));
     assert!(first < second && second < count(&scratch, "@end"));
+    let before_exit = replay(&["--stop-at", "@end", "--json"]).json();
+    assert_eq!(before_exit["registers"]["rax"], "0xe7", "the number of exit_group");
+    let last = "$PINBALL slice run --process 0 --start @end --warmup 99 --length 1 -o last &&
+        $PINBALL info last --json";
+    let last = scratch.shell(last).assert_exit(0).json();
+    assert_eq!((&last["instructions"], &last["exit"]["code"]), (&100.into(), &0.into()));
     let marked = replay(&["--mark-output"]).assert_says("[1 ").stdout();
     assert!(marked.starts_with(&format!("[0 {first}] one\n[0 {first}] two\n[2 ")), "{marked}");
     assert_eq!(replay(&["--process", "echo"]).stdout(), "three\n");

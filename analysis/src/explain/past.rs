@@ -54,8 +54,13 @@ impl<'a> Past<'a> {
         client: &'a mut dyn Client,
     ) -> Result<Self, Error> {
         let (recording, last_count) = (&subject.recording, subject.process.instructions);
-        let history =
-            History::open(recording, subject.index(), Count(last_count), CHECKPOINT_MEMORY)?;
+        let history = History::open(
+            recording,
+            subject.index(),
+            Count(last_count),
+            CHECKPOINT_MEMORY,
+            client,
+        )?;
         let (symbols, mappings) = (recording.symbols(), Vec::new());
         Ok(Self { history, symbols, mappings, thread: 0, last_count, debug, client })
     }

@@ -51,10 +51,11 @@ impl History {
         process: u32,
         count: Count,
         checkpoint_memory: u64,
+        client: &mut dyn Client,
     ) -> Result<Self, Error> {
         let timeline = Timeline::read(recording, process)?;
         let mut history = Self {
-            live: Session::open(recording, process)?,
+            live: Session::open_for(recording, process, client)?,
             armed: None,
             checkpoints: Checkpoints::new(checkpoint_memory),
             since_checkpoint: Duration::ZERO,
@@ -64,7 +65,7 @@ impl History {
             stop: Stop::Start,
             thread: 0,
         };
-        history.begin_program()?;
+        history.begin_program(client)?;
         Ok(history)
     }
 
@@ -75,12 +76,12 @@ impl History {
             return Ok(false);
         }
         self.program = self.timeline.program_at(last + 1);
-        self.begin_program().map(|()| true)
+        self.begin_program(&mut ()).map(|()| true)
     }
 
-    fn begin_program(&mut self) -> Result<(), Error> {
+    fn begin_program(&mut self, client: &mut dyn Client) -> Result<(), Error> {
         self.arm(&Traps::default())?;
-        let halt = self.live.seek(*self.program.counts.start(), &mut ())?;
+        let halt = self.live.seek(*self.program.counts.start(), client)?;
         self.program.counts = halt.count..=*self.program.counts.end();
         (self.position, self.thread, self.stop) = ((&halt).into(), halt.task.thread, Stop::Start);
         self.checkpoints.restart(&mut self.live)
@@ -136,13 +137,13 @@ impl History {
         let listed = recording.pinball().manifest().process(process);
         let listed = listed.ok_or(Error::NoSuchProcess(process))?;
         Ok(match *point {
-            Point::End => Count(listed.instructions).into(),
+            Point::End => Point::end_of(listed).into(),
             Point::Count(count) if (listed.first_count..=listed.instructions).contains(&count) => {
                 Count(count).into()
             }
             Point::Count(count) => return Err(Point::no_such_count(listed, count)),
             // The count alone could be that of the thread before a switch.
-            _ => (&point.seek(&mut Session::open(recording, process)?, client)?).into(),
+            _ => (&point.seek(&mut Session::open_for(recording, process, client)?, client)?).into(),
         })
     }
 

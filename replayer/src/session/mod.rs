@@ -24,7 +24,8 @@ use crate::sandbox::Sandbox;
 use crate::sealed::{memory_file, seal};
 use crate::symbols::describe;
 use crate::translations::Saved;
-use crate::{Divergence, Error, Recording};
+use crate::waiting::Silent;
+use crate::{Client, Divergence, Error, Recording};
 
 /// A sandbox that replays one process.
 pub struct Session {
@@ -46,6 +47,15 @@ fn out_of_turn<T>() -> Result<T, Error> {
 impl Session {
     /// Replays a process's ancestors up to its birth, and stands at its first count.
     pub fn open(recording: &Arc<Recording>, process: u32) -> Result<Self, Error> {
+        Self::open_for(recording, process, &mut ())
+    }
+
+    /// The same for someone who waits.
+    pub fn open_for(
+        recording: &Arc<Recording>,
+        process: u32,
+        client: &mut dyn Client,
+    ) -> Result<Self, Error> {
         let manifest = recording.pinball().manifest();
         let mut lineage: Vec<&Process> =
             vec![manifest.process(process).ok_or(Error::NoSuchProcess(process))?];
@@ -66,7 +76,9 @@ impl Session {
             if !child.forked {
                 continue;
             }
-            while session.advance(Goal::default(), &mut ())?.reason != Reason::Forked(child.index) {
+            let listener = &mut Silent::new(client, &session, None);
+            while session.advance(Goal::default(), listener)?.reason != Reason::Forked(child.index)
+            {
                 if session.is_over() {
                     return Err(Error::NoSuchProcess(child.index));
                 }
@@ -84,8 +96,9 @@ impl Session {
                 });
             }
         }
+        let listener = &mut Silent::new(client, &session, None);
         session.process = process;
-        session.run(Goal { count: Some((process, Count::ZERO)), ..Goal::default() }, &mut ())?;
+        session.run_to(Count::ZERO, listener)?;
         Ok(session)
     }
 

@@ -104,11 +104,13 @@ pub fn slice(
 ) -> Result<Manifest, SliceError> {
     let start = match *start {
         Point::Count(count) => count,
-        _ => start.seek(&mut Session::open(recording, process)?, client)?.count.0,
+        // The last instruction, whether it is the exit or a signal follows it.
+        Point::End => listed(recording, process)?.instructions.saturating_sub(1),
+        _ => start.seek(&mut Session::open_for(recording, process, client)?, client)?.count.0,
     };
     let region = fit(recording, process, Region { start, warmup, length, weight: None })?;
     let cut = Cut { dir: dir.into(), region };
-    Cutter::new(options).cut(&mut Session::open(recording, process)?, &cut, client)
+    Cutter::new(options).cut(&mut Session::open_for(recording, process, client)?, &cut, client)
 }
 
 /// The count of `start`, and the length from there to `end`.
@@ -119,7 +121,7 @@ pub fn between(
     end: &Point,
     client: &mut dyn Client,
 ) -> Result<(Point, u64), Error> {
-    let mut session = Session::open(recording, process)?;
+    let mut session = Session::open_for(recording, process, client)?;
     let start = start.seek(&mut session, client)?.count;
     Ok((Point::Count(start.0), end.length_from(&mut session, client)?))
 }
