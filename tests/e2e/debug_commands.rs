@@ -271,3 +271,30 @@ fn a_bookmark_leads_back_to_its_moment() {
     assert_in_order(&ran, &["SIGSEGV", "#0  filled"]);
     ran.assert_says("   1  count ");
 }
+
+#[test]
+fn the_program_can_be_run_again() {
+    let commands =
+        ["b filled", "run", "checkpoint", "c", "r", "start", "restart 1", "p *page", "starti"];
+    let expected = ["1, filled", "SIGSEGV", "1, filled", "2, main", "= 9", "in _start"];
+    assert_in_order(&quietly(&recorded("host.c"), &commands), &expected);
+}
+
+#[test]
+fn a_gdb_that_reads_the_loaders_list_finds_the_libraries_under_its_names() {
+    let scratch = Scratch::new();
+    scratch.compile("library.1.2", "-g -shared -fPIC", "void inside(void) {}");
+    let source = r#"#include <dlfcn.h>
+        int main(void) { ((void (*)(void))dlsym(dlopen("./library", RTLD_NOW), "inside"))(); }"#;
+    scratch.shell("ln -s library.1.2 library").assert_exit(0);
+    scratch.record(&[&scratch.compile("loads", "", source)]).assert_exit(0);
+    // What a gdb without XML says of itself, and then a request for the file under the link's name.
+    let packets = ["qSupported:qRelocInsn+", "vFile:open:2e2f6c696272617279,0,0"];
+    let [greeting, open] = packets.map(|data| {
+        format!("+${data}#{:02x}", data.bytes().fold(0u8, |sum, byte| sum.wrapping_add(byte)))
+    });
+    let served = format!(
+        "printf %s '{greeting}+$?#3f{open}+' | $PINBALL replay run --stop-at inside --gdb stdio"
+    );
+    assert_in_order(&scratch.shell(&served), &["$T00", "$F3#"]);
+}

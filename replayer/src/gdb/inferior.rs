@@ -97,6 +97,7 @@ impl Inferior {
             process,
             start.map_or(Count::MAX, |it| it.count),
             checkpoint_memory,
+            client,
         )?;
         let program = history.program().clone();
         let modules = Modules::new(history.session(), &program, sysroot)?;
@@ -164,6 +165,10 @@ impl Inferior {
     pub fn thread_local(&mut self, module: GuestAddr, pointer: GuestAddr) -> Option<GuestAddr> {
         let session = self.diversion.as_mut().map_or(self.history.session(), Diversion::session);
         self.modules.thread_local(session, module, pointer)
+    }
+
+    pub fn link_loaded_names(&mut self, sysroot: &mut Sysroot) {
+        self.modules.link_loaded_names(self.history.session(), sysroot);
     }
 
     /// Whether the debugger has been told that the process is gone.
@@ -285,11 +290,12 @@ impl Inferior {
         client: &mut Connection,
     ) -> Result<Option<Position>, Error> {
         let (first, last) = self.history.program().counts.clone().into_inner();
+        let is_last_program = self.history.ending().is_some();
         let (session, position) = (
             self.history.session(),
             match target {
                 Target::Position(position) => Ok(position),
-                Target::Point(Point::End) => Ok(last.into()),
+                Target::Point(Point::End) if !is_last_program => Ok(last.into()),
                 Target::Point(point) => Err(point),
             },
         );

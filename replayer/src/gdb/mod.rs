@@ -11,6 +11,7 @@ mod elf;
 mod host_io;
 mod inferior;
 mod launch;
+mod link_map;
 mod meter;
 mod modules;
 mod monitor;

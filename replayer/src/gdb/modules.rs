@@ -13,6 +13,7 @@ use pinball_format::event::ObjectId;
 use pinball_guest::GuestAddr;
 
 use super::elf::{Headers, Tls};
+use super::link_map;
 use super::sysroot::{Sysroot, tame};
 use crate::history::Program;
 use crate::{Error, Mapping, Session};
@@ -105,6 +106,16 @@ impl Modules {
         }
         let earlier = std::mem::replace(&mut self.libraries, libraries);
         Ok(!earlier.iter().map(key).eq(self.libraries.iter().map(key)))
+    }
+
+    /// Lets a gdb that reads the loader's list find each library under the name that it has there.
+    pub fn link_loaded_names(&self, session: &mut Session, sysroot: &mut Sysroot) {
+        let Some(program) = &self.program else { return };
+        for (dynamic, name) in link_map::libraries(session, program.handle()) {
+            if let Some(library) = self.libraries.iter().find(|it| it.handle() == dynamic) {
+                sysroot.link(library.object, &library.path, &tame(&name));
+            }
+        }
     }
 
     /// The document of `qXfer:libraries-svr4`. gdb needs the program's handle for its thread-local

@@ -82,6 +82,7 @@ pub enum Request<'a> {
     /// Selects the thread for the packets `s`, `c`, `bs` and `bc`.
     SelectResumed(ThreadId),
     IsAlive(ThreadId),
+    DescribeThread(ThreadId),
     CurrentThread,
     ListThreads,
     ReadRegisters,
@@ -179,6 +180,9 @@ impl<'a> Request<'a> {
         };
         Some(match letter {
             "?" => Self::WhyStopped,
+            "q" if let Some(id) = rest.strip_prefix("ThreadExtraInfo,") => {
+                Self::DescribeThread(thread_id(id))
+            }
             "H" if let Some(id) = rest.strip_prefix('c') => Self::SelectResumed(thread_id(id)),
             "H" => Self::SelectThread(thread_id(rest.strip_prefix('g')?)),
             "T" => Self::IsAlive(thread_id(rest)),

@@ -22,6 +22,15 @@ fn described(text: &str) -> String {
     format!("reason:exception;description:{};", hex::encode(text))
 }
 
+fn name_of(thread: &Thread) -> String {
+    escape(thread.name.split(|&byte| byte == 0).next().unwrap_or_default())
+}
+
+/// What [`Dialect::thread_entry`] says, for a debugger that reads no XML.
+pub fn describe_thread(thread: &Thread) -> String {
+    format!("\"{}\", thread {}", name_of(thread), thread.task.thread)
+}
+
 /// What the debugger has listed in `qSupported`.
 #[derive(Clone, Copy, Default)]
 pub struct Dialect {
@@ -55,9 +64,11 @@ impl Dialect {
             "PacketSize={packet_bytes:x};QStartNoAckMode+;ReverseStep+;ReverseContinue+;swbreak+;hwbreak+;\
              vContSupported+;QPassSignals+;QCatchSyscalls+;exec-events+;qXfer:siginfo:write+;ConditionalBreakpoints+"
         );
-        for document in ["features", "libraries-svr4", "auxv", "exec-file", "siginfo", "threads"] {
+        for document in ["features", "libraries-svr4", "auxv", "exec-file", "siginfo"] {
             let _ = write!(features, ";qXfer:{document}:read+");
         }
+        // A gdb that is offered this list asks for names in no other way, even if it cannot read it.
+        features += if self.lacks_xml { "" } else { ";qXfer:threads:read+" };
         features += if self.has_processes { ";multiprocess+" } else { "" };
         features + if self.has_forks { ";fork-events+;vfork-events+" } else { "" }
     }
@@ -68,9 +79,7 @@ impl Dialect {
 
     /// One entry of `qXfer:threads`. Its text is the thread's number in the other commands.
     pub fn thread_entry(self, pid: u32, thread: &Thread) -> String {
-        let name = thread.name.split(|&byte| byte == 0).next().unwrap_or_default();
-        let name = escape(name);
-        let name = html_escape::encode_double_quoted_attribute(&name).into_owned();
+        let name = html_escape::encode_double_quoted_attribute(&name_of(thread)).into_owned();
         let name = if name.is_empty() { name } else { format!(r#" name="{name}""#) };
         let (id, number) = (self.thread_id(pid, tid_of(pid, thread)), thread.task.thread);
         format!(r#"<thread id="{id}"{name}>thread {number}</thread>"#)

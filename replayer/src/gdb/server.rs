@@ -15,7 +15,7 @@ use super::inferior::{Event, Inferior, tid_of};
 use super::monitor;
 use super::packet::{Request, Resume, ThreadId};
 use super::registers::RegisterFile;
-use super::report::Dialect;
+use super::report::{Dialect, describe_thread};
 use super::sysroot::Sysroot;
 use crate::history::{History, Stop, Traps};
 use crate::{Client, Error, Mapping, Point, ReadError, Recording};
@@ -189,7 +189,11 @@ impl Server {
         let inferior = &mut self.inferior;
         let done = |is_done| if is_done { OK } else { READ_ONLY }.into();
         let answer: String = match request {
-            Request::WhyStopped => self.dialect.stop(inferior, &self.sysroot)?,
+            Request::WhyStopped => self.report_stop()?,
+            Request::DescribeThread(id) => {
+                let thread = inferior.find_thread(id.tid)?;
+                thread.map_or(FAILED.into(), |it| hex::encode(describe_thread(&it)))
+            }
             Request::CurrentThread => {
                 let tid = inferior
                     .find_thread(None)?
@@ -278,7 +282,14 @@ impl Server {
         }
         (self.selected, self.examined) = Default::default();
         self.reported.clear();
-        self.dialect.stop(inferior, &self.sysroot)
+        self.report_stop()
+    }
+
+    fn report_stop(&mut self) -> Result<String, Error> {
+        if self.dialect.lacks_xml {
+            self.inferior.link_loaded_names(&mut self.sysroot);
+        }
+        self.dialect.stop(&mut self.inferior, &self.sysroot)
     }
 
     /// The selected thread's registers, and whether it is alive. After a seek it may not be.

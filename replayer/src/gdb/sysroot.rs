@@ -101,6 +101,17 @@ impl Sysroot {
         Ok(())
     }
 
+    /// Gives the copy of `object` at `path` another [`tame`] name, unless that is taken.
+    pub fn link(&mut self, object: ObjectId, path: &Path, name: &Path) {
+        let (copy, link) = (self.copy_of(path), self.copy_of(name));
+        if !self.has_copy(&link)
+            && link.parent().map_or(Ok(()), fs::create_dir_all).is_ok()
+            && symlink(copy, &link).is_ok()
+        {
+            self.written.insert(link, object);
+        }
+    }
+
     /// Returns a directory in which gdb finds, for each copy, the script that `installed` has for
     /// the original. Such scripts hold the pretty printers of this machine's libraries.
     pub fn link_scripts(&self, installed: &Path) -> std::io::Result<PathBuf> {

@@ -49,6 +49,51 @@ document goto-bookmark
 Go to a bookmark: goto-bookmark N, goto-bookmark start, or goto-bookmark end.
 end
 
+# These would start or fork a live process. Here they move through the replay.
+define pinball-restarts
+define starti
+goto-bookmark start
+end
+define run
+starti
+continue
+end
+define start
+starti
+tbreak -qualified main
+continue
+end
+define checkpoint
+bookmark
+end
+define restart
+if $argc == 1
+goto-bookmark $arg0
+else
+help restart
+end
+end
+define info checkpoints
+monitor bookmarks
+end
+end
+with confirm off -- pinball-restarts
+document starti
+Go back to the program's first instruction.
+end
+document run
+Replay the program again from its start. It has the recorded arguments, whichever are given.
+end
+document start
+Replay the program again up to `main`.
+end
+document checkpoint
+The same as `bookmark`.
+end
+document restart
+Go to a checkpoint or a bookmark: restart N.
+end
+
 # What a call of a function has changed lasts to the end of its command.
 define pinball-forget
   if $_thread

@@ -56,6 +56,8 @@ fn commands(server: &Server, gdb: &Path) -> io::Result<String> {
         );
     }
     let _ = writeln!(text, "set sysroot {}", sysroot.root().display());
+    // For a library that the loader's list has under a relative name.
+    let _ = writeln!(text, "set solib-search-path {}", sysroot.root().display());
     if let Some(program) = server.inferior.modules.program() {
         let _ = writeln!(text, "file \"{}\"", sysroot.copy_of(program).display());
     }
