@@ -42,3 +42,20 @@ fn a_program_that_is_killed_before_it_starts_gives_its_signal() {
     recorded.assert_exit(128 + 31).assert_says("killed by SIGSYS before its first instruction");
     assert!(!scratch.path("run").exists());
 }
+
+#[test]
+fn a_fork_with_no_descriptor_left_never_spoils_the_pinball() {
+    let scratch = Scratch::new();
+    let source = r#"#include "guest.h"
+        int main(void) {
+            while (dup(0) >= 0) {}
+            pid_t child = fork();
+            if (child) SAY("%d", child > 0 ? 0 : errno);
+        }"#;
+    scratch.compile("full", "-O1", source);
+    for (limit, output) in [("-Sn", "0\n"), ("-n", "11\n")] {
+        let record = format!("ulimit {limit} 64; $PINBALL record --force -o run ./full");
+        assert_eq!(scratch.shell(&record).assert_exit(0).stdout(), output);
+        scratch.pinball(&["verify", "--replay", "run"]).assert_exit(0);
+    }
+}

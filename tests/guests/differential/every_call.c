@@ -101,6 +101,9 @@ static void try_call(int number, int count) {
         long *resource = number == SYS_setrlimit ? given : number == SYS_prlimit64 ? given + 1 : NULL;
         if (resource && (int)*resource == RLIMIT_CPU)
             *resource = RLIMIT_CORE;
+        // And the try at which the timer stops a process that is traced.
+        if (number == SYS_ptrace && !given[0])
+            given[0] = 1;
         uint64_t fill = ((uint64_t[]){UNWRITTEN, 0, 1, (uint64_t)BUFFER})[given[6]], *words = (uint64_t *)BUFFER;
         for (int at = 0; at < PAGE / 8; at++)
             words[at] = fill;

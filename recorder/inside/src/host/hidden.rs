@@ -38,3 +38,9 @@ pub fn duplicate(fd: i32) -> Result<Fd> {
     let copy = |least: u64| fcntl(fd, Fcntl::DupFd, least as u32);
     copy(high).or_else(|_| copy(any)).map(|copy| Fd(copy as i32))
 }
+
+/// Whether one more descriptor can be opened, if need be past the guest's soft limit.
+pub fn has_room() -> bool {
+    let copy = fcntl(socket(), Fcntl::DupFd, 0).map(|copy| Fd(copy as i32));
+    copy.is_ok() || duplicate(socket()).is_ok()
+}

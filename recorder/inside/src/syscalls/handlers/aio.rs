@@ -84,6 +84,8 @@ pub fn submit(task: &mut Task, call: &Call) -> Reply {
 }
 
 pub fn cancel(task: &mut Task, call: &Call) -> Reply {
+    // The kernel reads the block's key before it looks for the context.
+    task.guest().get::<u32>(call.address(1).wrapping_add(8))?;
     let (context, _) = find(&mut task.space, call)?;
     let arguments =
         [context.real, context.name_of(call.address(1)).ok_or(Errno::EINVAL)?, 0, 0, 0, 0];

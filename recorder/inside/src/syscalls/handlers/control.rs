@@ -231,3 +231,16 @@ pub fn name_to_handle(task: &mut Task, call: &Call) -> Reply {
     let handle = Len::Fixed(8 + task.guest().get::<u32>(call.address(2))?.min(128));
     perform_with(task, &call.row.always_writes(2, handle).always_writes(3, WORD), call.arguments)
 }
+
+/// Its second form writes a name, and is not told how much room that has.
+pub fn sysfs(task: &mut Task, call: &Call) -> Reply {
+    const NAME_OF_INDEX: u32 = 2;
+    if call.arguments[0] as u32 != NAME_OF_INDEX {
+        return perform(task, call);
+    }
+    let mut name = [0u8; k::PATH_MAX as usize];
+    // SAFETY: the name of a file system is far shorter.
+    unsafe { sys::call(Sysno::sysfs, [call.arguments[0], call.arguments[1], sys::output(&mut name)]) }?;
+    let name = name.split_inclusive(|&byte| byte == 0).next().unwrap_or_default();
+    zero_or_error(task.guest().write(call.address(2), name))
+}

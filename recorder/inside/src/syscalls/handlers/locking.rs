@@ -19,17 +19,18 @@ const STACK_ROOM: u64 = 128 << 10;
 
 fn lock(guest: &Guest, range: &Range<GuestAddr>) -> sys::Result<()> {
     guest.map.parts(range).into_iter().try_for_each(|(part, mapping)| {
-        let real = if mapping.is_shadowed() { mapping.real_memory(&part) } else { part.raw() };
+        let is_aliased = mapping.is_shared && !mapping.is_not_yet_shared();
+        let real = if is_aliased { mapping.real_memory(&part) } else { part.raw() };
         let arguments = [real.start, real.end - real.start, k::MLOCK_ONFAULT.into()];
         // SAFETY: it changes no contents.
         unsafe { sys::call(Sysno::mlock2, arguments) }.map(drop)
     })
 }
 
-/// Locks a new mapping after `MCL_FUTURE`. One that would pass the limit is removed again.
+/// Locks a new mapping that `is_locked` itself, or comes after `MCL_FUTURE`. One that would pass the limit is removed again.
 #[inline]
-pub(super) fn lock_if_asked(guest: &mut Guest, range: &Range<GuestAddr>) -> sys::Result<()> {
-    if guest.map.locks_new_mappings && lock(guest, range).is_err() {
+pub(super) fn lock_if_asked(guest: &mut Guest, range: &Range<GuestAddr>, is_locked: bool) -> sys::Result<()> {
+    if (is_locked || guest.map.locks_new_mappings) && lock(guest, range).is_err() {
         change::unmap(guest, range)?;
         return Err(Errno::EAGAIN);
     }

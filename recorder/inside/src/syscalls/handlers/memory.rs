@@ -164,7 +164,7 @@ pub fn mmap(task: &mut Task, call: &Call) -> Reply {
         true => change::map_zeros(task.guest(), range.clone(), protection, flags & PASSED_ON, b""),
         false => mapping::map(task.guest(), range.clone(), &request),
     }?;
-    locking::lock_if_asked(task.guest(), &range)?;
+    locking::lock_if_asked(task.guest(), &range, flags & k::MAP_LOCKED != 0)?;
     Ok(Outcome::of(range.start.0))
 }
 
@@ -207,7 +207,7 @@ pub fn brk(task: &mut Task, call: &Call) -> Reply {
                     && may_grow(space, new - old).and(may_grow_data(space, new - old)).is_ok()
                     && change::map_zeros(&mut space.guest, old..new, READ | WRITE, 0, b"[heap]")
                         .is_ok()
-                    && locking::lock_if_asked(&mut space.guest, &(old..new)).is_ok()
+                    && locking::lock_if_asked(&mut space.guest, &(old..new), false).is_ok()
             }
         };
     space.guest.map.heap.end = if has_moved { wanted } else { end };

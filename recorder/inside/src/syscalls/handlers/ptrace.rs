@@ -10,7 +10,7 @@ use pinball_guest::GuestAddr;
 
 use crate::host::ids::Id;
 use crate::host::outcome::Outcome;
-use crate::host::{doorbell, files, procfs, signals};
+use crate::host::{doorbell, files, futex, procfs, signals};
 use crate::memory::buffers::Vector;
 use crate::process::clone::Request;
 use crate::remote::exchange::{Exchange, Question};
@@ -23,6 +23,7 @@ use crate::syscalls::row::Call;
 
 /// No set of registers is larger.
 const LARGEST_SET: u64 = 16 << 10;
+const LONGEST_WAIT_MS: u32 = 1000;
 const NOT_RECORDED: &str = "only recorded processes in one namespace can trace each other";
 
 pub fn ptrace(task: &mut Task, call: &Call) -> Reply {
@@ -162,6 +163,8 @@ fn attach(task: &mut Task, tid: u32, options: Option<u32>) -> Reply {
     if is_stopped {
         // It must run to take part. Its tracer finds it stopped all the same.
         signals::continue_unseen(peer.pid);
+        let has_stopped = || link.is_stopped() || procfs::has_ended(tid);
+        (0..LONGEST_WAIT_MS).take_while(|_| !has_stopped()).for_each(|_| futex::sleep(1));
     }
     Ok(Outcome::ZERO)
 }

@@ -85,7 +85,10 @@ fn stops_tracee(task: &Task, tid: u32, signal: u32) -> bool {
     {
         for link in links.all().filter(|link| real::is_thread_of(link.tracee.get().pid, tid)) {
             link.take_wishes(wish::GROUP_STOP | wish::STOP_SIGNAL);
-            link.wish(wish::CONTINUED);
+            // The caller is running anyway, and its own doorbell would keep this call from starting.
+            if link.tracee.get().tid != task.thread.tid {
+                link.wish(wish::CONTINUED);
+            }
         }
     }
     let link =

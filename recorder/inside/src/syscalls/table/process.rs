@@ -39,6 +39,8 @@ pub const ROWS: &[Row] = &[
     row(unshare, 1).by(descriptors::unshare), row(setns, 2), row(personality, 1).by(memory::personality), row(kcmp, 5),
     row(pidfd_open, 2), row(pidfd_getfd, 3), row(pidfd_send_signal, 4), row(process_mrelease, 2),
     row(landlock_create_ruleset, 3), row(landlock_add_rule, 4), row(landlock_restrict_self, 2),
+    row(lsm_list_modules, 3).writes_sized(0), row(lsm_get_self_attr, 4).writes_sized(1),
+    row(lsm_set_self_attr, 4).reads(1, 2),
 
     row(getpid, 0), row(getppid, 0), row(gettid, 0), row(getpgrp, 0), row(getpgid, 1), row(setpgid, 2),
     row(getsid, 1), row(setsid, 0), row(getuid, 0), row(geteuid, 0), row(getgid, 0), row(getegid, 0),
