@@ -7,6 +7,7 @@ mod vectors;
 mod x87;
 
 use alloc::vec::Vec;
+use core::ops::Range;
 use core::ptr::NonNull;
 
 use iced_x86::{Decoder, DecoderError, DecoderOptions, Instruction, InstructionInfoFactory};
@@ -51,6 +52,8 @@ pub struct Cpu {
     pub remarks: Vec<Remark>,
     /// The time that has gone to slow paths.
     pub detours: Detours,
+    /// The last plain load that has found its shadow out of date, and the count before it.
+    pub stale_load: Option<(Count, Range<GuestAddr>)>,
     /// `pause` instructions since the last [`Stop::Spinning`].
     pub(crate) pauses: u32,
     /// A signal handler has asked for the run to end.
@@ -78,6 +81,7 @@ impl Cpu {
             components: 3,
             remarks: Vec::new(),
             detours: Detours::default(),
+            stale_load: None,
             pauses: 0,
             is_preempted: false,
             shadow_stack: layout.high + high::SHADOW_STACK_BASE,

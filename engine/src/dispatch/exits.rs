@@ -15,6 +15,7 @@ use crate::emit::Host;
 use crate::fault::Fault;
 use crate::memory::{Denied, Memory, READ, WRITE};
 use crate::observe::Observer;
+use crate::shared_access::READS;
 use crate::stop::Stop;
 
 /// What the dispatcher must do after translated code has exited.
@@ -140,7 +141,7 @@ fn after_indirect(cpu: &mut Cpu, exit: u32) -> Next {
 #[inline(never)]
 fn after_shared(cpu: &mut Cpu, memory: &mut Memory, cache: &CodeCache, exit: u32) -> Next {
     let Context { raw, shared, fault_host, .. } = cpu.context();
-    let (address, [size, _, exchanged, ..]) = (GuestAddr(shared.address), shared.request);
+    let (address, [size, usage, exchanged, ..]) = (GuestAddr(shared.address), shared.request);
     raw[RSP] = shared.guest_stack;
     if exit == SHARED_UNDONE {
         raw[usize::from(exchanged)] = shared.exchanged;
@@ -149,6 +150,7 @@ fn after_shared(cpu: &mut Cpu, memory: &mut Memory, cache: &CodeCache, exit: u32
     }
     let (rip, site) = cache.site_at(*fault_host as Host);
     recover(cpu, rip, site.unpack().0, site.pending);
+    cpu.stale_load = (usage == READS).then(|| (cpu.count, address.span(size.into())));
     Next::Stop(Stop::Hidden(address))
 }
 

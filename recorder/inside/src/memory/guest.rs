@@ -16,6 +16,7 @@ use super::alias::Pool;
 use super::map::Map;
 use super::mapping::Mapping;
 use super::objects::Objects;
+use super::read_ahead::ReadAhead;
 use super::watch_list::WatchList;
 use crate::log::Log;
 
@@ -41,8 +42,7 @@ pub struct Guest {
     pub(super) written_files: BTreeSet<Identity>,
     /// How often a page of a data file was first used that did not follow a used page.
     pub(super) scattered_touches: u32,
-    /// The shadowed addresses that were last refreshed for an instruction.
-    pub(super) last_refreshed: Range<GuestAddr>,
+    pub(super) read_ahead: ReadAhead,
     /// The pages that are mapped for the nodes of our robust lists.
     pub(super) robust_nodes: RangeSet<u64>,
 }
@@ -64,7 +64,7 @@ impl Guest {
             breakpoints: BTreeSet::new(),
             written_files: BTreeSet::new(),
             scattered_touches: 0,
-            last_refreshed: Range::default(),
+            read_ahead: ReadAhead::default(),
             robust_nodes: RangeSet::new(),
         }
     }

@@ -45,6 +45,7 @@ pub mod inputs;
 
 pub mod message;
 
+mod read_ahead;
 pub mod robust;
 
 pub mod shared_access;

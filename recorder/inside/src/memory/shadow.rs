@@ -8,13 +8,11 @@ use pinball_guest::{GuestAddr, GuestRange, PAGE, overlap};
 
 use super::alias::{Alias, Reservation, read_into};
 use super::guest::Guest;
+use super::read_ahead::LINE;
 use crate::host::procfs::Pagemap;
 
 /// Differences that are at most this far apart make one event, which is shorter than two.
 const LONGEST_GAP: usize = 16;
-/// What is refreshed at once starts at a cache line, and grows while the guest reads straight on.
-const LINE: u64 = 64;
-const LONGEST_READ_AHEAD: u64 = 16 << 10;
 
 /// Zeros for the shadow of a range.
 pub(super) fn allocate(guest: &mut Guest, range: &Range<GuestAddr>) -> sys::Result<Reservation> {
@@ -118,18 +116,9 @@ fn refresh_chunk<const N: usize>(
 
 /// Refreshes what an instruction is about to read, and what is likely to be read with it.
 pub fn refresh_around(guest: &mut Guest, read: &Range<GuestAddr>) {
-    let (last, mut lines) = (&guest.last_refreshed, read.clone());
-    lines.start.0 &= !(LINE - 1);
-    lines.end = GuestAddr(read.end.0.saturating_add(LINE - 1) & !(LINE - 1));
-    let more = (2 * last.length()).min(LONGEST_READ_AHEAD);
-    if lines.start <= last.end && last.end < lines.end {
-        lines.end = lines.end.max(last.end.saturating_add(more));
-    } else if lines.start < last.start && last.start <= lines.end {
-        lines.start = lines.start.min(last.start.saturating_sub(more));
-    }
+    let around = guest.read_ahead.widen(read, guest.machine.cpu.count);
     // Past the end of its file, the instruction finds a fault for itself.
-    let _ = refresh(guest, &lines);
-    guest.last_refreshed = lines;
+    let _ = refresh(guest, &around);
 }
 
 /// This form is compiled to vector code, unlike a call of our `memcmp`.

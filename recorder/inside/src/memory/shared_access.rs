@@ -4,6 +4,7 @@
 use core::ops::Range;
 
 use pinball_engine::access::is_repeated;
+use pinball_engine::detours::Detour;
 use pinball_engine::memory::{READ, WRITE};
 use pinball_engine::{Instruction, LockGuard, Mnemonic, Stop};
 use pinball_guest::registers::{RAX, RCX, RDI, RSI, flags};
@@ -29,6 +30,19 @@ pub fn lock_guard(guest: &Guest, robust: RobustList) -> LockGuard {
 
 pub(super) fn is_locked(instruction: &Instruction) -> bool {
     instruction.has_lock_prefix() || instruction.mnemonic() == Mnemonic::Xchg
+}
+
+/// The frequent case: a load only needs its shadow refreshed, and can then run in translated code.
+/// False for any other, and for a load that has just had that done in vain.
+#[inline]
+pub fn refresh_stale_load(guest: &mut Guest) -> bool {
+    let stale = guest.machine.cpu.stale_load.take().filter(|(count, _)| *count == guest.count());
+    let Some((_, read)) = stale.filter(|(count, _)| guest.read_ahead.is_first_try(*count)) else {
+        return false;
+    };
+    guest.machine.cpu.note_detour(Detour::SharedMemory);
+    shadow::refresh_around(guest, &read);
+    true
 }
 
 /// Runs the instruction at `rip`, which needs the shadowed `address`. `None` if it must be stepped.

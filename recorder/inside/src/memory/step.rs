@@ -32,6 +32,9 @@ const LONGEST_INSTRUCTION: u64 = 15;
 
 /// Runs the guest from an instruction that needs a hidden address, and says why it stopped.
 pub fn pass_hidden(guest: &mut Guest, address: GuestAddr, robust: RobustList) -> Stop {
+    if shared_access::refresh_stale_load(guest) {
+        return Stop::Limit;
+    }
     let instruction = guest.machine.decode().ok();
     // An instruction that works in parts must be finished: no event can name a place inside it.
     let has_begun = instruction.is_some_and(|it| is_repeated(&it) || it.is_vsib());

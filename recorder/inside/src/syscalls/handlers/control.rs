@@ -240,7 +240,9 @@ pub fn sysfs(task: &mut Task, call: &Call) -> Reply {
     }
     let mut name = [0u8; k::PATH_MAX as usize];
     // SAFETY: the name of a file system is far shorter.
-    unsafe { sys::call(Sysno::sysfs, [call.arguments[0], call.arguments[1], sys::output(&mut name)]) }?;
+    unsafe {
+        sys::call(Sysno::sysfs, [call.arguments[0], call.arguments[1], sys::output(&mut name)])
+    }?;
     let name = name.split_inclusive(|&byte| byte == 0).next().unwrap_or_default();
     zero_or_error(task.guest().write(call.address(2), name))
 }

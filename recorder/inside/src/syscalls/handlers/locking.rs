@@ -29,7 +29,11 @@ fn lock(guest: &Guest, range: &Range<GuestAddr>) -> sys::Result<()> {
 
 /// Locks a new mapping that `is_locked` itself, or comes after `MCL_FUTURE`. One that would pass the limit is removed again.
 #[inline]
-pub(super) fn lock_if_asked(guest: &mut Guest, range: &Range<GuestAddr>, is_locked: bool) -> sys::Result<()> {
+pub(super) fn lock_if_asked(
+    guest: &mut Guest,
+    range: &Range<GuestAddr>,
+    is_locked: bool,
+) -> sys::Result<()> {
     if (is_locked || guest.map.locks_new_mappings) && lock(guest, range).is_err() {
         change::unmap(guest, range)?;
         return Err(Errno::EAGAIN);
