@@ -7,6 +7,7 @@ pub const FUTEX: u64 = 202;
 
 /// The operation's bits, without the flags.
 const OPERATION: u64 = 0x7f;
+const PRIVATE: u64 = 0x80;
 const WAIT: u64 = 0;
 const WAITS: [u64; 5] = [WAIT, 6, 9, 11, 13];
 const WAKES: [u64; 7] = [1, 3, 4, 5, 7, 10, 12];
@@ -75,6 +76,11 @@ impl Futex {
         WAITS.contains(&(self.0[1] & OPERATION))
     }
 
+    /// Whether it waits for the kernel to clear this thread's id, as `pthread_join` does.
+    pub fn joins(self, tid: u32) -> bool {
+        self.expected() == tid && self.0[1] & PRIVATE == 0 && !self.takes_priority_lock()
+    }
+
     pub fn wakes(self) -> bool {
         WAKES.contains(&(self.0[1] & OPERATION))
     }
@@ -94,5 +100,17 @@ impl Futex {
         }
         let known = |name: &str| SLEEPERS.iter().find(|(part, _)| name.contains(part));
         functions.find_map(known).map_or(Awaited::Condition, |&(_, awaited)| awaited)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_join_is_known_without_its_name() {
+        let wait = |operation| Futex([0x1000, operation, 4242, 0, 0, 0]);
+        assert!(wait(0x109).joins(4242) && !wait(0x109).joins(4243));
+        assert!(!wait(0x189).joins(4242) && !wait(6).joins(4242));
     }
 }

@@ -26,9 +26,9 @@ const FAILURES_SHOWN: usize = 5;
 /// Errors that programs meet when all is well.
 const ROUTINE: [i32; 6] =
     [libc::EAGAIN, libc::EINTR, libc::EINPROGRESS, libc::ENOTTY, libc::ENOSYS, libc::ESPIPE];
-/// The C library looks for these in any program.
-const OPTIONAL_FILES: [&str; 5] =
-    ["/etc/ld.so.", "/usr/share/locale", "/usr/lib/locale", "/run/nscd/", "/gconv/"];
+/// The system's libraries look for these in any program.
+const OPTIONAL_FILES: [&str; 6] =
+    ["/etc/ld.so.", "/usr/share/locale", "/usr/lib/locale", "/run/nscd/", "/gconv/", "/selinux"];
 
 /// A write to stdout or stderr, at the count before it.
 pub struct Write {

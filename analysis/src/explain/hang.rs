@@ -71,7 +71,9 @@ pub fn examine(
             continue;
         }
         let (kind, address) = (futex.awaited(thread.stack.functions()), futex.address());
-        let joined = tids.iter().find(|it| kind == Awaited::Thread && it.0 == futex.expected());
+        // Without the C library's debug file, the function that joins has no name.
+        let joined = tids.iter().find(|it| kind != Awaited::Lock && futex.joins(it.0));
+        let kind = joined.map_or(kind, |_| Awaited::Thread);
         let name = past.symbols.variable_at(address);
         // A condition's futex is one of several words inside it.
         let name = name.map(|it| if kind == Awaited::Lock { it } else { whole_variable(it) });
