@@ -79,9 +79,10 @@ impl Display for Caller {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let function = abbreviate(&self.function, NAME_WIDTH);
         let inlined = if self.inlined { ", inlined" } else { "" };
+        let is_offset = function.strip_prefix(&self.image).is_some_and(|it| it.starts_with('+'));
         match (&self.file, self.line) {
             (Some(file), Some(line)) => write!(out, "{function} ({file}:{line}{inlined})"),
-            _ if self.image.is_empty() || function.starts_with(&self.image) => function.fmt(out),
+            _ if self.image.is_empty() || is_offset => function.fmt(out),
             _ => write!(out, "{function} ({}{inlined})", self.image),
         }
     }

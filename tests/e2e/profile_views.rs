@@ -34,7 +34,8 @@ fn time_belongs_to_a_few_slow_instructions_and_to_their_caller() {
     let share = |name| function(&report, name)["total_time"].as_f64().unwrap();
     assert!(share("clear") > 0.6 && share("main") > 0.9, "{}", report["samples"]);
     assert!(report["functions"][0]["image"] == "libc.so.6");
-    assert!(read(&scratch, "folded").contains(";main;clear;"));
+    let folded = read(&scratch, "folded");
+    assert!(folded.contains(";main;clear;") && !folded.contains("_dl_start;_dl_start_user"));
     assert!(read(&scratch, "trace").contains(r#""name":"clear""#));
     assert_eq!(view(&scratch, "hotspots", &["--no-time"])["samples"], 0);
 }
@@ -131,6 +132,7 @@ fn pprof_reads_the_stacks_with_their_lines() {
     let top = scratch
         .shell("go tool pprof -top -lines -unit=B -nodefraction=0 -sample_index=leaked_space heap");
     let top = top.assert_exit(0).stdout();
+    assert!(top.starts_with("File: ") && !top.lines().next().unwrap().contains(".so"), "{top}");
     let row = top.lines().find(|line| line.contains("loses_in_thread")).unwrap();
     assert!(row.trim().starts_with("4000B") && row.ends_with("leaks.c:27"), "{top}");
 }

@@ -152,7 +152,8 @@ impl Stacks {
         self.run_to(ret.count);
         if self.current.all.last().is_some_and(|top| top.slot == ret.slot) {
             self.unwind_through(ret.slot);
-            self.arrive(ret, guest);
+            // A call can be its function's last instruction, and then runs on into the next.
+            self.arrive(ret.to.wrapping_sub(1), ret.to, guest);
         } else {
             self.return_without_call(ret, guest);
         }
@@ -187,7 +188,7 @@ impl Stacks {
             Some(pointer) if self.current.innermost_slot() != Some(pointer) => {
                 self.land(jump, pointer, guest);
             }
-            _ => self.arrive(jump, guest),
+            _ => self.arrive(jump.from, jump.to, guest),
         }
     }
 
@@ -214,7 +215,7 @@ impl Stacks {
             }
             None => self.switch_stack(Frames::default()),
         }
-        self.arrive(transfer, guest);
+        self.arrive(transfer.from, transfer.to, guest);
     }
 
     fn switch_stack(&mut self, to: Frames) {
@@ -323,10 +324,10 @@ impl Stacks {
     }
 
     #[inline(always)]
-    fn arrive(&mut self, transfer: &Transfer, guest: &Guest) {
-        let to = self.places.at(transfer.to, guest);
+    fn arrive(&mut self, from: u64, to: u64, guest: &Guest) {
+        let to = self.places.at(to, guest);
         if self.current.all.last().is_none_or(|top| top.link.function != to.function) {
-            self.change_function(transfer.from, to, guest);
+            self.change_function(from, to, guest);
         }
     }
 

@@ -86,6 +86,11 @@ impl<'a, W: Write> Writer<'a, W> {
 
     fn profile(&mut self, graphs: &'a [Graph]) -> io::Result<()> {
         self.string("")?;
+        // pprof takes the first mapping for the program.
+        let own = graphs.iter().flat_map(|it| &it.frames).filter(|it| !it.is_runtime());
+        if let Some(frame) = own.min_by_key(|it| it.function != "main") {
+            self.mapping(&frame.image)?;
+        }
         for (column, graph) in graphs.iter().enumerate() {
             let (kind, unit) = sample_type(graph.measure);
             let (kind, unit) = (self.string(kind)?, self.string(unit)?);
