@@ -40,9 +40,10 @@ fn the_end_of_a_long_run_is_reached_without_its_middle() {
 #[test]
 fn parts_that_are_replayed_side_by_side_give_the_vectors_and_markers_of_one_replay() {
     let scratch = Scratch::new();
-    // Four phases of some 900M instructions each.
+    // Four phases of some 900M instructions each. The first two are chains, which no CPU runs in
+    // less than the time to a checkpoint.
     let source = r#"#define PHASE(filler) for (long round = 0; round < 50000000; round++) asm(".rept 16;" filler ";.endr" ::: "rcx");
-        int main(void) { PHASE("nop") PHASE("xor %%ecx, %%ecx") PHASE("nop; nop") PHASE("mov %%eax, %%ecx") }"#;
+        int main(void) { PHASE("add %%ecx, %%ecx") PHASE("not %%ecx") PHASE("nop; nop") PHASE("mov %%eax, %%ecx") }"#;
     scratch.compile("phases", "-O1 -static", source);
     let script = "$PINBALL pinpoints -o p --jobs 2 --warmup 1M -- ./phases &&
         $PINBALL bbv p/whole --jobs 1 -o serial.bb && cmp serial.bb p/pinpoints.bb &&
