@@ -43,7 +43,7 @@ fn a_region_runs_its_own_instructions_and_stops_inside_a_hot_loop() {
     scratch.shell("$PINBALL record -o again -- ./out").assert_exit(0);
     let listed = scratch.shell(
         "$PINBALL trace again --format instructions --range 0x200000001000-0x200000002000 -o - |
-        grep 'mov ebx, *0x[12][12][12]$'",
+        grep 'mov ebx, *0x[12][12][12]\\b'",
     );
     let listed = listed.assert_exit(0).stdout();
     let counts = Vec::from_iter(

@@ -30,7 +30,7 @@ fn force_replaces_a_pinball_only_with_a_finished_one() {
         fails 125 $P record --force -o run -- true
         echo >go; wait $!
         $P replay run
-        (ulimit -f 2500; fails 125 $P record --force -o run -- head -c 9M /dev/urandom >/dev/null)
+        (ulimit -f 4000; fails 125 $P record --force -o run -- head -c 9M /dev/urandom >/dev/null)
         rm -r run.tmp-*
         fails 2 $P slice run --start 1 --length 9 -o run --force
         $P record --force -o run --until-failure 2 -- true
@@ -167,7 +167,7 @@ fn under_a_shell_the_busiest_process_is_taken_and_named() {
     let scratch = recorded();
     for command in [
         "bbv run -o - @",
-        "profile run --view hotspots --json @",
+        "profile run --view hotspots --no-time --json @",
         "trace run --format instructions --start 500k --length 9 -o - @",
         "slice run --start 500k --length 9 -o part --force @ && $PINBALL info part --json",
     ] {

@@ -104,6 +104,9 @@ static void try_call(int number, int count) {
         // And the try at which the timer stops a process that is traced.
         if (number == SYS_ptrace && !given[0])
             given[0] = 1;
+        // Strict mode would kill this thread alone, and leave the others waiting.
+        if (number == SYS_seccomp && !(int)given[0])
+            given[0] = 2;
         uint64_t fill = ((uint64_t[]){UNWRITTEN, 0, 1, (uint64_t)BUFFER})[given[6]], *words = (uint64_t *)BUFFER;
         for (int at = 0; at < PAGE / 8; at++)
             words[at] = fill;
