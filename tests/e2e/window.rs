@@ -36,10 +36,9 @@ fn the_end_of_a_threaded_run_is_kept_with_its_crash() {
 #[test]
 fn children_that_have_slept_since_their_fork_replay() {
     let scratch = Scratch::new();
-    let script =
-        "mkfifo wake; for round in {1..99}; do secret=$round; done; echo start
+    let script = "mkfifo wake; for round in {1..99}; do secret=$round; done; echo start
         ( ( read < wake; echo grandchild $secret ); echo child $secret ) &
-        secret=later; until [[ -e run/0.1.segment ]]; do :; done; while [[ -e run/0.1.segment ]]; do :; done
+        secret=later; SECONDS=0; while ((SECONDS < 3)); do :; done
         echo > wake; wait; echo parent $secret; exit 3";
     scratch
         .pinball(&["record", "-o", "run", "--last", "0.2", "--", "bash", "-c", script])

@@ -55,6 +55,8 @@ impl Copier<'_, '_, '_> {
             (recording.pinball().events(stream)?, stretch.tracker(stream));
         reader.seek(&stretch);
         let process = self.out.process;
+        // What others do in a `vfork` child's memory matters only if the child runs there again.
+        let mut is_disturbed = false;
         for ordinal in stretch.start.events..ordinals.end {
             let Some(event) = reader.next_event()? else { break };
             let is_own = tracker.task().process == process;
@@ -62,12 +64,28 @@ impl Copier<'_, '_, '_> {
             if ordinal < ordinals.start {
                 continue;
             }
+            if stream != process && !is_own {
+                match event.kind {
+                    Kind::Death(task) if task.process == process => return Ok(()),
+                    Kind::Switch(_) if event.ran == 0 => {}
+                    _ => is_disturbed = true,
+                }
+                continue;
+            } else if is_disturbed {
+                break;
+            }
             let event = Event { ran: self.take_ran(event.ran), ..event };
             if stream == process {
                 self.take(event)?;
-            } else if !self.take_from_parent(event, is_own)? {
+            } else if !self.take_from_parent(event)? {
                 break;
             }
+        }
+        if is_disturbed {
+            return Err(SliceError::Range(format!(
+                "other threads run in the memory of process {process} until it executes its \
+                 program; start the region and its warm-up after that"
+            )));
         }
         Ok(())
     }
@@ -99,26 +117,17 @@ impl Copier<'_, '_, '_> {
         Ok(self.out.append(&Event { digest: event.digest.filter(|_| self.is_chained), ..event })?)
     }
 
-    /// Takes an event of the stream that a `vfork` child shares with its parent. False once the
+    /// Takes a `vfork` child's event from the stream that it shares with its parent. False once the
     /// child has left it.
-    fn take_from_parent(&mut self, event: Event, is_own: bool) -> Result<bool, SliceError> {
-        let process = self.out.process;
+    fn take_from_parent(&mut self, event: Event) -> Result<bool, SliceError> {
         match event.kind {
-            Kind::Death(task) if task.process == process && (is_own || event.ran == 0) => {
+            Kind::Death(task) if task.process == self.out.process => {
                 self.ran_unlogged = event.ran;
                 return Ok(false);
             }
-            Kind::Switch(_) if is_own || event.ran == 0 => {
-                (self.ran_unlogged, self.is_chained) = (event.ran, false);
-            }
-            Kind::End(_) if is_own => return self.take(event).map(|()| false),
-            _ if is_own => self.take(event)?,
-            _ => {
-                return Err(SliceError::Range(format!(
-                    "other threads run in the memory of process {process} until it executes its \
-                     program; start the region and its warm-up after that"
-                )));
-            }
+            Kind::Switch(_) => (self.ran_unlogged, self.is_chained) = (event.ran, false),
+            Kind::End(_) => return self.take(event).map(|()| false),
+            _ => self.take(event)?,
         }
         Ok(true)
     }
