@@ -56,9 +56,7 @@ class Copy:
             (self.cwd / name).unlink(missing_ok=True)
         stdin = self.cwd / workload.stdin if workload.stdin else None
         env = workload.env | ({"PINBALL_CACHE": str(cache)} if cache else {})
-        run = execute(
-            argv, self.cwd, env=env, stdin=stdin, limit=limit, watch_memory=watch_memory
-        )
+        run = execute(argv, self.cwd, env=env, stdin=stdin, limit=limit, watch_memory=watch_memory)
         return Result(run, {name: digest(self.cwd / name) for name in workload.outputs})
 
     def run_natively(self) -> Result:

@@ -230,8 +230,8 @@ def builds(root: Path, _: bytes) -> Iterator[Workload]:
     yield workload(here, command, stable_stdout=False)
 
     here = folder(root, "cargo-test", "primes.rs")
-    package = '[package]\nname = "primes"\nedition = "2021"\n[lib]\npath = "primes.rs"\n[workspace]\n'
-    (here / "Cargo.toml").write_text(package)
+    package = '[package]\nname = "primes"\nedition = "2021"\n[lib]\npath = "primes.rs"\n'
+    (here / "Cargo.toml").write_text(package + "[workspace]\n")
     tools = Path(subprocess.check_output(["rustc", "--print", "sysroot"], text=True).strip(), "bin")
     command = "sh -c 'rm -rf target; exec cargo test --offline --quiet'"
     yield workload(here, command, env={"PATH": f"{tools}:{SYSTEM_PATH}"}, stable_stdout=False)

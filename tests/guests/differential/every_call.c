@@ -26,7 +26,7 @@ static const int CHECKED_BY_RECORDER[] = {
     SYS_sendmsg, SYS_recvmsg, SYS_sendmmsg, SYS_recvmmsg, SYS_execve, SYS_execveat, SYS_fcntl, SYS_ptrace, SYS_vmsplice,
     SYS_io_getevents, SYS_io_pgetevents, SYS_io_cancel, SYS_io_uring_enter, SYS_io_uring_register,
     SYS_name_to_handle_at, SYS_process_vm_readv, SYS_process_vm_writev, SYS_get_robust_list,
-    449 /* futex_waitv */, 456 /* futex_requeue */,
+    SYS_keyctl, 449 /* futex_waitv */, 456 /* futex_requeue */,
 };
 
 static int is_among(int number, const int *list, int length) {

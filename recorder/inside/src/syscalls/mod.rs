@@ -148,7 +148,7 @@ fn gives_up_rights(call: &Call) -> bool {
             let ids = call.arguments[..call.row.arity.into()].iter().map(|&id| id as u32);
             ids.filter(|&id| id != u32::MAX).any(|id| id != owner)
         }
-        prctl => call.arguments[0] == PR_SET_SECCOMP.into(),
+        prctl => call.arguments[0] == u64::from(PR_SET_SECCOMP),
         capset
         | chroot
         | pivot_root

@@ -119,7 +119,7 @@ fn is_served_here(task: &mut Task, fd: i32) -> bool {
     // SAFETY: the call does not use the heap.
     serves_fuse
         && unsafe { task.with_turn_lent(|| files::file_system_of(fd)) }.f_type
-            == k::FUSE_SUPER_MAGIC.into()
+            == i64::from(k::FUSE_SUPER_MAGIC)
 }
 
 pub fn mmap(task: &mut Task, call: &Call) -> Reply {
@@ -347,7 +347,7 @@ pub fn shmat(task: &mut Task, call: &Call) -> Reply {
     const ROUND: u64 = 0o20000;
     const REPLACE: u64 = 0o40000;
     const EXECUTABLE: u64 = 0o100000;
-    let ([id, _, flags, ..], wanted, guest) = (call.arguments, call.address(1), task.guest());
+    let ([id, _, flags, ..], wanted) = (call.arguments, call.address(1));
     let mut status = [0u64; 14];
     // SAFETY: the kernel writes one `shmid64_ds`, whose seventh word is the size.
     unsafe { sys::call(Sysno::shmctl, [id, 2, sys::output(&mut status)]) }?;
@@ -361,6 +361,9 @@ pub fn shmat(task: &mut Task, call: &Call) -> Reply {
     let protection = READ
         | if flags & READ_ONLY == 0 { WRITE } else { 0 }
         | if flags & EXECUTABLE != 0 { EXECUTE } else { 0 };
+    let length = whole_pages(status[6])?;
+    may_grow(&task.space, length)?;
+    let guest = task.guest();
     let mut attach = |length: u64| -> Reply {
         let range = match choose_place(&mut guest.map, wanted.page_start(), length, placing, false)
         {
@@ -373,7 +376,6 @@ pub fn shmat(task: &mut Task, call: &Call) -> Reply {
         })?;
         Ok(Outcome::of(range.start.0))
     };
-    let length = whole_pages(status[6])?;
     match attach(length) {
         // Only this failure shows that a segment consists of huge pages.
         Err(Failure::Errno(Errno::EINVAL)) => attach(length.next_multiple_of(HUGE_PAGE)),
