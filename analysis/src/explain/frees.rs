@@ -38,9 +38,8 @@ pub fn first(past: &mut Past, block: u64, mut counts: Range<u64>) -> Result<Fate
         // Its `free` and `realloc` begin by reading the size before the block.
         let size =
             Watchpoint { reads: true, writes: false, ..watch(block.saturating_sub(8)..block) };
-        let traps = Traps { watchpoints: vec![size], ..no_traps() };
         for _ in 0..MOST_STOPS {
-            if !past.forward(&traps, counts.end)? {
+            if !past.forward_to_watch(&size, counts.end)? {
                 return Ok(Fate::Kept);
             }
             let count = past.count();

@@ -23,6 +23,8 @@ use crate::subject::Subject;
 /// The frames that are unwound. Of more than twice `FRAMES_KEPT`, only both ends get names.
 const MOST_FRAMES: usize = 1 << 19;
 const FRAMES_KEPT: usize = 100;
+/// Within so many instructions, starting other cores does not pay.
+const NEAR: u64 = 1 << 27;
 const LONGEST_INSTRUCTION: usize = 15;
 
 pub struct Past<'a> {
@@ -142,6 +144,24 @@ impl<'a> Past<'a> {
                 _ => {}
             }
         }
+    }
+
+    /// The same for a watchpoint, whose next hit is looked for on all cores if it is not near.
+    pub fn forward_to_watch(&mut self, watch: &Watchpoint, end: u64) -> Result<bool, Error> {
+        let traps = Traps { watchpoints: vec![watch.clone()], ..no_traps() };
+        let near = end.min(self.count().saturating_add(NEAR));
+        if self.forward(&traps, near)? {
+            return Ok(true);
+        } else if near == end {
+            return Ok(false);
+        }
+        // A hit in the last instruction has not been reported.
+        self.go_before(near - 1)?;
+        match self.history.next_watch(traps.watchpoints.clone(), Count(end), self.client)? {
+            Some(Count(hit)) if hit < end => self.go_before(hit)?,
+            _ => return Ok(false),
+        }
+        self.forward(&traps, end)
     }
 
     pub fn signal(&self) -> Option<Signal> {

@@ -4,6 +4,7 @@
 //! The first one is never dropped, so every later count can be reached again.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use pinball_guest::Count;
 
@@ -11,6 +12,8 @@ use crate::{Error, Session};
 
 /// What checkpoints may take, unless the user says otherwise.
 pub const CHECKPOINT_MEMORY: u64 = 1 << 30;
+/// The time of replaying between two checkpoints.
+pub(super) const INTERVAL: Duration = Duration::from_millis(200);
 const MOST_CHECKPOINTS: usize = 100;
 
 /// The checkpoints of one process. They are densest near the one that was added last.

@@ -17,15 +17,14 @@ use pinball_format::Contents;
 use pinball_format::event::{Ending, Task};
 use pinball_guest::Count;
 
+use self::checkpoints::INTERVAL;
 pub use self::checkpoints::{CHECKPOINT_MEMORY, Checkpoints};
 use self::scan::{Found, Hit};
 pub use self::timeline::{Child, Position, Program, Signal, Timeline, pid_of};
 use self::traps::SLICE;
 pub use self::traps::{Stop, Traps};
-use crate::{Client, Error, Goal, Halt, Listener, Point, Reason, Recording, Session};
+use crate::{Client, Error, Goal, Halt, Listener, Point, Reason, Recording, Session, Watchpoint};
 
-/// The time of replaying between two checkpoints.
-const INTERVAL: Duration = Duration::from_millis(200);
 /// A seek leaves a checkpoint this far before its goal, for the reverse steps that may follow.
 const NEAR: u64 = 1 << 20;
 
@@ -294,7 +293,7 @@ impl History {
         if traps.need_scan() && end > floor {
             let starts = self.starts_between(floor, end)?;
             match scan::find_last(&mut self.checkpoints, (&starts, end), traps, client)? {
-                Found::Last(last) => hit = last,
+                Found::Nearest(last) => hit = last,
                 Found::Interrupted(count) => {
                     return self.arrive(count.into(), Stop::Interrupted, &mut ());
                 }
@@ -307,6 +306,27 @@ impl History {
             Some(Hit { at, thread, stop }) => self.land(at, thread, stop, client),
             None => self.arrive(first.into(), Stop::Start, client),
         }
+    }
+
+    /// The count before the next use of a watched address, or else `end`. It uses all cores, and
+    /// does not move. `None` if the client has interrupted it.
+    pub fn next_watch(
+        &mut self,
+        watchpoints: Vec<Watchpoint>,
+        end: Count,
+        client: &mut dyn Client,
+    ) -> Result<Option<Count>, Error> {
+        let start = self.position.count;
+        if start >= end {
+            return Ok(Some(end));
+        }
+        let between = self.starts_between(start, end)?.into_iter().rev().filter(|&it| it > start);
+        let bounds = Vec::from_iter([start].into_iter().chain(between).chain([end]));
+        let traps = Traps { watchpoints, ..Traps::default() };
+        Ok(match scan::find_first(&mut self.checkpoints, &bounds, &traps, client)? {
+            Found::Nearest(hit) => Some(hit.map_or(end, |hit| hit.at.count)),
+            Found::Interrupted(_) => None,
+        })
     }
 
     /// The counts of both kinds of checkpoint before `end`, the latest first, down to one at or

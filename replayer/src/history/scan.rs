@@ -1,19 +1,19 @@
 //! Finds the last trap before a moment, by replaying the stretches before it in copies of the session.
 //!
-//! The stretches are taken from the latest to the earliest, one on each core. A hit counts once every
-//! later stretch is known to have none.
+//! The stretches are taken from the nearest to the furthest, one on each core. A hit counts once every
+//! nearer stretch is known to have none. The first watchpoint after a moment is found in the same way.
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Mutex, PoisonError, mpsc};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use pinball_format::event::{Registers, Task};
 use pinball_guest::Count;
 
-use super::checkpoints::Checkpoints;
+use super::checkpoints::{Checkpoints, INTERVAL};
 use super::timeline::Position;
 use super::traps::{SLICE, Stop, Traps};
 use crate::{Client, Error, Goal, Listener, Reason, Session};
@@ -24,6 +24,8 @@ const PATIENCE: Duration = Duration::from_millis(50);
 const MOST_CORES: usize = 8;
 /// A stretch is at most this part of one core's share, so that the cores end at about the same time.
 const STRETCHES_PER_CORE: u64 = 6;
+/// A search of no more stretches than this leaves checkpoints in them.
+const FEW_STRETCHES: usize = 8;
 
 /// A trap that a scan has passed.
 #[derive(Clone, Copy)]
@@ -36,8 +38,8 @@ pub struct Hit {
 
 /// How a search has ended.
 pub enum Found {
-    Last(Option<Hit>),
-    /// The client asked. There is no trap from this count on.
+    Nearest(Option<Hit>),
+    /// The client asked. Going backwards, there is no trap from this count on.
     Interrupted(Count),
 }
 
@@ -46,6 +48,8 @@ struct Search<'a> {
     checkpoints: Mutex<&'a mut Checkpoints>,
     traps: &'a Traps,
     stretches: &'a [Range<Count>],
+    /// A stretch is scanned only up to its first hit.
+    goes_forwards: bool,
     next: AtomicUsize,
     /// The stretches from this one on are of no further interest.
     limit: AtomicUsize,
@@ -59,12 +63,45 @@ pub fn find_last(
     traps: &Traps,
     client: &mut dyn Client,
 ) -> Result<Found, Error> {
-    let cores = thread::available_parallelism().map_or(1, usize::from).min(MOST_CORES);
-    let stretches = &plan(starts, end, cores as u64);
+    search(checkpoints, (&plan(starts, end, cores() as u64), false), traps, client)
+}
+
+/// Searches from the first of `bounds` on to the last. The others are checkpoints, in order. The
+/// hit is the first only if the traps are watchpoints.
+pub fn find_first(
+    checkpoints: &mut Checkpoints,
+    bounds: &[Count],
+    traps: &Traps,
+    client: &mut dyn Client,
+) -> Result<Found, Error> {
+    let step = bounds.len().div_ceil(cores() * STRETCHES_PER_CORE as usize);
+    let mut kept = Vec::from_iter(bounds.iter().step_by(step).chain(bounds.last()).copied());
+    kept.dedup();
+    let stretches = Vec::from_iter(kept.windows(2).map(|pair| pair[0]..pair[1]));
+    search(checkpoints, (&stretches, true), traps, client)
+}
+
+fn cores() -> usize {
+    thread::available_parallelism().map_or(1, usize::from).min(MOST_CORES)
+}
+
+fn search(
+    checkpoints: &mut Checkpoints,
+    (stretches, goes_forwards): (&[Range<Count>], bool),
+    traps: &Traps,
+    client: &mut dyn Client,
+) -> Result<Found, Error> {
     let (checkpoints, limit) = (Mutex::new(checkpoints), stretches.len().into());
-    let search =
-        &Search { checkpoints, traps, stretches, next: 0.into(), limit, replayed: 0.into() };
-    let total = starts.last().map_or(0, |&first| end - first);
+    let search = &Search {
+        checkpoints,
+        traps,
+        stretches,
+        goes_forwards,
+        next: 0.into(),
+        limit,
+        replayed: 0.into(),
+    };
+    let total = stretches.iter().map(|it| it.end - it.start).sum();
     let mut results = Vec::from_iter(stretches.iter().map(|_| None));
     let (sender, receiver) = mpsc::channel();
     thread::scope(|scope| {
@@ -76,14 +113,14 @@ pub fn find_last(
         let mut cleared = 0;
         let found = loop {
             match results.get_mut(cleared).map(Option::take) {
-                None => break Ok(Found::Last(None)),
+                None => break Ok(Found::Nearest(None)),
                 Some(Some(Ok(None))) => {
                     // Most searches end in the nearest stretch, and should not wait for others to stop.
                     // A core that cannot be had only makes it slower.
-                    (1..cores).filter(|_| cleared == 0).for_each(|_| _ = start_core());
+                    (1..cores()).filter(|_| cleared == 0).for_each(|_| _ = start_core());
                     cleared += 1;
                 }
-                Some(Some(result)) => break result.map(Found::Last),
+                Some(Some(result)) => break result.map(Found::Nearest),
                 Some(None) if client.is_interrupted() => {
                     break Ok(Found::Interrupted(stretches[cleared].end));
                 }
@@ -142,14 +179,25 @@ impl Search<'_> {
         session.seek(start, &mut ())?;
         Traps { breakpoints: Vec::new(), ..traps.clone() }.arm(&mut session)?;
         session.set_probes(traps.breakpoints.clone())?;
-        let mut scan = Scan { process: session.process(), last: None };
+        let mut scan = Scan { process: session.process(), last: None, is_at_count: false };
         let (mut count, mut goal) =
             (start, Goal { syscalls: traps.syscalls.is_some(), ..Goal::default() });
+        // Going to the hit would replay much of a short run again. A copy would keep any probes.
+        let leaves_checkpoints =
+            self.stretches.len() <= FEW_STRETCHES && traps.breakpoints.is_empty();
+        let mut last_checkpoint = Instant::now();
         while count < end && !session.is_over() && number < self.limit.load(Relaxed) {
             let until = end.min(count.saturating_add(SLICE));
             let reached = scan.step(&mut session, &mut goal, until, traps)?.unwrap_or(count);
             self.replayed.fetch_add(count.budget_until(reached).unwrap_or(0), Relaxed);
-            count = reached;
+            if leaves_checkpoints && scan.is_at_count && last_checkpoint.elapsed() >= INTERVAL {
+                self.checkpoints
+                    .lock()
+                    .unwrap_or_else(PoisonError::into_inner)
+                    .add(&mut session)?;
+                last_checkpoint = Instant::now();
+            }
+            count = if self.goes_forwards && scan.last.is_some() { end } else { reached };
         }
         Ok(scan.last)
     }
@@ -159,6 +207,8 @@ impl Search<'_> {
 struct Scan {
     process: u32,
     last: Option<Hit>,
+    /// The last step has ended at the count that it was given.
+    is_at_count: bool,
 }
 
 impl Scan {
@@ -173,6 +223,9 @@ impl Scan {
         goal.count = Some((self.process, until));
         let halt = session.run(*goal, self)?;
         goal.passes_breakpoint = matches!(halt.reason, Reason::Syscall(_));
+        self.is_at_count = halt.task.process == self.process
+            && halt.reason == Reason::Reached
+            && halt.count == until;
         if halt.task.process != self.process {
             return Ok(None);
         }
