@@ -185,8 +185,10 @@ mod tests {
         let mut shell = Command::new("sh");
         let script = "read _; (echo 1); echo; read _; (echo 2); (echo 3); :";
         shell.args(["-c", script]).stdin(OwnedFd::from(theirs));
-        // SAFETY: `install` makes only system calls.
-        let shell = unsafe { shell.pre_exec(|| install(0)) };
+        // A sandbox installs the tracer's filter by itself. A listener's takes precedence over it.
+        let install_both = || install(0).and(filter(libc::SYS_clone, libc::SECCOMP_RET_TRACE, 0));
+        // SAFETY: both make only system calls.
+        let shell = unsafe { shell.pre_exec(move || install_both().map(drop)) };
         let mut child = shell.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
         let (gate, pid) = (Gate::receive(&ours), Pid::from_raw(child.id() as i32));
         let (mut printed, mut lines) =
