@@ -66,7 +66,7 @@ impl Scratch {
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
         command.current_dir(self.0.path()).stdin(Stdio::null()).env("PINBALL", PINBALL);
-        command.env("PINBALL_CACHE", concat!(env!("CARGO_TARGET_TMPDIR"), "/cache"));
+        command.env("PINBALL_CACHE", concat!(env!("CARGO_TARGET_TMPDIR"), "/user-cache"));
         command
     }
 
