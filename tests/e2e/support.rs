@@ -67,6 +67,8 @@ impl Scratch {
         let mut command = Command::new(program);
         command.current_dir(self.0.path()).stdin(Stdio::null()).env("PINBALL", PINBALL);
         command.env("PINBALL_CACHE", concat!(env!("CARGO_TARGET_TMPDIR"), "/user-cache"));
+        // Cargo sets it, and a guest's heap and counts would then depend on where the checkout lies.
+        command.env_remove("LD_LIBRARY_PATH");
         command
     }
 

@@ -25,6 +25,8 @@ APART static void visit_user(void) { sink = user->home->value; }
 
 APART static void make(void) {
     head = malloc(sizeof *head), user = malloc(sizeof *user);
+    // With a block after it, `head` cannot grow in place, whatever the C library has freed before.
+    sink = (long)malloc(2000);
     *head = (struct node){head, 1};
     *user = (struct user){"", head, nothing};
 }
