@@ -19,6 +19,7 @@ pub mod disclosure;
 pub mod estimate;
 pub mod explain;
 pub mod futex;
+pub mod handovers;
 mod looppoint;
 pub mod pages;
 pub mod pinplay;

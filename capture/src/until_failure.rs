@@ -10,17 +10,20 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::{fs, thread};
 
 use pinball_format::{Destination, Scratch, WriteError};
-use pinball_recorder::{Error, Options, Recorded, Recorder};
+use pinball_recorder::{Error, Options, Recorded, Recorder, Threading};
 
 use crate::Notify;
 use crate::inputs::Inputs;
+
+/// One run in this many has its threads side by side, which finds other races than chaos does.
+const RUNS_PER_PARALLEL: u64 = 4;
 
 /// The run that ended the search: it failed, timed out or was interrupted.
 pub struct LastRun {
     /// Its number, from 1.
     pub number: u64,
-    /// The value of `--chaos` that it had.
-    pub seed: u64,
+    /// The value of `--chaos` that it had; `None` if its threads ran side by side.
+    pub seed: Option<u64>,
     /// Its pinball.
     pub recorded: Recorded,
 }
@@ -95,8 +98,14 @@ impl Search<'_> {
             if number > self.runs || self.recorder.is_cancelled() {
                 return Ok(None);
             }
-            let seed = self.first_seed.wrapping_add(number - 1);
-            let options = Options { chaos: Some(seed), ..self.options.clone() };
+            let is_parallel = match self.options.threading {
+                _ if self.options.chaos.is_some() => false,
+                Threading::Auto => number.is_multiple_of(RUNS_PER_PARALLEL),
+                threading => threading == Threading::Parallel,
+            };
+            let seed = (!is_parallel).then(|| self.first_seed.wrapping_add(number - 1));
+            let options =
+                Options { chaos: seed, threading: Threading::Parallel, ..self.options.clone() };
             let run = self.inputs.with_same_input(is_alone, |inputs| {
                 self.recorder.run(self.command, dir, &options, inputs, self.notify)
             })??;

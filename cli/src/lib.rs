@@ -37,7 +37,7 @@ pub use pinball_replayer::ReadError;
 pub use pinball_replayer::tool::{
     self, Access, Block, Code, Guest, Probe, Symbol, Syscall, Tool, Transfer, Wants,
 };
-use pinball_replayer::{Output, Recording, Session, replay_all};
+use pinball_replayer::{Output, Recording, Session, default_jobs, replay_all};
 
 /// Why something failed. It displays as one line: the cause, then the remedy.
 #[derive(Debug)]
@@ -141,7 +141,7 @@ impl Pinball {
             Standard::Out => stdout.write_all(bytes),
             Standard::Error => stderr.write_all(bytes),
         };
-        replay_all(&self.0, &mut sink).map(drop).map_err(Error::new)
+        replay_all(&self.0, default_jobs(), &mut sink).map(drop).map_err(Error::new)
     }
 
     /// Replays one process with a tool, and drops its output.

@@ -97,7 +97,7 @@ pub(crate) fn has_fixed_operands(instruction: &Instruction) -> bool {
         || is_bit_test_by_register(instruction) && instruction.op0_register() == Register::None)
 }
 
-fn describe(used: &UsedMemory) -> Option<Operand> {
+pub(crate) fn describe(used: &UsedMemory) -> Option<Operand> {
     use OpAccess::*;
     let reads = matches!(used.access(), Read | CondRead | ReadWrite | ReadCondWrite);
     let writes = matches!(used.access(), Write | CondWrite | ReadWrite | ReadCondWrite);

@@ -1,7 +1,8 @@
 //! The context switch between the engine and translated code: the memory that the two share, and
 //! the routines that save and load the registers.
 //!
-//! Translated code names the context by absolute addresses, so it always starts the low area.
+//! Translated code names the context by absolute addresses, so it starts the low area. A lane has one
+//! of its own, which its code names relative to GS.
 
 use core::mem::offset_of;
 
@@ -29,9 +30,6 @@ pub(crate) struct Context {
     pub gs_base: u64,
     /// The end of the trace.
     pub cursor: u64,
-    /// The lengths of two of the cache's tables, which [`crate::handlers::preempt`] searches.
-    pub sites: usize,
-    pub fragments: usize,
     /// The budget that a preemption took away.
     pub forfeited: u64,
     /// The count at which the counter reaches 0, for [`crate::handlers::locate`].
@@ -48,6 +46,11 @@ pub(crate) struct Context {
 pub(crate) struct SharedAccess {
     /// Their whole stack.
     pub return_address: u64,
+    /// The top of that stack.
+    pub frame: u64,
+    /// The addresses of the [`Lookup`](crate::memory::Lookup), and of [`Routines::leave`].
+    pub lookup: u64,
+    pub leave: u64,
     pub guest_stack: u64,
     pub open: u64,
     pub commit: u64,
@@ -84,7 +87,10 @@ pub(crate) const SHARED_UNDONE: u32 = u32::MAX - 5;
 /// The addresses that translated code uses.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Routines {
-    context: Host,
+    context: Mem,
+    /// By the low 16 bits of a target: the newest entry for it, which leads on to older ones.
+    pub jump_table: Host,
+    pub call_table: Host,
     pub leave: Host,
     /// Runs translated code from `entry`. See [`Routines::run`].
     pub enter: Host,
@@ -98,16 +104,23 @@ pub(crate) struct Routines {
 }
 
 impl Routines {
-    /// Emits them all. `leave` comes first, where the fault handler expects it.
-    pub fn emit(out: &mut Emitter, context: Host, jump_table: Host) -> Self {
-        let mut routines = Self { context, leave: out.here(), ..Self::default() };
+    /// The room for what [`Self::emit_exit`] writes.
+    pub const EXIT_SIZE: Host = 17;
+    /// The slots in each of the two tables.
+    pub const TABLE_LENGTH: usize = 1 << 16;
+
+    /// Emits them all. `tables` is the address of the two tables.
+    pub fn emit(out: &mut Emitter, context: Mem, tables: Host) -> Self {
+        let (jump_table, call_table) = (tables, tables + 8 * Self::TABLE_LENGTH as Host);
+        let leave = out.here();
+        let mut routines = Self { context, jump_table, call_table, leave, ..Self::default() };
         routines.emit_leave(out);
         routines.enter = out.here();
         routines.emit_enter(out);
         routines.jump_missed = routines.emit_exit(out, JUMP_MISSED);
         routines.call_missed = routines.emit_exit(out, CALL_MISSED);
         routines.branched = routines.emit_exit(out, BRANCHED);
-        routines.emit_any_landing(out, jump_table);
+        routines.emit_any_landing(out);
         routines
     }
 
@@ -120,14 +133,14 @@ impl Routines {
     ///                 movzx ecx, r10w
     ///                 jmp   [jump_table + rcx * 8]
     /// ```
-    fn emit_any_landing(&mut self, out: &mut Emitter, jump_table: Host) {
+    fn emit_any_landing(&mut self, out: &mut Emitter) {
         self.any_landing = out.here();
         out.store(Mem::based(RSP, -8), RCX);
         self.return_missed = out.here();
         out.store(self.spill(), R10);
         out.load(R10, Mem::based(RSP, -8));
         out.with_register(Size::Default, MOVZX_WORD, RCX, R10);
-        out.with_memory(Size::Default, &[0xff], 4, Mem::at(jump_table).plus(RCX, 3));
+        out.with_memory(Size::Default, &[0xff], 4, Mem::at(self.jump_table).plus(RCX, 3));
     }
 
     /// Runs translated code until it leaves. Both directions use jumps: a call would put
@@ -157,7 +170,7 @@ impl Routines {
     }
 
     fn field(&self, offset: usize) -> Mem {
-        Mem::at(self.context + offset as Host)
+        self.context.offset(offset)
     }
 
     pub fn home(&self, register: u8) -> Mem {
@@ -208,11 +221,12 @@ impl Routines {
     /// mov dword [exit], number
     /// jmp leave
     /// ```
-    /// Always 16 bytes. Changes no register or flag.
+    /// Changes no register or flag.
     pub fn emit_exit(&self, out: &mut Emitter, number: u32) -> Host {
         let start = out.here();
         out.store_value(Size::Default, self.field(offset_of!(Context, exit)), number);
-        out.branch(JMP, self.leave);
+        let end = out.branch(JMP, self.leave);
+        out.extend(&[0xcc][..(start + Self::EXIT_SIZE - end) as usize]);
         start
     }
 

@@ -38,8 +38,7 @@ pub struct Detours {
 impl Detours {
     /// Takes note of a detour at `pc`.
     pub fn note(&mut self, detour: Detour, pc: GuestAddr, count: Count) {
-        // SAFETY: `rdtsc` has no effect.
-        let now = unsafe { core::arch::x86_64::_rdtsc() };
+        let now = crate::sys::cycles();
         let (then, before) = core::mem::replace(&mut self.last, (now, count));
         let cycles = now.wrapping_sub(then);
         // A write to code has its page translated again, which outweighs many instructions.

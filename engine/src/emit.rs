@@ -3,6 +3,7 @@
 
 use pinball_guest::registers;
 
+use crate::layout::lane;
 use crate::table::Table;
 
 /// An address in the low area. It fits a 32-bit displacement.
@@ -19,21 +20,31 @@ pub(crate) const R10: Reg = registers::R10 as Reg;
 pub(crate) const R11: Reg = registers::R11 as Reg;
 
 /// A memory operand.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Mem {
     pub base: Option<Reg>,
     /// The register, and the logarithm of its scale.
     pub index: Option<(Reg, u8)>,
     pub displacement: i32,
+    /// It lies in the area of the lane that runs the code, which GS points to.
+    pub is_in_lane: bool,
 }
 
 impl Mem {
     pub fn at(address: Host) -> Self {
-        Self { base: None, index: None, displacement: address as i32 }
+        Self { base: None, index: None, displacement: address as i32, is_in_lane: false }
+    }
+
+    pub fn in_lane(part: u64) -> Self {
+        Self { displacement: lane::displacement(part), is_in_lane: true, ..Self::at(0) }
     }
 
     pub fn based(base: Reg, displacement: i32) -> Self {
-        Self { base: Some(base), index: None, displacement }
+        Self { base: Some(base), displacement, ..Self::at(0) }
+    }
+
+    pub fn offset(self, bytes: usize) -> Self {
+        Self { displacement: self.displacement + bytes as i32, ..self }
     }
 
     pub fn plus(self, index: Reg, scale_log: u8) -> Self {
@@ -54,8 +65,14 @@ pub(crate) const GS: u8 = 0x65;
 pub(crate) const CALL: &[u8] = &[0xe8];
 pub(crate) const JMP: &[u8] = &[0xe9];
 pub(crate) const JGE: &[u8] = &[0x0f, 0x8d];
+pub(crate) const JE: &[u8] = &[0x0f, 0x84];
+pub(crate) const JNS: &[u8] = &[0x0f, 0x89];
 pub(crate) const MOVZX_BYTE: &[u8] = &[0x0f, 0xb6];
 pub(crate) const MOVZX_WORD: &[u8] = &[0x0f, 0xb7];
+
+/// The bytes in a cache line, and in a `jmp` or the end of another branch.
+const LINE: Host = 64;
+const BRANCH_SIZE: Host = 5;
 
 /// Machine code that grows at its final address.
 pub(crate) type Emitter = Table<u8>;
@@ -70,6 +87,27 @@ impl Emitter {
     pub fn patch(&mut self, at: Host, bytes: &[u8]) {
         let offset = (at - self.address() as Host) as usize;
         self[offset..offset + bytes.len()].copy_from_slice(bytes);
+    }
+
+    /// Whether [`Self::patch_branch`] changes the branch that ends at `end` in one step.
+    pub fn is_in_one_line(end: Host) -> bool {
+        (end - BRANCH_SIZE) / LINE == (end - 1) / LINE
+    }
+
+    /// Replaces the end of a branch, which other threads may be running if it is in one cache line.
+    pub fn patch_branch(&mut self, end: Host, bytes: &[u8]) {
+        let at = end - bytes.len() as Host;
+        if !Self::is_in_one_line(end) {
+            return self.patch(at, bytes);
+        }
+        let start = at.min((at | (LINE - 1)) - 7);
+        // SAFETY: the word lies in the same cache line as code that has been emitted.
+        unsafe {
+            let mut word = (u64::from(start) as *const [u8; 8]).read();
+            word[(at - start) as usize..][..bytes.len()].copy_from_slice(bytes);
+            let (start, word) = (u64::from(start), u64::from_le_bytes(word));
+            core::arch::asm!("mov [{}], {}", in(reg) start, in(reg) word, options(nostack));
+        }
     }
 
     pub fn byte_at(&self, at: Host) -> u8 {
@@ -99,6 +137,9 @@ impl Emitter {
     #[inline]
     pub fn with_memory(&mut self, size: Size, opcode: &[u8], reg: Reg, memory: Mem) {
         let (index, scale) = memory.index.unwrap_or((RSP, 0));
+        if memory.is_in_lane {
+            self.push(GS);
+        }
         self.rex(size, reg, index, memory.base.unwrap_or(0));
         self.extend(opcode);
         let (field, scaled) = ((reg & 7) << 3, scale << 6 | (index & 7) << 3);
@@ -172,10 +213,10 @@ impl Emitter {
         self.extend(&[0x0f, 0xc8 | register & 7]);
     }
 
-    /// `rorx to, from, 32`
-    pub fn swap_halves(&mut self, to: Reg, from: Reg) {
+    /// `rorx`, which leaves the flags alone.
+    pub fn rotate_right(&mut self, to: Reg, from: Reg, bits: u8) {
         let extensions = !(to >> 3 << 7 | from >> 3 << 5) & 0xe0;
-        self.extend(&[0xc4, extensions | 3, 0xfb, 0xf0, 0xc0 | (to & 7) << 3 | from & 7, 32]);
+        self.extend(&[0xc4, extensions | 3, 0xfb, 0xf0, 0xc0 | (to & 7) << 3 | from & 7, bits]);
     }
 
     /// A branch with a 32-bit displacement. Returns where it ends.

@@ -4,21 +4,34 @@
 //! A handler has no reference to the engine's parts, so these functions find the context and the
 //! cache's tables by their fixed addresses. They touch them only while translated code is running.
 
-use core::slice::from_raw_parts;
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use pinball_guest::{Count, GuestAddr, PAGE};
 
-use crate::cache::{Fixup, Fragment, Site};
+use crate::cache::{Fixup, Fragment, Site, View};
 use crate::context::{Context, FAULTED};
 use crate::emit::{Host, Reg};
 use crate::fault::{Fault, SYNCHRONOUS, SignalInfo, UserContext};
-use crate::layout::low;
+use crate::lanes::Signals;
+use crate::layout::{lane, low};
 use crate::memory::copy_routine;
 use crate::shared_access;
 
 /// Where the low area starts, once there is an engine.
 pub(crate) static LOW_AREA: AtomicU64 = AtomicU64::new(0);
+
+/// Where the area of the first lane starts, once one is open.
+pub(crate) static LANE_AREAS: AtomicU64 = AtomicU64::new(0);
+
+/// The area of the lane that the calling thread is running.
+fn current_lane() -> Option<u64> {
+    let first = Some(LANE_AREAS.load(Relaxed)).filter(|&first| first != 0)?;
+    let base: u64;
+    // SAFETY: lanes open only on a host that has this instruction.
+    unsafe { core::arch::asm!("rdgsbase {}", out(reg) base, options(nostack, nomem)) };
+    let offset = base.wrapping_sub(first + lane::GS_BASE);
+    (offset < lane::MOST * lane::SIZE && offset.is_multiple_of(lane::SIZE)).then(|| first + offset)
+}
 
 fn is_translated(area: u64, rip: u64) -> bool {
     (area + low::CODE.start..area + low::CODE.end).contains(&rip)
@@ -46,15 +59,15 @@ pub unsafe fn intercept_fault(info: &SignalInfo, interrupted: &mut UserContext) 
     if area == 0 || !(is_translated(area, interrupted.rip) || interrupted.rip < PAGE) {
         return false;
     }
-    // SAFETY: only the thread that runs translated code gets here, and it has lent that code the
-    // context.
-    let context = unsafe { &mut *((area + low::CONTEXT) as *mut Context) };
+    let context = current_lane().map_or(area + low::CONTEXT, |area| area + lane::CONTEXT);
+    // SAFETY: this thread runs translated code, and has lent it that context.
+    let context = unsafe { &mut *(context as *mut Context) };
     let SignalInfo { signal, code, fields: [address, ..], .. } = *info;
     let UserContext { trap, error, rip, .. } = *interrupted;
     context.fault = Fault { signal, code, address: GuestAddr(address), trap, error };
     context.fault_host = rip;
     context.exit = FAULTED;
-    interrupted.rip = area + low::CODE.start;
+    interrupted.rip = context.shared.leave;
     true
 }
 
@@ -67,6 +80,10 @@ pub unsafe fn intercept_fault(info: &SignalInfo, interrupted: &mut UserContext) 
 /// # Safety
 /// `interrupted` must be what the kernel gave to the running signal handler.
 pub unsafe fn preempt(interrupted: &mut UserContext) {
+    if let Some(area) = current_lane() {
+        // SAFETY: a lane that runs is mapped.
+        return unsafe { Signals::of(area) }.ask_to_stop();
+    }
     // SAFETY: the caller's promise.
     let Some((context, sites, fragments)) = (unsafe { lent_state(interrupted) }) else { return };
     let is_in_routine = shared_access::is_in_open(interrupted.rip);
@@ -120,14 +137,11 @@ unsafe fn lent_state<'a>(
     if area == 0 || !(is_translated(area, rip) || shared_access::is_in_open(rip)) {
         return None;
     }
-    // SAFETY: this thread is running translated code, so it has lent that code the context, with
-    // the lengths of the two tables, and nothing is changing them.
+    // SAFETY: this thread is running translated code, so it has lent that code the context, and
+    // nothing is flushing the cache.
     unsafe {
-        let context = &mut *((area + low::CONTEXT) as *mut Context);
-        let sites = from_raw_parts((area + low::SITES.start) as *const Site, context.sites);
-        let fragments = (area + low::FRAGMENTS.start) as *const Fragment;
-        let fragments = from_raw_parts(fragments, context.fragments);
-        Some((context, sites, fragments))
+        let View { sites, fragments } = View::published(area);
+        Some((&mut *((area + low::CONTEXT) as *mut Context), sites, fragments))
     }
 }
 

@@ -32,10 +32,37 @@ pub mod high {
     /// The odd offset makes a slot differ from its stack word in the low bits of its address too.
     /// Otherwise the CPU mistakes one for the other, and AMD's first-level cache holds only one.
     pub const SHADOW_STACK_BASE: u64 = SHADOW_STACK.start + 0x5_3800;
+    /// The areas of the lanes.
+    pub(crate) const LANES: Range<u64> = 9 << 30..(9 << 30) + super::lane::MOST * super::lane::SIZE;
+    /// Their shadow stacks, which overlap. A slot holds only a guess, so that does no harm.
+    pub(crate) const LANE_SHADOW_STACKS: Range<u64> =
+        LANES.end..LANES.end + (1 << 32) + super::lane::GS_BASE.next_multiple_of(1 << 20);
+    /// The stack of the image's first thread.
+    pub const STACK: Range<u64> = HEAP.start - (2 << 20)..HEAP.start - (1 << 20);
     /// The image's heap.
     pub const HEAP: Range<u64> = 4 << 32..16 << 32;
     /// The rest, for the image's own use.
     pub const SPARE: Range<u64> = 16 << 32..super::HIGH_SIZE;
+}
+
+/// The parts of a lane's area, from its start. Translated code finds them relative to its GS base.
+pub(crate) mod lane {
+    use super::{MIB, PAGE};
+
+    pub const MOST: u64 = 64;
+    pub const SIZE: u64 = TABLES[1] + 8 * MIB + 18 * PAGE;
+    pub const CONTEXT: u64 = 0;
+    pub const SIGNALS: u64 = PAGE / 2;
+    /// The rights to read, and those to write.
+    pub const TABLES: [u64; 2] = [PAGE, PAGE + 8 * MIB];
+    /// The base of its shadow stack, which must lie beyond all areas. For the odd part, see
+    /// [`SHADOW_STACK_BASE`](super::high::SHADOW_STACK_BASE).
+    pub const GS_BASE: u64 = MOST * SIZE + 0x5_3800;
+
+    /// The displacement of a part from the GS base.
+    pub const fn displacement(part: u64) -> i32 {
+        part as i32 - GS_BASE as i32
+    }
 }
 
 /// The parts of the low area, from its start. Only what is in use can be accessed, so that a guest's
@@ -48,10 +75,12 @@ pub(crate) mod low {
     pub const CONTEXT: u64 = 0;
     /// A page that cannot be read, after one that can.
     pub const GUARD: u64 = 2 * PAGE;
+    /// Lanes need a readable page after it too.
+    pub const AFTER_GUARD: Range<u64> = 3 * PAGE..4 * PAGE;
     pub const WATCH_FILTERS: Range<u64> = 0x1_0000..0x3_0000;
     pub const SHADOW_LOOKUP: Range<u64> = 0x3_0000..0x5_0000;
-    pub const JUMP_TABLE: Range<u64> = MIB..3 * MIB / 2;
-    pub const CALL_TABLE: Range<u64> = 3 * MIB / 2..2 * MIB;
+    /// The tables for indirect jumps and for indirect calls.
+    pub const BRANCH_TABLES: Range<u64> = MIB..2 * MIB;
     pub const CODE: Range<u64> = 2 * MIB..82 * MIB;
     pub const STUBS: Range<u64> = 82 * MIB..106 * MIB;
     pub const EXITS: Range<u64> = 106 * MIB..142 * MIB;
@@ -61,6 +90,7 @@ pub(crate) mod low {
     pub const SITES: Range<u64> = 182 * MIB..226 * MIB;
     pub const FEATURE_SITES: Range<u64> = 226 * MIB..242 * MIB;
     pub const COUNTERS: Range<u64> = 242 * MIB..246 * MIB;
+    pub const LANE_BRANCH_TABLES: Range<u64> = 246 * MIB..247 * MIB;
     pub const TRACE: Range<u64> = 250 * MIB..254 * MIB;
 }
 
@@ -123,6 +153,13 @@ pub fn pages_of(range: &Range<u64>) -> Range<u64> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_parts_of_the_high_area_do_not_overlap() {
+        use high::*;
+        let parts = [SHADOW_STACK, LANES, LANE_SHADOW_STACKS, STACK, HEAP, SPARE];
+        assert!(parts.is_sorted_by(|one, next| one.end <= next.start));
+    }
 
     #[test]
     fn the_engine_moves_out_of_a_guests_way() {

@@ -9,7 +9,7 @@
 //! |---|---|
 //! | the host | `layout`, `sys`, `pagemap`, `table`, `emit` |
 //! | the instruction set | `classify`, `vector`, `features`, `estimates`, `cpuid`, `access` |
-//! | the guest's state | `memory`, `fault`, `stop`, `detours`, `context`, `shared_access`, `cpu` |
+//! | the guest's state | `lanes`, `memory`, `fault`, `stop`, `detours`, `context`, `shared_access`, `cpu` |
 //! | translations | `cache`, `observe`, `sampler`, `translate` |
 //! | running them | `handlers`, `dispatch`, `machine` |
 #![no_std]
@@ -29,6 +29,7 @@ mod estimates;
 pub mod fault;
 mod features;
 pub mod handlers;
+mod lanes;
 pub mod layout;
 mod machine;
 pub mod memory;
@@ -45,10 +46,12 @@ pub mod vector;
 
 pub use iced_x86::{Instruction, Mnemonic};
 
-pub use self::cache::{CodeCache, Provenance, Snapshot};
+pub use self::cache::{CodeCache, Mode, Provenance, Snapshot};
 pub use self::cpu::{Cpu, LockGuard, SavedVectors, X87Top};
+pub use self::dispatch::{Lane, LaneExit};
 pub use self::estimates::Estimates;
 pub use self::features::Features;
+pub use self::lanes::Lanes;
 pub use self::machine::Machine;
 pub use self::sampler::Sampler;
 pub use self::stop::{Limit, Remark, Stop};

@@ -1,4 +1,4 @@
-//! An address space with one CPU: the engine's parts put together, and the operations that need
+//! An address space and its CPU: the engine's parts put together, and the operations that need
 //! more than one of them.
 
 use alloc::collections::BTreeSet;
@@ -8,10 +8,10 @@ use core::sync::atomic::Ordering::Relaxed;
 use iced_x86::Instruction;
 use pinball_guest::GuestAddr;
 
-use crate::cache::{CodeCache, Provenance};
+use crate::cache::{CodeCache, Mode, Provenance};
 use crate::classify::Addresses;
 use crate::cpu::Cpu;
-use crate::dispatch::Dispatcher;
+use crate::dispatch::{Dispatcher, Lane, LaneExit};
 use crate::handlers::LOW_AREA;
 use crate::layout::Layout;
 use crate::memory::Memory;
@@ -20,7 +20,7 @@ use crate::stop::{Limit, Stop};
 use crate::sys;
 use crate::translate::{Listing, Translator};
 
-/// Runs one address space, whose threads take turns on its CPU. The parts can be borrowed apart.
+/// Runs one address space, whose threads take turns on its CPU, or move to lanes. The parts can be borrowed apart.
 pub struct Machine {
     /// The current thread.
     pub cpu: Cpu,
@@ -49,7 +49,7 @@ impl Machine {
         let machine = unsafe {
             let cache = CodeCache::new(layout)?;
             Self {
-                cpu: Cpu::new(layout, hardware_capabilities),
+                cpu: Cpu::new(layout, hardware_capabilities, cache.routines(Mode::Plain).leave),
                 memory: Memory::new(layout),
                 cache,
                 translator: Translator::new(layout),
@@ -66,10 +66,36 @@ impl Machine {
         Dispatcher { cpu, memory, cache, translator, observer }
     }
 
-    /// Runs the guest.
+    /// Runs the guest. It tests no rights, so no lane may be running that could conflict with it.
     #[inline(always)]
     pub fn run(&mut self, limit: Limit) -> Stop {
         self.dispatcher().run(limit)
+    }
+
+    /// `None` if the host lacks BMI2, the instructions for the base of GS, or the address space.
+    ///
+    /// # Safety
+    /// No other lane with this number may be in use, and all must have the same mode.
+    pub unsafe fn open_lane(&mut self, number: usize, mode: Mode) -> Option<Lane> {
+        // SAFETY: the caller's promise.
+        unsafe { self.dispatcher().open_lane(number, mode) }
+    }
+
+    /// Gives the current thread to a lane, which must then [run](Lane::run) without the lock. Nothing
+    /// may be observed.
+    pub fn begin_stretch(&mut self, lane: &mut Lane, budget: u64) -> Result<(), LaneExit> {
+        self.dispatcher().begin_stretch(lane, budget)
+    }
+
+    /// Makes a lane's thread the current one again, and leaves the count alone. Returns false if
+    /// [`Lanes::take_stopped`](crate::Lanes::take_stopped) has told of the stretch.
+    pub fn end_stretch(&mut self, lane: &mut Lane) -> bool {
+        self.dispatcher().end_stretch(lane)
+    }
+
+    /// Must follow [`Self::end_stretch`], and gets the lane the link or the right that it lacked.
+    pub fn follow_stretch(&mut self, lane: &mut Lane) -> LaneExit {
+        self.dispatcher().follow_stretch(lane)
     }
 
     /// Runs one instruction, breakpoint or not. `None` if it completed and nothing else happened.
@@ -89,7 +115,7 @@ impl Machine {
         let Some(usage) = self.translator.usage_of(instruction) else { return false };
         self.memory.list_shadow(address);
         if self.translator.sharing.insert(instruction.pc()) {
-            self.cache.invalidate_page(instruction.pc().page_start());
+            self.dispatcher().invalidate_page(instruction.pc());
         }
         !usage.leaves()
     }

@@ -11,7 +11,6 @@ use core::arch::global_asm;
 use core::mem::offset_of;
 
 use crate::context::{Context, SHARED_MISSED, SHARED_UNDONE, SharedAccess};
-use crate::layout::low;
 use crate::memory::{Lookup, Span};
 
 /// The bits of the second byte of a request. Its first byte is the operand's size.
@@ -21,9 +20,9 @@ pub(crate) const IS_LOCKED: u8 = 4;
 /// The engine's caller must run the instruction.
 pub(crate) const LEAVES: u8 = 8;
 
-/// From the [`SharedAccess`] to a place in the low area.
-const fn distance(place: u64, offset: usize) -> i64 {
-    place as i64 + offset as i64 - (low::CONTEXT as usize + offset_of!(Context, shared)) as i64
+/// From the [`SharedAccess`] to another field of its context.
+const fn distance(offset: usize) -> i64 {
+    offset as i64 - offset_of!(Context, shared) as i64
 }
 
 global_asm!(
@@ -69,8 +68,9 @@ global_asm!(
     "    mov [rsp + {request}], ecx",
     "    mov rsi, [rsp + {address}]",
     // A binary search leaves `rdx` at the last span that starts no later.
-    "    lea rdx, [rsp + {spans}]",
-    "    mov rax, [rsp + {count}]",
+    "    mov rdx, [rsp + {lookup}]",
+    "    mov rax, [rdx + {count}]",
+    "    add rdx, {spans}",
     "    inc eax",
     "2:  mov edi, eax",
     "    shr edi, 1",
@@ -155,7 +155,7 @@ global_asm!(
     "    mov dword ptr [rsp + {exit}], {missed}",
     // The return goes to the routine that leaves translated code.
     ".Lleave:",
-    "    lea rax, [rsp + {leave}]",
+    "    mov rax, [rsp + {leave}]",
     "    mov rdx, [rsp]",
     "    mov [rsp], rax",
     "    mov [rsp + {fault_host}], rdx",
@@ -212,12 +212,13 @@ global_asm!(
     spare = const offset_of!(SharedAccess, spare),
     lock_guard = const offset_of!(SharedAccess, lock_guard),
     ignores_guards = const offset_of!(SharedAccess, ignores_guards),
-    spill = const distance(low::CONTEXT, offset_of!(Context, spill)),
-    exit = const distance(low::CONTEXT, offset_of!(Context, exit)),
-    fault_host = const distance(low::CONTEXT, offset_of!(Context, fault_host)),
-    leave = const distance(low::CODE.start, 0),
-    count = const distance(low::SHADOW_LOOKUP.start, offset_of!(Lookup, count)),
-    spans = const distance(low::SHADOW_LOOKUP.start, offset_of!(Lookup, spans)),
+    spill = const distance(offset_of!(Context, spill)),
+    exit = const distance(offset_of!(Context, exit)),
+    fault_host = const distance(offset_of!(Context, fault_host)),
+    leave = const offset_of!(SharedAccess, leave),
+    lookup = const offset_of!(SharedAccess, lookup),
+    count = const offset_of!(Lookup, count),
+    spans = const offset_of!(Lookup, spans),
     span_size = const size_of::<Span>(),
     start = const offset_of!(Span, start),
     end = const offset_of!(Span, end),

@@ -160,3 +160,10 @@ pub fn exit(status: u8) -> ! {
         let _ = unsafe { call(Sysno::exit_group, [status.into()]) };
     }
 }
+
+/// The time stamp counter, which ticks two to four times in a nanosecond.
+#[inline]
+pub fn cycles() -> u64 {
+    // SAFETY: `rdtsc` has no effect.
+    unsafe { core::arch::x86_64::_rdtsc() }
+}

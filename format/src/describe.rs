@@ -36,7 +36,7 @@ impl Description {
     pub fn next(tracker: &mut Tracker, event: &Event) -> Self {
         let before = tracker.task();
         tracker.follow(event);
-        let task = if matches!(event.kind, Kind::Switch(_)) { before } else { tracker.task() };
+        let task = if event.kind.switches_to().is_some() { before } else { tracker.task() };
         let (kind, mut fields) = describe(&event.kind);
         fields.extend(event.digest.map(|digest| ("digest", hex(digest))));
         Self { task, count: tracker.count_of(task.process).unwrap_or(0), kind, fields }
@@ -193,7 +193,7 @@ fn describe(kind: &Kind) -> (&'static str, Fields) {
         }
         Kind::Inherited(range) => ("inherited", span(range, [])),
         Kind::Birth { task, tid, .. } => ("birth", vec![other_task(task), ("tid", tid.into())]),
-        Kind::Switch(task) => ("switch", vec![other_task(task)]),
+        Kind::Switch(task) | Kind::UncheckedSwitch(task) => ("switch", vec![other_task(task)]),
         Kind::Death(task) => ("death", vec![other_task(task)]),
         Kind::Fork { process } => ("fork", vec![("child", process.into())]),
         Kind::Unborn { process } => ("unborn", vec![("child", process.into())]),
@@ -236,6 +236,11 @@ fn describe(kind: &Kind) -> (&'static str, Fields) {
         Kind::Written(length) => ("written", vec![("length", length.into())]),
         Kind::Chain(_) => ("chain", Vec::new()),
         Kind::Progress => ("progress", Vec::new()),
+        Kind::Stretch => ("stretch", Vec::new()),
+        Kind::Commit { .. } => ("commit", Vec::new()),
+        Kind::Handover { address, code } => {
+            ("handover", vec![("address", hex(address)), ("code", hex(code))])
+        }
         Kind::Checkpoint => ("checkpoint", Vec::new()),
         Kind::Name { task, name } => ("name", vec![other_task(task), ("name", text(name))]),
         Kind::Note { topic, text } => {

@@ -218,9 +218,35 @@ pub enum Kind<'a> {
         #[serde(serialize_with = "bytes")]
         results: &'a [u8],
     },
+    /// The current task begins a *stretch*: instructions that ran beside all that comes before the task's
+    /// next [`Kind::Commit`], and do not conflict with it. So a replay may run them from here on.
+    Stretch,
+    /// Its `ran` is the task's stretch.
+    Commit {
+        /// The status flags. Those that no instruction will read may differ from a replay's.
+        flags: u16,
+    },
+    /// As [`Kind::Switch`], but the registers do not join the digest: the recorder may not know them.
+    UncheckedSwitch(Task),
+    /// The current task has needed memory that another lane held. It is only for people to read.
+    Handover {
+        /// The memory.
+        address: u64,
+        /// The instruction.
+        code: u64,
+    },
 }
 
 impl Kind<'_> {
+    /// The task that a switch of either kind makes current.
+    #[inline]
+    pub fn switches_to(&self) -> Option<Task> {
+        match *self {
+            Self::Switch(task) | Self::UncheckedSwitch(task) => Some(task),
+            _ => None,
+        }
+    }
+
     /// Whether the event stands for one instruction, which adds 1 to the count after `ran`.
     pub fn completes_instruction(&self) -> bool {
         matches!(self, Self::Syscall(_) | Self::Instruction { .. } | Self::Transcendental { .. })

@@ -22,7 +22,7 @@ pub struct Place {
 /// Which of the rarer events some frames have.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Contents {
-    /// `Start` or `Switch`.
+    /// `Start`, or a switch.
     pub turns: bool,
     /// `Exec`.
     pub programs: bool,
@@ -43,7 +43,7 @@ impl Contents {
 
     pub(crate) fn add(&mut self, kind: &Kind) {
         match *kind {
-            Kind::Start(_) | Kind::Switch(_) => self.turns = true,
+            Kind::Start(_) | Kind::Switch(_) | Kind::UncheckedSwitch(_) => self.turns = true,
             Kind::Exec { .. } => self.programs = true,
 
             Kind::Signal { number, .. } => self.signals |= Self::bit_of(number),

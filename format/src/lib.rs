@@ -55,8 +55,8 @@ pub use self::{
     compression::Compression,
     index::{Contents, Place},
     manifest::{
-        ARCHITECTURE, Cause, Cpu, Cutoff, Exit, FORMAT_VERSION, FileRecord, Header, Manifest, Note,
-        Process, Region, Stop, Window,
+        ARCHITECTURE, Cause, Cpu, Cutoff, Exit, FORMAT_VERSION, FileRecord, Frequent, Header,
+        Manifest, Note, Parallelism, Process, Region, Stop, Window,
     },
     name::FileName,
     pinball::Pinball,

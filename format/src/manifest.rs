@@ -147,6 +147,33 @@ pub struct Process {
     /// Its stream has an [`Origin`](crate::event::Kind::Origin), so it needs no other to replay.
     #[serde(default)]
     pub is_root: bool,
+    /// `None` if its threads only took turns.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub parallelism: Option<Parallelism>,
+}
+
+/// How the threads of a process ran side by side.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Parallelism {
+    /// The most that did so at once.
+    pub lanes: u32,
+    /// How many stretches they began.
+    pub stretches: u64,
+    /// How often memory changed hands.
+    pub handovers: u64,
+    /// The memory that did so most often.
+    pub addresses: Vec<Frequent>,
+    /// The instructions that needed it most often.
+    pub code: Vec<Frequent>,
+}
+
+/// An address that has come up often.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Frequent {
+    /// Which.
+    pub address: u64,
+    /// At least how often.
+    pub count: u64,
 }
 
 impl Process {

@@ -60,7 +60,7 @@ impl Tracker {
             Kind::Birth { task, count, .. } if task.process != self.task.process => {
                 self.parked.entry(task.process).or_insert(count);
             }
-            Kind::Switch(task) => {
+            Kind::Switch(task) | Kind::UncheckedSwitch(task) => {
                 if task.process != self.task.process {
                     self.parked.insert(self.task.process, self.count);
                     self.count = self.parked.remove(&task.process).unwrap_or(0);

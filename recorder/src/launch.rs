@@ -26,7 +26,7 @@ use pinball_link::{Descriptors, Handoff, Identity, Message, Refusal, Settings};
 
 use crate::shared::ControlPage;
 
-use crate::{Error, Options, inherited};
+use crate::{Error, MOST_LANES, Options, Threading, inherited};
 
 /// In the order of `EMULATED_LIMITS`.
 const LIMITS: [Resource; 4] =
@@ -93,6 +93,7 @@ pub fn handoff(
     destinations: [Option<Identity>; 2],
     options: &Options,
 ) -> nix::Result<Handoff> {
+    let cores = || std::thread::available_parallelism().map_or(1, usize::from);
     let mut limits = [[0; 2]; 4];
     for (limit, resource) in limits.iter_mut().zip(LIMITS) {
         *limit = getrlimit(resource)?.into();
@@ -102,6 +103,8 @@ pub fn handoff(
         settings: Settings {
             level: options.level as u8,
             chaos: options.chaos,
+            threading: options.chaos.map_or(options.threading, |_| Threading::Turns),
+            lanes: options.lanes.unwrap_or_else(cores).min(MOST_LANES) as u8,
             whole_files: options.whole_files,
             logged: options.logged,
             checkpointing: options.checkpointing(),

@@ -38,7 +38,7 @@ use pinball_format::{
     Cpu, Cutoff, Exit, Header, Manifest, Region, WriteError, WriteOptions, Writer,
 };
 use pinball_link::Checkpointing;
-pub use pinball_link::Logged;
+pub use pinball_link::{Logged, Threading};
 
 use self::attach::Attachment;
 use self::caching::Pieces;
@@ -46,6 +46,9 @@ pub use self::error::Error;
 use self::launch::Launch;
 use self::signals::{Blocked, Signals};
 use self::supervisor::{Outcome, Subject, Supervisor};
+
+/// The most threads of one process that run at once.
+pub const MOST_LANES: usize = pinball_engine::Lanes::MOST;
 
 /// How to record.
 #[derive(Clone, Default)]
@@ -56,6 +59,10 @@ pub struct Options {
     pub level: Level,
     /// Varies the schedule of threads by this seed.
     pub chaos: Option<u64>,
+    /// How threads run if the schedule is not chaotic.
+    pub threading: Threading,
+    /// How many threads of a process may run at once, up to [`MOST_LANES`]; by default one for each core.
+    pub lanes: Option<usize>,
     /// Stores large programs and libraries whole, not only the parts that are used.
     pub whole_files: bool,
     /// Leaves checkpoints, from which a replay can start. There are none in a range or under a size limit.

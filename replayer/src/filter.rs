@@ -1,15 +1,16 @@
 //! The seccomp filter of the sandbox. It allows only calls on the sandbox's own memory, timer and open
-//! descriptors, and a `clone` that copies it; any other call kills it.
+//! descriptors, and a `clone` that copies it or starts a worker; any other call kills it.
 
 use std::collections::BTreeMap;
 
+use pinball_protocol::WORKER_FLAGS;
 use seccompiler::SeccompCmpArgLen::Qword;
 use seccompiler::{
     BackendError, BpfProgram, SeccompAction, SeccompCmpOp, SeccompCondition, SeccompFilter,
     SeccompRule, TargetArch,
 };
 
-const ALLOWED: [i64; 16] = [
+const ALLOWED: [i64; 17] = [
     libc::SYS_arch_prctl,
     libc::SYS_close,
     libc::SYS_dup2,
@@ -25,6 +26,7 @@ const ALLOWED: [i64; 16] = [
     libc::SYS_recvmsg,
     libc::SYS_rt_sigreturn,
     libc::SYS_setitimer,
+    libc::SYS_sigaltstack,
     libc::SYS_write,
 ];
 
@@ -38,7 +40,10 @@ fn program() -> Result<BpfProgram, BackendError> {
         )?])
     };
     let mut rules: BTreeMap<_, _> = ALLOWED.into_iter().map(|call| (call, Vec::new())).collect();
-    rules.insert(libc::SYS_clone, vec![only(0, libc::CLONE_PARENT | libc::SIGCHLD)?]);
+    let (copy, worker) = (libc::CLONE_PARENT | libc::SIGCHLD, WORKER_FLAGS as i32);
+    rules.insert(libc::SYS_clone, vec![only(0, copy)?, only(0, worker)?]);
+    let private = |operation| only(1, operation | libc::FUTEX_PRIVATE_FLAG);
+    rules.insert(libc::SYS_futex, vec![private(libc::FUTEX_WAIT)?, private(libc::FUTEX_WAKE)?]);
     rules.insert(libc::SYS_madvise, vec![only(2, libc::MADV_DONTNEED)?]);
     SeccompFilter::new(rules, SeccompAction::KillProcess, SeccompAction::Allow, TargetArch::x86_64)?
         .try_into()
@@ -93,6 +98,7 @@ mod tests {
             SYS_kill,
             SYS_tgkill,
             SYS_clone,
+            SYS_futex,
             SYS_setsid,
         ] {
             assert!(

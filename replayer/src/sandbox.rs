@@ -146,6 +146,16 @@ impl Sandbox {
         Ok(Self { sender, receiver, pid, group: Arc::clone(&self.group) })
     }
 
+    /// Gives it one more thread. Returns false if no `clone` can be permitted here.
+    pub fn add_worker(&mut self) -> Result<bool, Error> {
+        let gate = self.group.gate.lock().unwrap_or_else(PoisonError::into_inner);
+        let request = || self.sender.send(&Request::AddWorker, None);
+        match gate.permit_one(self.pid, self.receiver.as_fd(), request) {
+            Err(Error::NoForks(_)) => Ok(false),
+            permitted => permitted.and_then(|()| self.receiver.receive().map(|_| true)),
+        }
+    }
+
     pub fn id(&self) -> u32 {
         self.pid.as_raw() as u32
     }

@@ -3,7 +3,8 @@
 
 use std::sync::Arc;
 
-use pinball_format::event::ObjectId;
+use pinball_format::Problem;
+use pinball_format::event::{Kind, ObjectId};
 use pinball_guest::GuestAddr;
 use pinball_symbols::{AddressSpace, MOST_IMAGE_BYTES};
 
@@ -17,6 +18,32 @@ impl Recording {
     pub fn symbols(self: &Arc<Self>) -> Symbols {
         let recording = Arc::clone(self);
         AddressSpace::new(move |&object| recording.image(object))
+    }
+
+    /// What a process has mapped at the first of its events for which `is_last` holds, without a replay.
+    pub fn symbols_at(
+        self: &Arc<Self>,
+        process: u32,
+        mut is_last: impl FnMut(&Kind) -> bool,
+    ) -> Result<Symbols, Problem> {
+        let manifest = self.pinball().manifest();
+        // A parent has a lower number, so the walk ends.
+        let parent = |&child: &u32| {
+            manifest.process(child).filter(|it| it.forked)?.born_in.filter(|&it| it < child)
+        };
+        let (mut lineage, mut symbols) =
+            (Vec::from_iter(std::iter::successors(Some(process), parent)), self.symbols());
+        while let Some(stream) = lineage.pop() {
+            let mut events = self.pinball().events(stream)?;
+            while let Some(event) = events.next_event()? {
+                follow(&mut symbols, &event.kind);
+                let is_fork = |&process: &u32| event.kind == Kind::Fork { process };
+                if lineage.last().map_or_else(|| is_last(&event.kind), is_fork) {
+                    break;
+                }
+            }
+        }
+        Ok(symbols)
     }
 
     /// The bytes of an ELF file, with zeros where they were not stored.
@@ -37,8 +64,23 @@ impl Recording {
     }
 }
 
+/// Takes in an event that may change the mappings.
+pub(crate) fn follow(symbols: &mut Symbols, kind: &Kind) {
+    match *kind {
+        Kind::Exec { .. } => symbols.unmap(0..u64::MAX),
+        Kind::Map { range, source: Some(source), name, .. } if !name.is_empty() => {
+            symbols.map(range.range(), source.object, &String::from_utf8_lossy(name), source.offset)
+        }
+        Kind::Map { range, .. } | Kind::Unmap(range) => symbols.unmap(range.range()),
+        Kind::Move { range, to } => {
+            symbols.remap(range.range(), to..to.saturating_add(range.length))
+        }
+        _ => {}
+    }
+}
+
 /// An address as `function+0x12 in image`.
-pub(crate) fn describe(symbols: &Symbols, address: GuestAddr) -> Option<String> {
+pub fn describe(symbols: &Symbols, address: GuestAddr) -> Option<String> {
     let found = symbols.locate(address.0)?;
     Some(format!("{}+{:#x} in {}", found.function.name(), found.offset, found.image.name()))
 }

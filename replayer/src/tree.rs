@@ -34,8 +34,13 @@ pub fn replay_one<T>(
     run(&mut Session::open(recording, process)?, &mut Only(process, sink))
 }
 
+/// How many processes, or threads of one, replay at once by default.
+pub fn default_jobs() -> usize {
+    thread::available_parallelism().map_or(1, usize::from)
+}
+
 /// Replays every process, and returns where the first one ended.
-pub fn replay_all(recording: &Arc<Recording>, sink: Sink) -> Result<Halt, Error> {
+pub fn replay_all(recording: &Arc<Recording>, jobs: usize, sink: Sink) -> Result<Halt, Error> {
     let (manifest, first) = (recording.pinball().manifest(), recording.first_process());
     let others =
         manifest.processes.iter().filter(|it| it.is_root && it.index != first).map(|it| it.index);
@@ -43,8 +48,7 @@ pub fn replay_all(recording: &Arc<Recording>, sink: Sink) -> Result<Halt, Error>
     let mut merger = Merger::new(sink, manifest.window.map_or(0, |it| it.first_output));
     started.iter().for_each(|&root| merger.open(root));
     let state = State { merger, running: started.len(), started, failure: None };
-    let most_running = thread::available_parallelism().map_or(1, usize::from) + 1;
-    let tree = Tree { recording, most_running, state: Mutex::new(state), changed: Condvar::new() };
+    let tree = Tree { recording, jobs, state: Mutex::new(state), changed: Condvar::new() };
     let end = thread::scope(|scope| {
         for root in others {
             let tree = &tree;
@@ -66,7 +70,7 @@ struct State<'a> {
 
 struct Tree<'a, 's> {
     recording: &'a Arc<Recording>,
-    most_running: usize,
+    jobs: usize,
     state: Mutex<State<'s>>,
     changed: Condvar,
 }
@@ -119,8 +123,7 @@ impl<'s> Tree<'_, 's> {
     }
 
     fn follow_root<'t>(&'t self, scope: &'t Scope<'t, '_>, root: u32) -> Option<Halt> {
-        let admitted =
-            self.wait_while(self.lock(), |state| state.running >= self.most_running).map(drop);
+        let admitted = self.wait_while(self.lock(), |state| state.running > self.jobs).map(drop);
         self.follow(scope, root, admitted.and_then(|()| Session::start(self.recording, root)))
     }
 
@@ -143,6 +146,7 @@ impl<'s> Tree<'_, 's> {
 
     fn run<'t>(&'t self, scope: &'t Scope<'t, '_>, mut session: Session) -> Result<Halt, Error> {
         let mut listener = Branch(self, session.stream());
+        session.use_cores(self.jobs)?;
         loop {
             let halt = session.advance(Goal::default(), &mut listener)?;
             match halt.reason {
@@ -186,7 +190,7 @@ impl<'s> Tree<'_, 's> {
         if !parent.has_stream(child) || !state.started.insert(child) {
             return Ok(false);
         }
-        let mut state = self.wait_while(state, |state| state.running >= self.most_running)?;
+        let mut state = self.wait_while(state, |state| state.running > self.jobs)?;
         state.running += 1;
         state.merger.open(child);
         Ok(true)

@@ -162,7 +162,7 @@ pub fn verify(dir: &Path) -> Result<(), StepError> {
 pub fn verify_regions(context: Context) -> Result<(), StepError> {
     let replayed = context.for_each_region(Step::VerifyRegions, |region, subject| {
         verify(&context.directory.path(&region.path))?;
-        Ok(replay_all(&subject.recording, &mut |_, _| Ok(()))?)
+        Ok(replay_all(&subject.recording, 1, &mut |_, _| Ok(()))?)
     });
     replayed.map(drop)
 }

@@ -1,10 +1,12 @@
 //! `pinball info`
 
+use std::collections::BTreeMap;
 use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use pinball_analysis::disclosure::Disclosure;
+use pinball_analysis::handovers::Handovers;
 use pinball_format::describe::topic_name;
 use pinball_format::event::Ending;
 use pinball_format::text::escape;
@@ -37,6 +39,8 @@ struct Facts<'a> {
     bytes: u64,
     problems: Vec<Problem>,
     pinplay_version: Option<String>,
+    /// By process.
+    handovers: BTreeMap<u32, Handovers>,
 }
 
 pub fn run(args: Args) -> Result<ExitCode, Failure> {
@@ -45,12 +49,14 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
     } else if let Some(basename) = pinplay::basename(&args.dir) {
         let Survey { version, ref manifest, bytes, problems, .. } = Survey::of(&basename);
         let pinplay_version = version.map(|(major, minor)| format!("{major}.{minor}"));
-        return show(&Facts { manifest, bytes, problems, pinplay_version }, args.json);
+        let handovers = BTreeMap::new();
+        return show(&Facts { manifest, bytes, problems, pinplay_version, handovers }, args.json);
     }
     let pinball = Pinball::open(&args.dir)?;
     let manifest = pinball.manifest();
     let problems = [manifest.shortcomings(), check_sizes(&pinball)].concat();
-    show(&Facts { manifest, bytes: pinball.bytes(), problems, pinplay_version: None }, args.json)
+    let (bytes, handovers) = (pinball.bytes(), Handovers::of_all(&args.dir, manifest));
+    show(&Facts { manifest, bytes, problems, pinplay_version: None, handovers }, args.json)
 }
 
 fn show_inputs(args: &Args) -> Result<ExitCode, Failure> {
@@ -76,6 +82,10 @@ fn show(facts: &Facts, json: bool) -> Result<ExitCode, Failure> {
             writeln!(out, "{label:<16}{}", escape(value))?;
         }
         print_processes(&mut out, &facts.manifest.processes)?;
+        facts
+            .handovers
+            .iter()
+            .try_for_each(|(&process, it)| print_handovers(&mut out, process, it))?;
     }
     out.flush()?;
     Ok(ExitCode::SUCCESS)
@@ -89,6 +99,7 @@ fn to_json(facts: &Facts) -> Value {
             "instructions": it.instructions.saturating_sub(it.first_count),
             "first_count": it.first_count,
             "threads": it.threads, "syscalls": it.syscalls, "exit": it.exit(),
+            "parallel": facts.handovers.get(&it.index),
         })
     };
     let note =
@@ -187,6 +198,19 @@ fn print_processes(out: &mut impl Write, processes: &[Process]) -> io::Result<()
             show_count(process.syscalls),
             escape(process.command.join(" ")),
         )?;
+    }
+    Ok(())
+}
+
+fn print_handovers(out: &mut impl Write, process: u32, it: &Handovers) -> io::Result<()> {
+    let (lanes, handovers) = (it.lanes, show_count(it.handovers));
+    writeln!(out, "\nprocess {process}: lanes {lanes}, memory changed hands {handovers} times")?;
+    for (label, places) in [("at", &it.addresses), ("for", &it.code)] {
+        for place in places.iter().filter(|place| place.count > 1) {
+            let (count, symbol) = (show_count(place.count), place.symbol.as_deref().unwrap_or(""));
+            let line = format!("{count:>12} {label:<3} {:>14}  {}", place.address, escape(symbol));
+            writeln!(out, "{}", line.trim_end())?;
+        }
     }
     Ok(())
 }

@@ -10,7 +10,7 @@ use pinball_capture::{LastRun, Range, RangeError};
 use pinball_format::event::{RAN_NATIVELY, Topic};
 use pinball_format::units::{parse_size, show_count};
 use pinball_format::{Compression, Exit, Manifest, WriteError, WriteOptions};
-use pinball_recorder::{Level, Options, Recorded, Recorder};
+use pinball_recorder::{Level, MOST_LANES, Options, Recorded, Recorder, Threading};
 use pinball_replayer::Point;
 
 use crate::arguments::{self, positive_count};
@@ -45,10 +45,16 @@ pub struct Args {
     /// Stop logging at this size, and let the program finish
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     max_size: Option<u64>,
-    /// Vary the schedule of threads by this seed, to bring out races
+    /// Run a process's threads side by side, one at a time, or whichever is faster
+    #[arg(long, value_name = "HOW", default_value = "auto", ignore_case = true)]
+    threads: Threads,
+    /// Run at most this many threads of a process at once [default: one for each core]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..=MOST_LANES as u64))]
+    lanes: Option<u64>,
+    /// Have threads take turns in an order that this seed varies, to bring out races
     #[arg(long, value_name = "SEED")]
     chaos: Option<u64>,
-    /// Record with one new chaos seed after another, at most RUNS times, and keep the first run that fails
+    /// Record with one new schedule after another, at most RUNS times, and keep the first run that fails
     #[arg(long, value_name = "RUNS", value_parser = clap::value_parser!(u64).range(1..))]
     until_failure: Option<u64>,
     /// With --until-failure: make this many runs at a time [default: 1]
@@ -97,6 +103,13 @@ pub struct Args {
     command: Vec<OsString>,
 }
 
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Threads {
+    Auto,
+    Turns,
+    Parallel,
+}
+
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Wait {
     All,
@@ -132,6 +145,12 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
         },
         level: args.cpu,
         chaos: args.chaos,
+        threading: match args.threads {
+            Threads::Auto => Threading::Auto,
+            Threads::Turns => Threading::Turns,
+            Threads::Parallel => Threading::Parallel,
+        },
+        lanes: args.lanes.map(|lanes| lanes as usize),
         whole_files: args.whole_files,
         checkpoints: !args.no_checkpoints,
         dense_checkpoints: false,
@@ -233,7 +252,8 @@ fn until_failure(
             } else {
                 "".into()
             };
-            format!("run {number} of {runs} failed, with --chaos {seed}: the program {how}{kept}")
+            let option = seed.map_or("--threads parallel".into(), |seed| format!("--chaos {seed}"));
+            format!("run {number} of {runs} failed, with {option}: the program {how}{kept}")
         }
         Some(LastRun { number, .. }) => format!("stopped in run {number} of {runs}"),
         None => format!("no failure in {runs} runs, so no pinball is kept; try more runs"),

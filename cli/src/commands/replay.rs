@@ -10,7 +10,8 @@ use pinball_format::event::{REGISTER_NAMES, Standard};
 use pinball_replayer::gdb::Server;
 use pinball_replayer::history::CHECKPOINT_MEMORY;
 use pinball_replayer::{
-    Error, Goal, Halt, Output, Point, ProcessChoice, Reason, TerminalFilter, replay_all, replay_one,
+    Error, Goal, Halt, Output, Point, ProcessChoice, Reason, TerminalFilter, default_jobs,
+    replay_all, replay_one,
 };
 use serde::Serialize;
 
@@ -41,6 +42,9 @@ pub struct Args {
     /// Replay an incomplete pinball as far as it is good
     #[arg(long)]
     partial: bool,
+    /// Use about this many cores, for processes and for threads that were recorded side by side [default: all]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
+    jobs: Option<u16>,
     /// Put [PROCESS COUNT] before each line of output
     #[arg(long, conflicts_with_all = ["json", "gdb"])]
     mark_output: bool,
@@ -78,13 +82,16 @@ pub fn run(args: Args) -> Result<ExitCode, Failure> {
     let mut streams = Streams::new(args.mark_output);
     let mut sink =
         |output, bytes: &[u8]| if args.json { Ok(()) } else { streams.write(output, bytes) };
+    let jobs = args.jobs.map_or_else(default_jobs, usize::from);
     let ended = match (&args.process, &args.stop_at) {
-        (None, None) => replay_all(&recording, &mut sink),
+        (None, None) => replay_all(&recording, jobs, &mut sink),
         (_, stop_at) => {
             replay_one(&recording, process, &mut sink, |session, listener| match stop_at {
                 Some(point) if args.json => point.seek(session, &mut Seeking::begin()),
                 Some(point) => point.reach(session, listener),
-                None => session.run(Goal::default(), listener),
+                None => {
+                    session.use_cores(jobs).and_then(|()| session.run(Goal::default(), listener))
+                }
             })
         }
     };

@@ -8,7 +8,7 @@ use pinball_format::text::escape;
 use pinball_format::units::show_count;
 use pinball_format::{Code, Exit, FileName, OpenError, Problem, Report};
 use pinball_import::pinplay::{self, Survey};
-use pinball_replayer::{Error, replay_all};
+use pinball_replayer::{Error, default_jobs, replay_all};
 use serde::Serialize;
 
 use crate::failure::{BAD_PINBALL, Failure, USAGE};
@@ -95,7 +95,7 @@ fn examine(path: &Path) -> Result<Report, OpenError> {
 }
 
 fn replay_problem(dir: &Path) -> Result<Option<Problem>, Failure> {
-    match replay_all(&open(dir, false)?, &mut |_, _| Ok(())) {
+    match replay_all(&open(dir, false)?, default_jobs(), &mut |_, _| Ok(())) {
         Ok(_) => Ok(None),
         Err(Error::Damaged(problem)) => Ok(Some(problem)),
         Err(Error::Diverged(divergence)) => {

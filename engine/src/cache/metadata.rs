@@ -5,7 +5,7 @@
 //! map a snapshot of the tables as it is.
 
 use pinball_guest::{GuestAddr, PAGE};
-use zerocopy::FromBytes;
+use zerocopy::{FromBytes, IntoBytes};
 
 use crate::emit::{Host, R11, RCX, RDI, RSI, Reg};
 
@@ -64,7 +64,20 @@ impl Site {
     }
 }
 
+/// What a linked translation is made for. Code of one mode never leads to that of another.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Mode {
+    /// The machine's own CPU.
+    Plain = 0,
+    /// Any lane. It tests the lane's rights before it uses memory.
+    CheckedLane = 64,
+    /// Any lane, for stretches that are known not to conflict.
+    UncheckedLane = 128,
+}
+
 /// How control arrives at a guest address. Values under 32 are plain jumps in that [`Allocation`].
+/// In the cache, the two highest bits are the [`Mode`].
 #[derive(Clone, Copy, PartialEq, Eq, FromBytes)]
 #[repr(transparent)]
 pub(crate) struct EntryKind(pub u8);
@@ -82,6 +95,16 @@ impl EntryKind {
     pub const SINGLE: Self = Self(37);
     /// The same, made to use shadowed memory.
     pub const SINGLE_SHARED: Self = Self(38);
+
+    pub fn in_mode(self, mode: Mode) -> Self {
+        Self(self.0 | mode as u8)
+    }
+
+    /// The kind without its mode, and the mode.
+    pub fn split(self) -> (Self, Mode) {
+        let modes = [Mode::Plain, Mode::CheckedLane, Mode::UncheckedLane, Mode::Plain];
+        (Self(self.0 & 63), modes[usize::from(self.0 >> 6)])
+    }
 
     pub fn is_single(self) -> bool {
         self == Self::SINGLE || self == Self::SINGLE_SHARED
@@ -146,6 +169,25 @@ impl ExitReason {
     pub const SIDE: Self = Self(7);
     /// The next instruction needs a feature that had not been used when it was translated.
     pub const FIRST_USE: Self = Self(8);
+    /// The lane lacks a right. The flags are wrong where they are dead.
+    pub const MISS: Self = Self(9);
+}
+
+/// What a test of rights was for.
+#[derive(Clone, Copy, FromBytes, IntoBytes)]
+#[repr(C)]
+pub(crate) struct Miss {
+    /// How far the tested address lies below the operand.
+    pub below: u16,
+    /// Which of the next instruction's memory operands that is.
+    pub operand: u8,
+    pub bits: u8,
+}
+
+impl Miss {
+    pub const WRITES: u8 = 1;
+    /// The guest's `rcx` is in `r10`.
+    pub const HAS_SWAPPED: u8 = 2;
 }
 
 /// A branch out of a fragment. It leads to the engine until it is linked to an entry.
@@ -156,12 +198,23 @@ pub(crate) struct Exit {
     pub pc: GuestAddr,
     /// The end of the branch that leads here.
     pub branch: Host,
+    /// The next exit that is linked to the same entry. For one that is never linked, its [`Miss`].
     pub(super) next_incoming: u32,
     pub fragment: u32,
     pub reason: ExitReason,
     pub state: Allocation,
     /// Instructions completed, minus those in the counter.
     pub pending: i8,
+}
+
+impl Exit {
+    pub fn miss(&self) -> Miss {
+        zerocopy::transmute!(self.next_incoming)
+    }
+
+    pub fn set_miss(&mut self, miss: Miss) {
+        self.next_incoming = zerocopy::transmute!(miss);
+    }
 }
 
 /// The translation of one path through a page of guest code.

@@ -6,24 +6,27 @@
 mod feature_sites;
 mod metadata;
 mod snapshot;
+mod view;
 
 use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
 use core::ops::Range;
 
-use linux_raw_sys::general::{MADV_DONTNEED, MADV_HUGEPAGE, MADV_POPULATE_WRITE};
+use linux_raw_sys::general::{MADV_DONTNEED, MADV_HUGEPAGE, MADV_POPULATE_WRITE, PROT_READ};
 use pinball_guest::{GuestAddr, PAGE};
 
 use self::feature_sites::FeatureSites;
+pub use self::metadata::Mode;
 use self::metadata::NONE;
 pub(crate) use self::metadata::{
-    Allocation, CodePage, Entry, EntryKind, Exit, ExitReason, Fixup, Fragment, Site,
+    Allocation, CodePage, Entry, EntryKind, Exit, ExitReason, Fixup, Fragment, Miss, Site,
 };
 use self::snapshot::{NO_TAG, SavedPage, TABLES, Unconfirmed, hash_page};
 pub use self::snapshot::{Provenance, Snapshot};
+pub(crate) use self::view::View;
 use crate::context::Routines;
-use crate::emit::{Emitter, Host, JMP};
-use crate::layout::{Layout, high, low};
+use crate::emit::{Emitter, Host, JMP, Mem};
+use crate::layout::{Layout, high, lane, low};
 use crate::memory::{Denied, EXECUTE, Memory};
 use crate::sys;
 use crate::table::{RawTable, Table};
@@ -37,8 +40,9 @@ const NOP_5: [u8; 5] = [0x0f, 0x1f, 0x44, 0, 0];
 
 /// The translations of one address space.
 pub struct CodeCache {
-    layout: Layout,
-    pub(crate) routines: Routines,
+    pub(crate) layout: Layout,
+    /// For plain code, and for that of lanes.
+    routines: [Routines; 2],
     pub(crate) code: Emitter,
     stubs: Emitter,
     pub(crate) exits: Table<Exit>,
@@ -47,9 +51,10 @@ pub struct CodeCache {
     pub(crate) fragments: Table<Fragment>,
     pub(crate) sites: Table<Site>,
     pub(crate) feature_sites: FeatureSites,
-    /// By the low 16 bits of a target: the newest entry for it, which leads on to older ones.
-    jump_table: Table<u64>,
-    call_table: Table<u64>,
+    /// The jump table and the call table of each of the `routines`. The lanes' are empty until one opens.
+    branch_tables: [Table<u64>; 2],
+    /// How many entries have been put there.
+    pub(crate) publications: u64,
     pages: BTreeMap<GuestAddr, CodePage>,
     /// Entries that are linked to from outside their own mapping. A snapshot must not keep such links.
     pub(crate) foreign_links: Vec<u32>,
@@ -72,7 +77,7 @@ impl CodeCache {
         let mut cache = unsafe {
             sys::map_over(&area, 0, sys::FRESH, None)?;
             sys::map_over(&layout.in_high(high::SHADOW_STACK), sys::READ_WRITE, sys::FRESH, None)?;
-            let tables = part(low::JUMP_TABLE.start..low::CALL_TABLE.end);
+            let tables = part(low::BRANCH_TABLES);
             for open in [&part(low::CONTEXT..low::GUARD), &part(low::SHADOW_LOOKUP), &tables] {
                 sys::protect(open, sys::READ_WRITE)?;
             }
@@ -81,7 +86,7 @@ impl CodeCache {
             let _ = sys::advise(&tables, MADV_POPULATE_WRITE);
             Self {
                 layout,
-                routines: Routines::default(),
+                routines: Default::default(),
                 code: Table::executable(part(low::CODE)),
                 stubs: Table::executable(part(low::STUBS)),
                 exits: Table::new(part(low::EXITS)),
@@ -90,8 +95,8 @@ impl CodeCache {
                 fragments: Table::new(part(low::FRAGMENTS)),
                 sites: Table::new(part(low::SITES)),
                 feature_sites: FeatureSites(Table::new(part(low::FEATURE_SITES))),
-                jump_table: Table::new(part(low::JUMP_TABLE)),
-                call_table: Table::new(part(low::CALL_TABLE)),
+                branch_tables: [Table::new(tables), Table::new(part(low::LANE_BRANCH_TABLES))],
+                publications: 0,
                 pages: BTreeMap::new(),
                 foreign_links: Vec::new(),
                 unconfirmed: Vec::new(),
@@ -112,23 +117,54 @@ impl CodeCache {
     /// Forgets every translation.
     pub(crate) fn flush(&mut self) {
         self.tables().into_iter().for_each(|table| _ = table.set_used(0));
-        let context = (self.layout.low + low::CONTEXT) as Host;
-        self.routines = Routines::emit(&mut self.code, context, self.jump_table.address() as Host);
+        let contexts =
+            [Mem::at((self.layout.low + low::CONTEXT) as Host), Mem::in_lane(lane::CONTEXT)];
+        self.routines = [0, 1].map(|at| {
+            Routines::emit(&mut self.code, contexts[at], self.branch_tables[at].address() as Host)
+        });
         self.rehash(FIRST_BUCKETS);
-        for (table, missed) in [
-            (&mut self.jump_table, self.routines.jump_missed),
-            (&mut self.call_table, self.routines.call_missed),
-        ] {
-            table.set_length(1 << 16);
-            table.fill(missed.into());
-        }
         self.pages.clear();
         self.foreign_links.clear();
         self.unconfirmed.clear();
         self.adopted_bytes = 0;
         self.generation += 1;
+        self.forget_branches(0, high::SHADOW_STACK);
+        if self.serves_lanes() {
+            self.forget_branches(1, high::LANE_SHADOW_STACKS);
+        }
+    }
+
+    /// Empties the tables and the shadow stack that go with one of the `routines`.
+    fn forget_branches(&mut self, at: usize, shadow_stack: Range<u64>) {
+        let (table, routines) = (&mut self.branch_tables[at], &self.routines[at]);
+        table.set_length(2 * Routines::TABLE_LENGTH);
+        table[..Routines::TABLE_LENGTH].fill(routines.jump_missed.into());
+        table[Routines::TABLE_LENGTH..].fill(routines.call_missed.into());
         // SAFETY: the shadow stack holds only hints, and an empty slot is handled.
-        let _ = unsafe { sys::advise(&self.layout.in_high(high::SHADOW_STACK), MADV_DONTNEED) };
+        let _ = unsafe { sys::advise(&self.layout.in_high(shadow_stack), MADV_DONTNEED) };
+    }
+
+    fn serves_lanes(&self) -> bool {
+        !self.branch_tables[1].is_empty()
+    }
+
+    /// Maps what the code of all lanes shares.
+    pub(crate) fn prepare_for_lanes(&mut self) -> sys::Result<()> {
+        if !self.serves_lanes() {
+            let stacks = self.layout.in_high(high::LANE_SHADOW_STACKS);
+            // SAFETY: these parts of our areas are not in use yet.
+            unsafe {
+                sys::map_over(&stacks, sys::READ_WRITE, sys::FRESH, None)?;
+                sys::protect(&self.layout.in_low(low::AFTER_GUARD), PROT_READ)?;
+            }
+            self.forget_branches(1, high::LANE_SHADOW_STACKS);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub(crate) fn routines(&self, mode: Mode) -> &Routines {
+        &self.routines[usize::from(mode != Mode::Plain)]
     }
 
     /// Whether one more fragment is sure to fit.
@@ -201,7 +237,7 @@ impl CodeCache {
     /// Adds an entry to the open fragment.
     pub(crate) fn add_entry(&mut self, entry: Entry) -> u32 {
         let index = self.entries.push(entry);
-        if entry.kind != EntryKind::LANDING {
+        if entry.kind.split().0 != EntryKind::LANDING {
             self.insert(index);
         }
         if self.entries.len() > self.buckets.len() && self.buckets.room() >= self.buckets.len() * 3
@@ -212,7 +248,7 @@ impl CodeCache {
     }
 
     fn stub(&self, exit: u32) -> Host {
-        self.stubs.address() as Host + 16 * exit
+        self.stubs.address() as Host + Routines::EXIT_SIZE * exit
     }
 
     /// Makes the open fragment's branch that ends at `branch` come back to the engine.
@@ -221,15 +257,21 @@ impl CodeCache {
         pc: GuestAddr,
         branch: Host,
         reason: ExitReason,
-        state: Allocation,
+        (state, mode): (Allocation, Mode),
         pending: i8,
     ) -> u32 {
         let (next_incoming, fragment) = (NONE, self.fragments.len() as u32 - 1);
         let index =
             self.exits.push(Exit { pc, branch, next_incoming, fragment, reason, state, pending });
-        let stub = self.routines.emit_exit(&mut self.stubs, index);
+        let routines = *self.routines(mode);
+        let stub = routines.emit_exit(&mut self.stubs, index);
         self.code.retarget(branch, stub);
         index
+    }
+
+    /// Two lanes can take the same exit before either has linked it.
+    pub(crate) fn is_linked(&self, exit: u32) -> bool {
+        self.code.target(self.exits[exit as usize].branch) != self.stub(exit)
     }
 
     /// Sends an exit straight to an entry.
@@ -237,9 +279,9 @@ impl CodeCache {
         let (from, to) = (&mut self.exits[exit as usize], &mut self.entries[entry as usize]);
         from.next_incoming = core::mem::replace(&mut to.first_incoming, exit);
         if from.reason == ExitReason::JUMP && from.branch == to.host {
-            self.code.patch(from.branch - 5, &NOP_5);
+            self.code.patch_branch(from.branch, &NOP_5);
         } else {
-            self.code.retarget(from.branch, to.host);
+            self.code.patch_branch(from.branch, &to.host.wrapping_sub(from.branch).to_le_bytes());
         }
     }
 
@@ -260,25 +302,32 @@ impl CodeCache {
         }
     }
 
-    fn table_slot(&mut self, entry: &Entry) -> (&mut u64, Host) {
-        let slot = usize::from(entry.pc.0 as u16);
-        if entry.kind == EntryKind::INDIRECT_CALL {
-            (&mut self.call_table[slot], self.routines.call_missed)
-        } else {
-            (&mut self.jump_table[slot], self.routines.jump_missed)
-        }
+    /// The slot for an entry of an indirect branch, and what it holds when it is empty. A snapshot
+    /// can have such entries for lanes before they have tables.
+    fn table_slot(&mut self, entry: &Entry) -> Option<(&mut u64, Host)> {
+        let ((kind, mode), slot) = (entry.kind.split(), usize::from(entry.pc.0 as u16));
+        let (slot, missed) = match kind {
+            EntryKind::INDIRECT_JUMP => (slot, self.routines(mode).jump_missed),
+            EntryKind::INDIRECT_CALL => {
+                (Routines::TABLE_LENGTH + slot, self.routines(mode).call_missed)
+            }
+            _ => return None,
+        };
+        Some((self.branch_tables[usize::from(mode != Mode::Plain)].get_mut(slot)?, missed))
     }
 
     /// Puts an entry into the table of indirect branches. One of them must just have missed it:
     /// publishing an entry twice would turn its chain into a cycle.
     pub(crate) fn publish(&mut self, entry: u32) {
         let entry = self.entries[entry as usize];
-        let older = core::mem::replace(self.table_slot(&entry).0, entry.host.into());
+        let Some((&mut older, _)) = self.table_slot(&entry) else { return };
         // Adopted code is mapped copy-on-write, so a needless write would copy a page of it.
         let end = entry.host + Host::from(entry.check_end);
         if self.code.target(end) != older as Host {
-            self.code.retarget(end, older as Host);
+            self.code.patch_branch(end, &(older as Host).wrapping_sub(end).to_le_bytes());
         }
+        self.table_slot(&entry).into_iter().for_each(|(slot, _)| *slot = entry.host.into());
+        self.publications += 1;
     }
 
     /// Closes every entry into the translations of `range`.
@@ -310,17 +359,16 @@ impl CodeCache {
     pub(crate) fn close_entry(&mut self, index: u32) {
         let entry = self.entries[index as usize];
         self.unlink_incoming(index);
-        if [EntryKind::LANDING, EntryKind::INDIRECT_JUMP, EntryKind::INDIRECT_CALL]
-            .contains(&entry.kind)
+        let (kind, _) = entry.kind.split();
+        if [EntryKind::LANDING, EntryKind::INDIRECT_JUMP, EntryKind::INDIRECT_CALL].contains(&kind)
         {
             let to_miss = [SHORT_JMP, entry.check_end - entry.check - 7];
             self.code.patch(entry.host + Host::from(entry.check), &to_miss);
         }
-        if entry.kind == EntryKind::LANDING {
+        if kind == EntryKind::LANDING {
             return;
-        } else if [EntryKind::INDIRECT_JUMP, EntryKind::INDIRECT_CALL].contains(&entry.kind) {
+        } else if let Some((slot, missed)) = self.table_slot(&entry) {
             // Live entries of the same slot are published again when they are missed.
-            let (slot, missed) = self.table_slot(&entry);
             *slot = missed.into();
         }
         let bucket = self.bucket(entry.pc);
@@ -333,14 +381,13 @@ impl CodeCache {
         }
     }
 
-    pub(crate) fn fragment_at(&self, host: Host) -> &Fragment {
-        &self.fragments[self.fragments.partition_point(|fragment| fragment.host <= host) - 1]
+    pub(crate) fn view(&self) -> View<'_> {
+        View { sites: &self.sites, fragments: &self.fragments }
     }
 
-    /// The guest address and the site for a host instruction that can fault.
-    pub(crate) fn site_at(&self, host: Host) -> (GuestAddr, Site) {
-        let site = self.sites[self.sites.partition_point(|site| site.host <= host) - 1];
-        (self.fragment_at(host).pc.page_start() + u64::from(site.offset), site)
+    /// Must follow each translation.
+    pub(crate) fn publish_view(&self) {
+        self.view().publish();
     }
 
     /// The bytes of code in the cache: a measure of what a snapshot would save.
@@ -422,6 +469,7 @@ impl CodeCache {
         // SAFETY: the caller's promise.
         let adopted = unsafe { snapshot::map(self.tables(), fd, offset, provenance) };
         self.unconfirmed = adopted.inspect_err(|_| self.flush())?;
+        self.publish_view();
         self.adopted_bytes = if self.unconfirmed.is_empty() { 0 } else { self.translated_bytes() };
         Ok(())
     }

@@ -19,7 +19,8 @@ pub use self::x87::X87Top;
 use crate::access::{self, Access, Gather};
 use crate::context::Context;
 use crate::detours::{Detour, Detours};
-use crate::layout::{Layout, high, low};
+use crate::emit::Host;
+use crate::layout::{Layout, high, lane, low};
 use crate::memory::Memory;
 use crate::shared_access;
 use crate::stop::{Remark, Stop};
@@ -61,7 +62,7 @@ pub struct Cpu {
     /// The GS base of translated code.
     pub(crate) shadow_stack: u64,
     context: NonNull<Context>,
-    has_base_instructions: bool,
+    pub(crate) has_base_instructions: bool,
     /// What the host's FS base is known to hold.
     host_fs_base: Option<u64>,
     factory: InstructionInfoFactory,
@@ -73,8 +74,33 @@ impl Cpu {
     /// # Safety
     /// The low area must be mapped, and no other CPU may use its context. The process must use
     /// neither FS nor GS, nor floating point, nor more vector state than `xmm0` to `xmm15`.
-    pub(crate) unsafe fn new(layout: Layout, hardware_capabilities: u64) -> Self {
-        let context = NonNull::new((layout.low + low::CONTEXT) as *mut Context);
+    pub(crate) unsafe fn new(layout: Layout, hardware_capabilities: u64, leave: Host) -> Self {
+        let places = [layout.low + low::CONTEXT, layout.high + high::SHADOW_STACK_BASE];
+        // SAFETY: the caller's promises.
+        let cpu = unsafe { Self::at(layout, places, hardware_capabilities, leave) };
+        cpu.reset_host_gs();
+        cpu
+    }
+
+    /// The CPU of a lane, on a host with instructions for the base of GS.
+    ///
+    /// # Safety
+    /// `area` must be that of a lane, mapped, and no other CPU's.
+    pub(crate) unsafe fn of_lane(layout: Layout, area: u64, leave: Host) -> Self {
+        let places = [area + lane::CONTEXT, area + lane::GS_BASE];
+        // SAFETY: the caller's promise.
+        unsafe { Self::at(layout, places, HWCAP2_FSGSBASE, leave) }
+    }
+
+    /// # Safety
+    /// `context` must be the address of a context that is mapped, and no other CPU's.
+    unsafe fn at(
+        layout: Layout,
+        [context, shadow_stack]: [u64; 2],
+        hardware_capabilities: u64,
+        leave: Host,
+    ) -> Self {
+        let context = NonNull::new(context as *mut Context);
         let mut cpu = Self {
             registers: Registers { rflags: flags::ALWAYS, ..Registers::default() },
             count: Count::ZERO,
@@ -84,7 +110,7 @@ impl Cpu {
             stale_load: None,
             pauses: 0,
             is_preempted: false,
-            shadow_stack: layout.high + high::SHADOW_STACK_BASE,
+            shadow_stack,
             context: context.expect("nothing is mapped at address 0"),
             has_base_instructions: hardware_capabilities & HWCAP2_FSGSBASE != 0,
             host_fs_base: None,
@@ -92,9 +118,17 @@ impl Cpu {
         };
         let shared = &mut cpu.context().shared;
         [shared.open, shared.commit] = shared_access::routines();
+        shared.frame = sys::input(&shared.return_address) + 8;
+        (shared.lookup, shared.leave) = (layout.low + low::SHADOW_LOOKUP.start, leave.into());
         cpu.guard_locks(LockGuard::Never);
-        cpu.reset_host_gs();
         cpu
+    }
+
+    /// Takes over the thread that `other` has, but for its count. Both are on the same host thread.
+    pub(crate) fn take_thread(&mut self, other: &mut Self) {
+        (self.registers, self.host_fs_base) = (other.registers, None);
+        *self.xmm() = *other.xmm();
+        self.context().shared.lock_guard = other.context().shared.lock_guard;
     }
 
     #[inline]
@@ -156,7 +190,7 @@ impl Cpu {
         self.set_host_gs(self.registers.gs_base);
     }
 
-    fn set_host_gs(&self, base: u64) {
+    pub(crate) fn set_host_gs(&self, base: u64) {
         // SAFETY: nothing but translated code uses GS. The shifts make the address canonical.
         unsafe {
             if self.has_base_instructions {

@@ -9,6 +9,7 @@ use crate::cpuid::host_layout;
 use crate::vector::{EXTENDED, LEGACY_SIZE, SSE, VectorState, X87, part};
 
 /// A thread's vector state in the host's own layout, which is quick to save.
+#[derive(Clone)]
 pub struct SavedVectors {
     real: VectorState,
     xmm: [u8; 256],

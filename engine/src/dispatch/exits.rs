@@ -5,18 +5,21 @@ use linux_raw_sys::general as kernel;
 use pinball_guest::registers::{R10, RCX, RSP, flags};
 use pinball_guest::{Count, GuestAddr, PAGE, Registers};
 
-use crate::cache::{Allocation, CodeCache, EntryKind, ExitReason, Fixup};
+use crate::cache::{
+    Allocation, CodeCache, EntryKind, Exit, ExitReason, Fixup, Miss, Mode, Site, View,
+};
 use crate::context::{
-    BRANCHED, CALL_MISSED, Context, FAULTED, JUMP_MISSED, SHARED_MISSED, SHARED_UNDONE,
+    BRANCHED, CALL_MISSED, Context, FAULTED, JUMP_MISSED, Routines, SHARED_MISSED, SHARED_UNDONE,
 };
 use crate::cpu::Cpu;
 use crate::detours::Detour;
 use crate::emit::Host;
 use crate::fault::Fault;
-use crate::memory::{Denied, Memory, READ, WRITE};
+use crate::memory::{Denied, Memory, READ, WRITE, copy_or_fault};
 use crate::observe::Observer;
 use crate::shared_access::READS;
 use crate::stop::Stop;
+use crate::sys;
 
 /// What the dispatcher must do after translated code has exited.
 pub(super) enum Next {
@@ -35,25 +38,21 @@ pub(super) enum Next {
     Stop(Stop),
 }
 
-/// Runs translated code from `host`, which expects the allocation `state`.
+/// Runs translated code from `host`, which expects the allocation `state`. Returns the exit's number.
+///
+/// # Safety
+/// The code must be made for this CPU, as the routines are.
 #[inline(always)]
-pub(super) fn enter(
+unsafe fn run(
     cpu: &mut Cpu,
-    memory: &mut Memory,
-    cache: &CodeCache,
-    observer: &mut Observer,
+    routines: &Routines,
     (host, state): (Host, Allocation),
     budget: u64,
-) -> Next {
+) -> u32 {
     cpu.sync_fs_base();
     let Registers { general, rflags, gs_base, .. } = cpu.registers;
-    if observer.traces_transfers {
-        observer.trace.enter(cpu.registers.pc(), cpu.count, budget);
-    }
     cpu.context().origin = cpu.count.0.wrapping_add(budget);
-    let context = cpu.context();
-    (context.sites, context.fragments) = (cache.sites.len(), cache.fragments.len());
-    let counter = usize::from(state.counter());
+    let (context, counter) = (cpu.context(), usize::from(state.counter()));
     context.raw = general;
     context.raw[counter] = budget.wrapping_neg();
     context.home[counter] = general[counter];
@@ -61,22 +60,92 @@ pub(super) fn enter(
     context.flags = rflags & flags::LIVE | flags::ALWAYS;
     context.entry = host.into();
     context.gs_base = gs_base;
-    context.cursor = observer.trace.cursor();
     // SAFETY: the context is filled in. The code behind `host` writes only to the context, the
     // observer's tables, the shadow stack and the guest's memory.
-    unsafe { cache.routines.run() };
+    unsafe { routines.run() };
 
-    let Context { flags: live, cursor, exit, .. } = *cpu.context();
+    let Context { flags: live, exit, .. } = *cpu.context();
     cpu.registers.rflags = rflags & !flags::LIVE | live & flags::LIVE;
-    observer.trace.set_cursor(cursor);
     let forfeited = core::mem::take(&mut cpu.context().forfeited);
     cpu.is_preempted |= forfeited != 0;
     cpu.count += budget - forfeited;
-    match exit {
+    exit
+}
+
+/// Runs plain code on the machine's own CPU.
+#[inline(always)]
+pub(super) fn enter(
+    cpu: &mut Cpu,
+    memory: &mut Memory,
+    cache: &CodeCache,
+    observer: &mut Observer,
+    entry: (Host, Allocation),
+    budget: u64,
+) -> Next {
+    if observer.traces_transfers {
+        observer.trace.enter(cpu.registers.pc(), cpu.count, budget);
+    }
+    cpu.context().cursor = observer.trace.cursor();
+    // SAFETY: our caller looks for plain code only.
+    let number = unsafe { run(cpu, cache.routines(Mode::Plain), entry, budget) };
+    observer.trace.set_cursor(cpu.context().cursor);
+    match number {
         FAULTED => after_fault(cpu, memory, cache, observer),
-        SHARED_MISSED | SHARED_UNDONE => after_shared(cpu, memory, cache, exit),
-        BRANCHED | JUMP_MISSED | CALL_MISSED => after_indirect(cpu, exit),
-        _ => after_stub(cpu, cache, observer, exit),
+        SHARED_MISSED | SHARED_UNDONE => {
+            Next::Stop(Stop::Hidden(after_shared(cpu, cache.view(), number)))
+        }
+        BRANCHED | JUMP_MISSED | CALL_MISSED => after_indirect(cpu, number),
+        _ => {
+            let exit = cache.exits[number as usize];
+            if exit.reason == ExitReason::BUDGET {
+                observer.cut_block(exit.branch - 1, exit.pc, exit.pending);
+            }
+            after_stub(cpu, exit, number)
+        }
+    }
+}
+
+/// Why a lane has left translated code. Much may change before its thread has the lock again.
+pub(super) enum Left {
+    For(Next),
+    Missed(Miss),
+    /// The next instruction has faulted, perhaps for this address.
+    Faulted(GuestAddr),
+}
+
+/// Runs a lane's code, without the lock.
+///
+/// # Safety
+/// GS must be the lane's, `area` the low area, and the entry and the routines those for lanes. The cache
+/// must not be flushed meanwhile.
+pub(super) unsafe fn enter_lane(
+    cpu: &mut Cpu,
+    (area, routines): (u64, &Routines),
+    entry: (Host, Allocation),
+    budget: u64,
+) -> Left {
+    // SAFETY: the caller's promises.
+    let (number, view) = unsafe { (run(cpu, routines, entry, budget), View::published(area)) };
+    let Context { fault, fault_host, .. } = *cpu.context();
+    match number {
+        FAULTED if fault_host < PAGE => Left::For(after_empty_slot(cpu, routines.any_landing)),
+        FAULTED => match recover_at_site(cpu, view).unpack().1 {
+            Fixup::BudgetProbe => Left::For(Next::Continue),
+            _ => Left::Faulted(fault.address),
+        },
+        SHARED_MISSED | SHARED_UNDONE => Left::Faulted(after_shared(cpu, view, number)),
+        BRANCHED | JUMP_MISSED | CALL_MISSED => Left::For(after_indirect(cpu, number)),
+        _ => {
+            // SAFETY: the caller's promises, and that exit has just been taken.
+            let exit = unsafe { View::exit(area, number) };
+            if exit.reason != ExitReason::MISS {
+                return Left::For(after_stub(cpu, exit, number));
+            } else if exit.miss().bits & Miss::HAS_SWAPPED != 0 {
+                cpu.context().raw.swap(RCX, R10);
+            }
+            recover(cpu, exit.pc, exit.state, exit.pending);
+            Left::Missed(exit.miss())
+        }
     }
 }
 
@@ -94,8 +163,7 @@ fn recover(cpu: &mut Cpu, rip: GuestAddr, state: Allocation, pending: i8) {
 }
 
 #[inline(always)]
-fn after_stub(cpu: &mut Cpu, cache: &CodeCache, observer: &mut Observer, index: u32) -> Next {
-    let exit = cache.exits[index as usize];
+fn after_stub(cpu: &mut Cpu, exit: Exit, index: u32) -> Next {
     if exit.reason == ExitReason::CALL {
         finish_call(cpu.context());
     }
@@ -107,10 +175,7 @@ fn after_stub(cpu: &mut Cpu, cache: &CodeCache, observer: &mut Observer, index: 
         ExitReason::SPECIAL => Next::Step,
         ExitReason::FIRST_USE => Next::FirstUse,
         ExitReason::SIDE => Next::SideExit(index),
-        ExitReason::BUDGET => {
-            observer.cut_block(exit.branch - 1, exit.pc, exit.pending);
-            Next::StepAtOnce
-        }
+        ExitReason::BUDGET => Next::StepAtOnce,
         _ => Next::Continue,
     }
 }
@@ -137,21 +202,21 @@ fn after_indirect(cpu: &mut Cpu, exit: u32) -> Next {
     next
 }
 
-/// Takes the guest back to before an instruction that could not use its shadow.
+/// Takes the guest back to before an instruction that could not use its shadow, and returns the address.
 #[inline(never)]
-fn after_shared(cpu: &mut Cpu, memory: &mut Memory, cache: &CodeCache, exit: u32) -> Next {
+fn after_shared(cpu: &mut Cpu, view: View, exit: u32) -> GuestAddr {
     let Context { raw, shared, fault_host, .. } = cpu.context();
     let (address, [size, usage, exchanged, ..]) = (GuestAddr(shared.address), shared.request);
     raw[RSP] = shared.guest_stack;
     if exit == SHARED_UNDONE {
         raw[usize::from(exchanged)] = shared.exchanged;
-        // A shadow can always be written.
-        let _ = memory.poke(address, &shared.old[..size.into()]);
+        // SAFETY: the instruction has just written that part of its shadow.
+        let _ = unsafe { copy_or_fault(shared.copy, sys::input(&shared.old), size.into()) };
     }
-    let (rip, site) = cache.site_at(*fault_host as Host);
+    let (rip, site) = view.site_at(*fault_host as Host);
     recover(cpu, rip, site.unpack().0, site.pending);
     cpu.stale_load = (usage == READS).then(|| (cpu.count, address.span(size.into())));
-    Next::Stop(Stop::Hidden(address))
+    address
 }
 
 /// A return has found an empty slot in the shadow stack. This does what
@@ -169,19 +234,11 @@ fn after_empty_slot(cpu: &mut Cpu, any_landing: Host) -> Next {
     after_indirect(cpu, BRANCHED)
 }
 
-fn after_fault(
-    cpu: &mut Cpu,
-    memory: &mut Memory,
-    cache: &CodeCache,
-    observer: &mut Observer,
-) -> Next {
-    let Context { fault, fault_host, .. } = *cpu.context();
-    if fault_host < PAGE {
-        return after_empty_slot(cpu, cache.routines.any_landing);
-    }
-    let (rip, site) = cache.site_at(fault_host as Host);
-    let (state, fixup) = site.unpack();
+/// Takes the guest back to before the instruction whose code has faulted.
+fn recover_at_site(cpu: &mut Cpu, view: View) -> Site {
     let context = cpu.context();
+    let (rip, site) = view.site_at(context.fault_host as Host);
+    let (state, fixup) = site.unpack();
     match fixup {
         Fixup::Spilled(register) => context.raw[usize::from(register)] = context.spill,
         Fixup::Returning => {
@@ -191,10 +248,24 @@ fn after_fault(
         _ => {}
     }
     recover(cpu, rip, state, site.pending);
-    if observer.is_active() && cache.fragment_at(fault_host as Host).is_observed != 0 {
-        observer.cut_block(fault_host as Host, rip, site.pending);
+    site
+}
+
+fn after_fault(
+    cpu: &mut Cpu,
+    memory: &mut Memory,
+    cache: &CodeCache,
+    observer: &mut Observer,
+) -> Next {
+    let Context { fault, fault_host, .. } = *cpu.context();
+    if fault_host < PAGE {
+        return after_empty_slot(cpu, cache.routines(Mode::Plain).any_landing);
     }
-    match fixup {
+    let site = recover_at_site(cpu, cache.view());
+    if observer.is_active() && cache.view().fragment_at(fault_host as Host).is_observed != 0 {
+        observer.cut_block(fault_host as Host, cpu.registers.pc(), site.pending);
+    }
+    match site.unpack().1 {
         Fixup::BudgetProbe => Next::Continue,
         Fixup::WatchProbe | Fixup::Returning => Next::Step,
         _ if cache.feature_sites.is_trap(&cache.code, fault_host as Host) => Next::StepAtOnce,

@@ -7,20 +7,23 @@
 mod emulate;
 mod estimate;
 mod exits;
+mod lane;
 
 use alloc::vec::Vec;
 
 use iced_x86::{Instruction, Mnemonic};
 use linux_raw_sys::general::{SIGTRAP, TRAP_TRACE};
+use pinball_guest::GuestAddr;
 use pinball_guest::registers::{RAX, RCX, RSP, flags};
 
 use self::exits::Next;
+pub use self::lane::{Lane, LaneExit};
 use crate::access;
-use crate::cache::{Allocation, CodeCache, EntryKind};
+use crate::cache::{Allocation, CodeCache, Entry, EntryKind, Exit, Mode};
 use crate::classify::{Addresses, Class, classify, needs_host_gs};
 use crate::cpu::Cpu;
 use crate::detours::Detour;
-use crate::emit::Host;
+use crate::emit::{Emitter, Host};
 use crate::fault::Fault;
 use crate::features::Features;
 use crate::memory::Memory;
@@ -62,7 +65,7 @@ impl Dispatcher<'_> {
                 Next::Link(exit, kind) => Some((exit, kind)),
                 Next::SideExit(exit) => self.complete_side_exit(exit),
                 Next::FirstUse => {
-                    self.cache.invalidate_page(self.cpu.registers.pc().page_start());
+                    self.invalidate_page(self.cpu.registers.pc());
                     next = Next::Step;
                     continue;
                 }
@@ -138,19 +141,13 @@ impl Dispatcher<'_> {
             }
             budget = budget.min(self.observer.review_interval());
         }
-        if let Some(address) = self.cache.needed_to_confirm(self.cpu.registers.pc(), self.memory) {
-            return Next::Stop(Stop::Hidden(address));
+        if let Err(stop) = self.reveal_adopted() {
+            return Next::Stop(stop);
         }
         let mut kind = EntryKind::USUAL;
         if let Some((exit, wanted)) = link {
-            let generation = self.cache.generation;
-            match (self.entry(wanted), exit) {
-                (Err(stop), _) => return Next::Stop(stop),
-                (Ok(entry), None) => self.cache.publish(entry),
-                (Ok(entry), Some(exit)) if generation == self.cache.generation => {
-                    self.link(exit, entry)
-                }
-                _ => {}
+            if let Err(stop) = self.link(exit, wanted) {
+                return Next::Stop(stop);
             }
             kind = wanted.state().map_or(kind, |_| wanted);
         }
@@ -164,13 +161,43 @@ impl Dispatcher<'_> {
         self.enter(host, Allocation(kind.0), budget)
     }
 
-    fn link(&mut self, exit: u32, entry: u32) {
-        let source = self.cache.fragments[self.cache.exits[exit as usize].fragment as usize].pc;
+    /// Fails while hidden code keeps the adopted translations around `rip` from being confirmed.
+    #[inline]
+    fn reveal_adopted(&mut self) -> Result<(), Stop> {
+        let hidden = self.cache.needed_to_confirm(self.cpu.registers.pc(), self.memory);
+        hidden.map_or(Ok(()), |address| Err(Stop::Hidden(address)))
+    }
+
+    /// Sends an exit, or else the indirect branches, to the entry for `rip`.
+    fn link(&mut self, exit: Option<u32>, kind: EntryKind) -> Result<(), Stop> {
+        let generation = self.cache.generation;
+        let entry = self.entry(kind)?;
+        let Entry { host, check_end, .. } = self.cache.entries[entry as usize];
+        let exit = match exit {
+            Some(_) if generation != self.cache.generation => return Ok(()),
+            exit => exit.map(|index| (index, self.cache.exits[index as usize])),
+        };
+        let branch = exit.map_or(host + Host::from(check_end), |(_, exit)| exit.branch);
+        if kind.split().1 != Mode::Plain && !Emitter::is_in_one_line(branch) {
+            self.memory.lanes.stop_all();
+        }
+        let Some((exit, Exit { fragment, .. })) = exit else {
+            self.cache.publish(entry);
+            return Ok(());
+        };
+        let source = self.cache.fragments[fragment as usize].pc;
         let origin = self.memory.origin(self.cpu.registers.pc());
         if origin.is_none_or(|(range, _)| !range.contains(&source)) {
             self.cache.foreign_links.push(entry);
         }
         self.cache.link(exit, entry);
+        Ok(())
+    }
+
+    /// Drops the translations of the page around an address.
+    pub fn invalidate_page(&mut self, address: GuestAddr) {
+        self.memory.lanes.stop_all();
+        self.cache.invalidate_page(address.page_start());
     }
 
     /// Counts the pass that has left by a side exit, and gives the exit a stub that counts the
@@ -204,6 +231,7 @@ impl Dispatcher<'_> {
     #[inline]
     fn entry(&mut self, kind: EntryKind) -> Result<u32, Stop> {
         while let Some(range) = self.memory.stale_code.pop() {
+            self.memory.lanes.stop_all();
             self.cache.invalidate(&range);
             self.observer.functions.forget(&range);
         }
@@ -224,6 +252,7 @@ impl Dispatcher<'_> {
     }
 
     pub fn flush(&mut self) {
+        self.memory.lanes.stop_all();
         self.observer.forget_blocks();
         self.memory.stale_code.clear();
         self.cache.flush();
@@ -282,6 +311,7 @@ impl Dispatcher<'_> {
     fn note_features(&mut self, instruction: &Instruction) {
         let used = self.translator.unused_features.0 & Features::of(instruction).0;
         if used != 0 {
+            self.memory.lanes.stop_all();
             self.translator.unused_features.0 &= !used;
             self.cache.feature_sites.trap(&mut self.cache.code, self.translator.unused_features);
             self.cpu.remarks.push(Remark::UsedFeatures(Features(used)));
@@ -300,6 +330,11 @@ impl Dispatcher<'_> {
     }
 
     fn run_alone(&mut self, instruction: &Instruction, kind: EntryKind) -> Result<(), Stop> {
+        if self.memory.lanes.is_any_running() {
+            for access in self.cpu.accesses(instruction) {
+                self.memory.lanes.stop_users(&access.range(), access.writes);
+            }
+        }
         loop {
             let entry = self.entry(kind)?;
             // One instruction does not need the shadow stack, so the guest can have GS.

@@ -6,12 +6,14 @@
 //! [shadowed](Shadows) lie elsewhere.
 //!
 //! Every change that can make a translation stale is queued in `stale_code`, which the dispatcher
-//! empties before it enters translated code.
+//! empties before it enters translated code. Every access and every change first stops the [`Lanes`]
+//! that it conflicts with.
 
 mod copy;
 mod shadows;
 
 use alloc::collections::BTreeSet;
+use alloc::rc::Rc;
 use alloc::vec::Vec;
 use core::cell::Cell;
 use core::ops::Range;
@@ -24,6 +26,7 @@ pub use self::copy::copy_or_fault;
 pub(crate) use self::copy::copy_routine;
 pub(crate) use self::shadows::{Lookup, Span};
 pub use self::shadows::{Shadow, Shadows};
+use crate::lanes::Lanes;
 use crate::layout::{Layout, low};
 use crate::sys::{self, Errno};
 
@@ -74,6 +77,8 @@ pub enum Denied {
 pub struct Memory {
     /// The ranges that others write.
     pub shadows: Shadows,
+    /// The lanes that may be using it.
+    pub lanes: Rc<Lanes>,
     layout: Layout,
     areas: RangeMap<GuestAddr, Area>,
     /// The start and end of the areas last found open to reading and writing. A search of `areas`
@@ -99,8 +104,10 @@ impl Memory {
         };
         // SAFETY: the caller's promise. Zeros are a valid lookup, which translated code only reads.
         let lookup = unsafe { &mut *(layout.in_low(low::SHADOW_LOOKUP).start as *mut Lookup) };
+        let lanes = Rc::new(Lanes::new(layout));
         Self {
-            shadows: Shadows::new(lookup),
+            shadows: Shadows::new(lookup, Rc::clone(&lanes)),
+            lanes,
             layout,
             areas,
             open,
@@ -146,6 +153,7 @@ impl Memory {
         if !self.is_available(&range) {
             return Err(Errno::ENOMEM);
         }
+        self.note_change(&range);
         // SAFETY: the range is the guest's, by the check above and the promise made to `new`.
         unsafe { sys::map_over(&range.raw(), area.host_protection(), flags, file) }?;
         self.insert(range, area);
@@ -157,11 +165,12 @@ impl Memory {
     /// # Safety
     /// The range must hold nothing that Rust code relies on, since it can then be written and unmapped.
     pub unsafe fn adopt(&mut self, range: Range<GuestAddr>, area: Area) {
+        self.note_change(&range);
         self.insert(range, area);
     }
 
     fn insert(&mut self, range: Range<GuestAddr>, area: Area) {
-        self.forget(&range);
+        self.remove(&range);
         self.areas.insert(range, area);
     }
 
@@ -173,9 +182,10 @@ impl Memory {
             self.areas(range).into_iter().map(|(part, _)| part).collect()
         };
         for part in parts {
+            self.note_change(&part);
             // SAFETY: the range is the guest's, as in `map`.
             unsafe { sys::unmap(&part.raw()) }?;
-            self.forget(&part);
+            self.remove(&part);
         }
         Ok(())
     }
@@ -183,14 +193,21 @@ impl Memory {
     /// Takes note that `range` is gone, or about to be replaced.
     pub fn forget(&mut self, range: &Range<GuestAddr>) {
         self.note_change(range);
+        self.remove(range);
+    }
+
+    fn remove(&mut self, range: &Range<GuestAddr>) {
         self.write_protected.extract_if(range.clone(), |_| true).for_each(drop);
         self.areas.remove(range.clone());
         self.shadows.release(range);
         self.open.take();
     }
 
+    /// Must come before the change.
     fn note_change(&mut self, range: &Range<GuestAddr>) {
+        self.lanes.stop_users(range, true);
         if self.areas.overlapping(range).any(|(_, area)| area.allows(EXECUTE)) {
+            self.lanes.stop_all();
             self.stale_code.push(range.clone());
             self.origins.remove(range.clone());
         }
@@ -212,6 +229,7 @@ impl Memory {
     pub fn set_hidden(&mut self, range: &Range<GuestAddr>, hidden: bool) -> sys::Result<()> {
         for (part, area) in self.areas(range) {
             if area.hidden != hidden {
+                self.lanes.stop_users(&part, true);
                 self.unprotect_code(&part);
                 if hidden {
                     self.exchange_with_shadows(&part, true);
@@ -288,6 +306,7 @@ impl Memory {
             return Err(Errno::EFAULT);
         }
         self.release_code(range);
+        self.note_change(&target);
         let by = to.0.wrapping_sub(range.start.0);
         for (part, area) in self.areas(range) {
             let moved = part.start.wrapping_add(by).span(part.length());
@@ -353,6 +372,7 @@ impl Memory {
         let pages: Vec<GuestAddr> =
             self.write_protected.extract_if(range.pages(), |_| true).collect();
         for &page in &pages {
+            self.lanes.stop_all();
             // SAFETY: this only gives back a right. It joins mappings, so it cannot fail.
             let _ = unsafe { sys::protect(&page.page().raw(), sys::READ_WRITE) };
             self.stale_code.push(page.page());
@@ -369,6 +389,7 @@ impl Memory {
     /// Whether the guest could access all of `range` with `right` now.
     #[inline]
     pub fn check(&self, range: &Range<GuestAddr>, right: u8) -> Result<(), Denied> {
+        self.lanes.stop_users(range, right == WRITE);
         let is_inside =
             |&(start, end): &(GuestAddr, GuestAddr)| start <= range.start && range.end <= end;
         if right != EXECUTE && self.open.get().iter().any(is_inside) {
@@ -460,6 +481,7 @@ impl Memory {
         let mut closed = self.areas(&range.pages());
         closed.retain(|(_, area)| area.host_protection() & needed != needed);
         for (part, _) in &closed {
+            self.lanes.stop_users(part, true);
             // SAFETY: this only adds rights. If it fails, the access reports a fault.
             let _ = unsafe { sys::protect(&part.raw(), needed) };
         }
@@ -474,6 +496,7 @@ impl Memory {
     /// The page of code that holds `address`, and a little of the next page if that is code too;
     /// otherwise why not.
     pub(crate) fn fetch(&self, address: GuestAddr) -> Result<(&[u8], Result<(), Denied>), Denied> {
+        self.lanes.stop_users(&address.page_start().span(PAGE + 16), false);
         let distance_of = |at: GuestAddr| match self.check(&span(at, 1)?, EXECUTE) {
             Err(Denied::Hidden(_)) if self.shadows.runnable().contains(&at.page_start()) => {
                 Ok(self.shadows.get(at).map_or(0, |shadow| shadow.copy))

@@ -4,11 +4,14 @@
 //! One that has been translated again finds both the shadow and the real memory in the [`Lookup`].
 
 use alloc::collections::BTreeSet;
+use alloc::rc::Rc;
 use alloc::vec::Vec;
 use core::ops::Range;
 
 use pinball_guest::{GuestAddr, GuestRange, overlap};
 use rangemap::{RangeMap, RangeSet};
+
+use crate::lanes::Lanes;
 
 const MOST_SPANS: usize = 256;
 
@@ -49,8 +52,9 @@ impl Lookup {
         &self.spans[1..=self.count]
     }
 
-    fn insert(&mut self, span: Span) {
-        self.remove(&(span.start..span.end));
+    fn insert(&mut self, span: Span, lanes: &Lanes) {
+        lanes.stop_all();
+        self.remove(&(span.start..span.end), lanes);
         if self.count == MOST_SPANS {
             self.count = 0;
             self.filter.fill(false);
@@ -63,10 +67,11 @@ impl Lookup {
         granules.take(1 << 16).for_each(|granule| self.filter[usize::from(granule as u16)] = true);
     }
 
-    fn remove(&mut self, range: &Range<GuestAddr>) {
+    fn remove(&mut self, range: &Range<GuestAddr>, lanes: &Lanes) {
         let first = self.used().partition_point(|span| span.end <= range.start);
         let after = self.used().partition_point(|span| span.start < range.end);
         if first < after {
+            lanes.stop_all();
             self.spans.copy_within(1 + after..=self.count, 1 + first);
             self.count -= after - first;
         }
@@ -86,12 +91,14 @@ pub struct Shadows {
     guarded: RangeSet<GuestAddr>,
     released: Vec<Range<u64>>,
     lookup: &'static mut Lookup,
+    /// They read the lookup, and run the code.
+    lanes: Rc<Lanes>,
 }
 
 impl Shadows {
-    pub(super) fn new(lookup: &'static mut Lookup) -> Self {
+    pub(super) fn new(lookup: &'static mut Lookup, lanes: Rc<Lanes>) -> Self {
         let (ranges, guarded) = (RangeMap::new(), RangeSet::new());
-        Self { ranges, runnable: BTreeSet::new(), guarded, released: Vec::new(), lookup }
+        Self { ranges, runnable: BTreeSet::new(), guarded, released: Vec::new(), lookup, lanes }
     }
 
     /// Whether there is none.
@@ -123,7 +130,7 @@ impl Shadows {
     /// rights and the right to read. The copy must be writable, and used for nothing else until it
     /// has been [released](Self::take_released).
     pub unsafe fn insert(&mut self, range: Range<GuestAddr>, shadow: Shadow) {
-        self.lookup.remove(&range);
+        self.unlist(&range);
         self.ranges.insert(range, shadow);
     }
 
@@ -162,12 +169,15 @@ impl Shadows {
     }
 
     pub(super) fn stop_running(&mut self, range: &Range<GuestAddr>) -> Vec<GuestAddr> {
-        self.runnable.extract_if(range.pages(), |_| true).collect()
+        self.runnable
+            .extract_if(range.pages(), |_| true)
+            .inspect(|_| self.lanes.stop_all())
+            .collect()
     }
 
     /// Chooses whether a store to `range` stops the guest with [`Stop::Hidden`](crate::Stop::Hidden).
     pub fn set_guarded(&mut self, range: &Range<GuestAddr>, is_guarded: bool) {
-        self.lookup.remove(range);
+        self.unlist(range);
         match is_guarded {
             true => self.guarded.insert(range.clone()),
             false => self.guarded.remove(range.clone()),
@@ -182,7 +192,7 @@ impl Shadows {
 
     /// Must follow a change of the guest's rights.
     pub(super) fn unlist(&mut self, range: &Range<GuestAddr>) {
-        self.lookup.remove(range);
+        self.lookup.remove(range, &self.lanes);
     }
 
     pub(super) fn is_listed(&self, address: GuestAddr) -> bool {
@@ -200,7 +210,7 @@ impl Shadows {
             None => self.guarded.gaps(&range).find(|gap| gap.contains(&address)).unwrap_or(range),
         };
         let is_guarded = guarded.is_some();
-        self.lookup.insert(Span { start, end, real, copy, is_writable, is_guarded });
+        self.lookup.insert(Span { start, end, real, copy, is_writable, is_guarded }, &self.lanes);
     }
 
     /// The guest's address for one in the real memory that translated code has used.
@@ -223,7 +233,8 @@ mod tests {
     #[test]
     fn a_span_ends_where_the_rights_the_guard_or_the_shadow_do() {
         // SAFETY: zeros are an empty lookup.
-        let mut shadows = Shadows::new(Box::leak(unsafe { Box::new_zeroed().assume_init() }));
+        let lookup = Box::leak(unsafe { Box::new_zeroed().assume_init() });
+        let mut shadows = Shadows::new(lookup, Lanes::new(crate::layout::Layout::USUAL).into());
         let page = |number: u64| GuestAddr(0x7_0000_0000 + number * PAGE);
         // SAFETY: nothing here runs or touches memory.
         unsafe { shadows.insert(page(0)..page(40), Shadow { real: 1 << 40, copy: 2 << 40 }) };

@@ -14,7 +14,6 @@ use super::writer::Writer;
 use crate::cache::{Allocation, Entry, EntryKind, ExitReason, Fixup};
 use crate::classify::{Addresses, Class, general_number};
 use crate::emit::{ADDRESS_32, CALL, FS, GS, Host, JMP, MOVZX_WORD, Mem, R10, RCX, RSP, Reg, Size};
-use crate::layout::low;
 
 /// `mov qword gs:[esp], imm32`. A `pop gs:[esp]` in the callee would be shorter, and far slower.
 const SET_SHADOW_STACK: &[u8] = &[GS, ADDRESS_32, 0x48, 0xc7, 0x04, 0x24, 0, 0, 0, 0];
@@ -36,7 +35,7 @@ const RET: u8 = 0xc3;
 /// call:           mov [rsp], r10
 /// ```
 pub(super) fn emit_head(writer: &mut Writer) {
-    let (pc, kind, routines) = (writer.plan.pc, writer.plan.kind, writer.cache.routines);
+    let (pc, kind, routines) = (writer.plan.pc, writer.plan.kind, writer.routines);
     if kind == EntryKind::INDIRECT_CALL || kind == EntryKind::INDIRECT_JUMP {
         let entry = Entry::new(pc, kind, writer.out().here());
         if kind == EntryKind::INDIRECT_CALL {
@@ -83,7 +82,8 @@ fn emit_check(writer: &mut Writer, entry: Entry, actual: Reg, missed: Host) {
     let test = if writer.target.has_fast_loop { LOOP_INTO_NOP } else { JRCXZ_OVER_JUMP };
     writer.out().extend(test);
     let check_end = (writer.out().branch(JMP, missed) - entry.host) as u8;
-    writer.cache.add_entry(Entry { check, check_end, ..entry });
+    let kind = entry.kind.in_mode(writer.plan.mode);
+    writer.cache.add_entry(Entry { kind, check, check_end, ..entry });
 }
 
 pub(super) fn emit_transfer(writer: &mut Writer, item: &Item, ends_group: bool) {
@@ -99,13 +99,7 @@ pub(super) fn emit_transfer(writer: &mut Writer, item: &Item, ends_group: bool) 
                 writer.leave_by(&opcode, exit, ExitReason::BRANCH);
             } else {
                 let branch = writer.out().branch(&opcode, 0);
-                writer.cache.add_exit(
-                    exit,
-                    branch,
-                    ExitReason::SIDE,
-                    writer.state,
-                    writer.pending + 1,
-                );
+                writer.add_exit(exit, branch, ExitReason::SIDE, writer.pending + 1);
             }
         }
         Class::ShortBranch => {
@@ -170,15 +164,15 @@ fn load_from_operand(writer: &mut Writer, Item { instruction, .. }: &Item) {
 /// ```
 fn emit_indirect_jump(writer: &mut Writer, item: &Item) {
     load_target(writer, item);
-    let slot = emit_table_index(writer, low::JUMP_TABLE.start);
+    let slot = emit_table_index(writer, writer.routines.jump_table);
     writer.out().with_memory(Size::Default, &[0xff], 4, slot);
 }
 
 /// As a jump, and before it `mov [target], r10`.
 fn emit_indirect_call(writer: &mut Writer, item: &Item) {
     load_target(writer, item);
-    let slot = emit_table_index(writer, low::CALL_TABLE.start);
-    let target = writer.cache.routines.target();
+    let slot = emit_table_index(writer, writer.routines.call_table);
+    let target = writer.routines.target();
     writer.out().store(target, R10);
     emit_call(writer, item, Fixup::Spilled(RCX), |it| {
         it.out().with_memory(Size::Default, &[0xff], 2, slot)
@@ -202,11 +196,11 @@ fn emit_call(writer: &mut Writer, item: &Item, fixup: Fixup, call: impl FnOnce(&
     emit_landing(writer, item.instruction.next_pc());
 }
 
-fn emit_table_index(writer: &mut Writer, table: u64) -> Mem {
-    let spill = writer.cache.routines.spill();
+fn emit_table_index(writer: &mut Writer, table: Host) -> Mem {
+    let spill = writer.routines.spill();
     writer.out().store(spill, RCX);
     writer.out().with_register(Size::Default, MOVZX_WORD, RCX, R10);
-    Mem::at((writer.target.layout.low + table) as Host).plus(RCX, 3)
+    Mem::at(table).plus(RCX, 3)
 }
 
 /// ```text
@@ -233,13 +227,13 @@ fn emit_return(writer: &mut Writer, item: &Item) {
 fn emit_landing(writer: &mut Writer, return_to: GuestAddr) {
     let entry = Entry::new(return_to, EntryKind::LANDING, writer.out().here());
     writer.out().store(Mem::based(RSP, -8), RCX);
-    emit_check(writer, entry, RCX, writer.cache.routines.return_missed);
+    emit_check(writer, entry, RCX, writer.routines.return_missed);
     writer.out().copy(RCX, R10);
 }
 
 /// Does just what the guest's instruction does, and hands its target to the engine.
 fn emit_unlinked_transfer(writer: &mut Writer, item: &Item) {
-    let routines = writer.cache.routines;
+    let routines = writer.routines;
     if item.class == Class::Call {
         writer.convert_to(Allocation::USUAL);
         writer.out().set(R10, item.instruction.near_branch_target());

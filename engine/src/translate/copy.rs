@@ -5,14 +5,16 @@ use iced_x86::{Mnemonic, Register};
 use super::item::Item;
 use super::operands::{emit_through, load_operand_address, spare_register};
 use super::writer::Writer;
-use crate::cache::Fixup;
+use crate::cache::{Fixup, Mode};
 use crate::classify::{general_number, needs_host_gs, uses_gs};
 use crate::emit::Host;
 
 pub(super) fn emit_copy(writer: &mut Writer, item: &Item) {
     let (instruction, bytes) = (&item.instruction, writer.bytes_of(&item.instruction));
-    // Padding means nothing at another address, and there is no other thread to wait for.
-    if matches!(instruction.mnemonic(), Mnemonic::Nop | Mnemonic::Endbr64 | Mnemonic::Pause) {
+    // Padding means nothing at another address, and only a recorded lane has other threads to wait for.
+    if matches!(instruction.mnemonic(), Mnemonic::Nop | Mnemonic::Endbr64)
+        || instruction.mnemonic() == Mnemonic::Pause && writer.plan.mode != Mode::CheckedLane
+    {
         return;
     } else if uses_gs(instruction) && !needs_host_gs(instruction) {
         return emit_with_address(writer, item);
@@ -42,7 +44,7 @@ pub(super) fn emit_copy(writer: &mut Writer, item: &Item) {
 /// mov rsi, [spill]
 /// ```
 fn emit_with_address(writer: &mut Writer, item: &Item) {
-    let (base, spill) = (spare_register(&item.instruction), writer.cache.routines.spill());
+    let (base, spill) = (spare_register(&item.instruction), writer.routines.spill());
     writer.out().store(spill, base);
     load_operand_address(writer, &item.instruction, base);
     writer.mark(item, Fixup::Spilled(base));

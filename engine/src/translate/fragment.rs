@@ -1,6 +1,7 @@
 //! Emits one planned fragment, segment by segment, from the pieces in the neighbouring modules.
 
 use super::branches::{emit_head, emit_transfer};
+use super::checks::emit_check;
 use super::copy::emit_copy;
 use super::counting::emit_count;
 use super::probes::{observe, open_block};
@@ -39,6 +40,9 @@ fn emit_segment(writer: &mut Writer, segment: &Segment) {
         writer.add_entry(pc, EntryKind(writer.state.0));
         writer.features = Features::default();
     }
+    let checks = &writer.plan.checks;
+    let first_check = checks.partition_point(|check| check.item < segment.items.start);
+    let mut checks = checks[first_check..].iter().peekable();
     let mut observed = open_block(writer, segment);
     for (index, item) in segment.items.clone().zip(items) {
         if segment.count_before == Some(index) {
@@ -46,6 +50,9 @@ fn emit_segment(writer: &mut Writer, segment: &Segment) {
             // the flags, and the instruction that overwrites them.
             writer.free_registers(index);
             emit_count(writer, segment, index);
+        }
+        while let Some(check) = checks.next_if(|check| check.item == index) {
+            emit_check(writer, check);
         }
         writer.free_registers(index);
         if let Some(block) = &mut observed {
@@ -75,6 +82,7 @@ fn emit_segment(writer: &mut Writer, segment: &Segment) {
             writer.cache.feature_sites.add(&writer.cache.code, start, item.features);
             writer.features.0 |= item.features.0;
         }
+        writer.is_r10_at_home &= !item.writes_r10;
         writer.pending += 1;
     }
     if observed.is_some() {

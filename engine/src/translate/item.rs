@@ -19,6 +19,8 @@ pub(super) struct Item {
     pub class: Class,
     /// The general registers that it names, as bits.
     pub named: u16,
+    /// It may change `r10`.
+    pub writes_r10: bool,
     /// Where in it a displacement from `rip` lies; 0 if it has none.
     pub displacement_at: u8,
     pub features: Features,

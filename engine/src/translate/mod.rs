@@ -5,8 +5,10 @@
 //! saved: our own sequences leave them alone, or stand where they are dead.
 
 mod branches;
+mod checks;
 mod copy;
 mod counting;
+mod coverage;
 mod fragment;
 mod item;
 mod loops;
@@ -29,7 +31,7 @@ use self::plan::{Constraints, Plan};
 pub(crate) use self::segments::max_overshoot;
 use self::usage::Usage;
 use self::writer::{Target, Writer};
-use crate::cache::{CodeCache, EntryKind, Exit};
+use crate::cache::{CodeCache, EntryKind, Exit, Mode};
 use crate::cpuid;
 use crate::estimates::Estimates;
 use crate::features::Features;
@@ -100,6 +102,7 @@ impl Translator {
         cache: &mut CodeCache,
         observer: &mut Observer,
     ) -> Result<u32, Stop> {
+        let (kind, mode) = kind.split();
         let (code, next_page) = memory.fetch(pc).map_err(Stop::fetching)?;
         let bounds = match observer.traces_transfers && !kind.is_single() {
             true => observer.functions.at(pc).ok_or(Stop::NeedsFunctions(pc.page_start()))?,
@@ -109,7 +112,8 @@ impl Translator {
             breakpoints: &self.breakpoints,
             sharing: &self.sharing,
             sampler: self.sampler.as_ref(),
-            counts_pauses: self.reports_spinning,
+            mode,
+            counts_pauses: self.reports_spinning && mode == Mode::Plain,
             counts_blocks: observer.counts_blocks(),
             observes_memory: observer.observes_memory(),
             profile: observer.profile_at(pc),
@@ -123,6 +127,7 @@ impl Translator {
         }
         let mut writer = Writer::new(cache, observer, &self.plan, code, self.target);
         let entry = fragment::emit_fragment(&mut writer);
+        cache.publish_view();
 
         let last_page = if self.plan.straddles() { pc.page_end() } else { pc.page_start() };
         let pages = [pc.page_start(), last_page];
@@ -134,6 +139,10 @@ impl Translator {
             cache.close_entry(entry);
         }
         Ok(entry)
+    }
+
+    pub(crate) fn can_translate_for_lanes(&self) -> bool {
+        self.target.has_bmi2
     }
 
     pub(crate) fn usage_of(&mut self, instruction: &Instruction) -> Option<Usage> {

@@ -22,7 +22,7 @@ pub(super) fn load_operand_address(writer: &mut Writer, instruction: &Instructio
     } else {
         writer.out().set(to, offset);
     }
-    let routines = writer.cache.routines;
+    let routines = writer.routines;
     let segment = match instruction.segment_prefix() {
         _ if instruction.mnemonic() == Mnemonic::Lea => return,
         Register::FS => routines.fs_base(),

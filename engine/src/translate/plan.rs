@@ -12,12 +12,13 @@ use iced_x86::{
 };
 use pinball_guest::GuestAddr;
 
+use super::coverage::{self, Check};
 use super::item::{Item, MAX_FRAGMENT};
 use super::loops;
 use super::segments::{self, MAX_GROUP, Segment, zone};
 use super::usage::Usage;
 use crate::access::has_fixed_operands;
-use crate::cache::{Allocation, CodeCache, EntryKind, ExitReason};
+use crate::cache::{Allocation, CodeCache, EntryKind, ExitReason, Mode};
 use crate::classify::{Addresses, Class, classify, named_registers, needs_host_gs, uses_gs};
 use crate::emit::{R10, R11, Reg};
 use crate::features::Features;
@@ -41,6 +42,7 @@ pub(super) struct Constraints<'a> {
     /// The instructions that have used shadowed memory.
     pub sharing: &'a BTreeSet<GuestAddr>,
     pub sampler: Option<&'a Sampler>,
+    pub mode: Mode,
     pub counts_pauses: bool,
     pub counts_blocks: bool,
     pub profile: Option<&'a BranchProfile>,
@@ -62,14 +64,18 @@ impl Constraints<'_> {
             || self.sampler.is_some_and(|sampler| sampler.wants(instruction))
             || needs_host_gs(instruction)
             || self.observes_memory && (!has_fixed_operands(instruction) || uses_gs(instruction))
+            || self.mode == Mode::CheckedLane && !coverage::can_check(instruction)
     }
 }
 
 pub(super) struct Plan {
     pub pc: GuestAddr,
     pub kind: EntryKind,
+    pub mode: Mode,
     pub items: Vec<Item>,
     pub segments: Vec<Segment>,
+    /// The tests of a lane's rights, in the order of their items.
+    pub checks: Vec<Check>,
     /// The address that comes after the last item.
     pub end: GuestAddr,
     /// How control leaves at `end`, if it can get there.
@@ -87,6 +93,8 @@ impl Plan {
         Self {
             pc: GuestAddr::NULL,
             kind: EntryKind::USUAL,
+            mode: Mode::Plain,
+            checks: Vec::new(),
             items: Vec::with_capacity(MAX_FRAGMENT),
             segments: Vec::new(),
             end: GuestAddr::NULL,
@@ -117,9 +125,12 @@ impl Plan {
     ) {
         self.items.clear();
         self.segments.clear();
+        self.checks.clear();
+        self.mode = constraints.mode;
         (self.pc, self.end, self.kind, self.ran_out) = (pc, pc, kind, false);
         self.is_guided = self.is_linked() && constraints.profile.is_some();
-        let states = cache.entries_at(pc).filter_map(|at| cache.entries[at as usize].kind.state());
+        let kinds = cache.entries_at(pc).map(|at| cache.entries[at as usize].kind.split());
+        let states = kinds.filter(|it| it.1 == constraints.mode).filter_map(|it| it.0.state());
         let has_own = |state: Allocation| state != Allocation::USUAL;
         self.converts_to = kind.state().filter(|&state| has_own(state)).and_then(|_| {
             let (versions, oldest) = states.fold((0, None), |(n, _), state| (n + 1, Some(state)));
@@ -149,6 +160,9 @@ impl Plan {
         }
         if self.is_guided {
             segments::form_groups(&self.items, &mut self.segments);
+        }
+        if self.mode == Mode::CheckedLane {
+            coverage::place_checks(&mut self.items, &mut self.factory, &mut self.checks);
         }
     }
 
@@ -200,6 +214,7 @@ impl Plan {
                 instruction,
                 class,
                 named,
+                writes_r10: named >> R10 & 1 != 0,
                 displacement_at,
                 features: needed,
                 is_label: false,
@@ -226,7 +241,7 @@ impl Plan {
                 is_usual
                     && self.items.len() >= least
                     && !hides_odds
-                    && cache.find(self.end, EntryKind::USUAL).is_some()
+                    && cache.find(self.end, EntryKind::USUAL.in_mode(self.mode)).is_some()
             };
             if self.items.len() == limit
                 || !self.can_hold(self.end, constraints)

@@ -108,13 +108,13 @@ fn dead_flags_in(writer: &Writer, items: &[Item]) -> Option<usize> {
 }
 
 pub(super) fn load_cursor(writer: &mut Writer) {
-    let cursor = writer.cache.routines.cursor();
+    let cursor = writer.routines.cursor();
     writer.take_scratch();
     writer.out().load(R10, cursor);
 }
 
 pub(super) fn advance_cursor(writer: &mut Writer, words: usize) {
-    let cursor = writer.cache.routines.cursor();
+    let cursor = writer.routines.cursor();
     writer.out().lea(R10, Mem::based(R10, 8 * words as i32));
     writer.out().store(cursor, R10);
 }
@@ -191,7 +191,7 @@ pub(super) fn load_address(writer: &mut Writer, index: usize, operand: &Operand)
     let form = writer.address_form(operand.base, operand.index, operand.scale, operand.offset);
     writer.out().lea(R10, form);
     if operand.segment == Register::FS {
-        let routines = writer.cache.routines;
+        let routines = writer.routines;
         writer.out().store(routines.spill(), RAX);
         writer.out().load(RAX, routines.fs_base());
         writer.out().lea(R10, Mem::based(R10, 0).plus(RAX, 0));
@@ -201,7 +201,7 @@ pub(super) fn load_address(writer: &mut Writer, index: usize, operand: &Operand)
 
 /// Writes `r10` at `offset` from the cursor.
 pub(super) fn store_scratch(writer: &mut Writer, offset: i32) {
-    let routines = writer.cache.routines;
+    let routines = writer.routines;
     writer.out().store(routines.spill(), RAX);
     writer.out().load(RAX, routines.cursor());
     writer.out().store(Mem::based(RAX, offset), R10);

@@ -16,13 +16,13 @@ use crate::classify::{Addresses, Class, kills_flags};
 pub(super) const MAX_GROUP: usize = 100;
 
 /// The bytes in a zone. Counted blocks are read at exact stops, which small zones make cheaper.
-pub(super) fn zone(counts_blocks: bool) -> u64 {
+pub(super) const fn zone(counts_blocks: bool) -> u64 {
     if counts_blocks { PAGE / 8 } else { PAGE }
 }
 
 /// The most instructions that can run after the budget is spent: the rest of a fragment with its
 /// copies of loops, a zone, and a group up to its test.
-pub(crate) fn max_overshoot(counts_blocks: bool) -> u64 {
+pub(crate) const fn max_overshoot(counts_blocks: bool) -> u64 {
     zone(counts_blocks) + (2 * MAX_FRAGMENT + MAX_GROUP) as u64
 }
 

@@ -19,7 +19,7 @@ use crate::shared_access::{READS, WRITES};
 const JRCXZ: u8 = 0xe3;
 
 fn field(writer: &Writer, offset: usize) -> Mem {
-    writer.cache.routines.shared(offset)
+    writer.routines.shared(offset)
 }
 
 /// With the address in `rcx`, and the guest's `rcx` in `spill`. Leaves 0 there if it is not shadowed.
@@ -40,15 +40,15 @@ fn emit_filter(writer: &mut Writer) {
 
 /// ```text
 /// mov  [guest_stack], rsp
-/// mov  esp, frame
+/// mov  rsp, [frame]
 /// call [routine]          ; can leave translated code
 /// mov  rsp, [guest_stack]
 /// ```
 fn emit_call(writer: &mut Writer, item: &Item, routine: usize) {
     let stack = field(writer, offset_of!(SharedAccess, guest_stack));
-    let (frame, routine) = (field(writer, 8), field(writer, routine));
+    let (frame, routine) = (field(writer, offset_of!(SharedAccess, frame)), field(writer, routine));
     writer.out().store(stack, RSP);
-    writer.out().set(RSP, frame.displacement as u64);
+    writer.out().load(RSP, frame);
     writer.mark(item, Fixup::None);
     writer.out().with_memory(Size::Default, &[0xff], 2, routine);
     writer.out().load(RSP, stack);
@@ -102,7 +102,7 @@ pub(super) fn emit_choice(
     plain: Emit,
     through: impl Fn(&mut Writer, Reg),
 ) {
-    let (instruction, spill) = (&item.instruction, writer.cache.routines.spill());
+    let (instruction, spill) = (&item.instruction, writer.routines.spill());
     writer.out().store(spill, RCX);
     load_operand_address(writer, instruction, RCX);
     emit_filter(writer);
@@ -142,7 +142,7 @@ pub(super) fn emit_choice(
 
 /// Leaves translated code if a string instruction starts in shadowed memory.
 fn emit_string_tests(writer: &mut Writer, item: &Item, usage: Usage) {
-    let spill = writer.cache.routines.spill();
+    let spill = writer.routines.spill();
     writer.out().store(spill, RCX);
     for kind in item.instruction.op_kinds() {
         let pointer = match kind {

@@ -55,7 +55,7 @@ fn record_conditional(writer: &mut Writer, item: &Item) {
             writer.take_scratch();
             let skip = skip_unless(writer, item, is_taken);
             record(writer, item, Transfer::Jump, to, writer.pending + 1);
-            let (here, spill) = (writer.out().here(), writer.cache.routines.spill());
+            let (here, spill) = (writer.out().here(), writer.routines.spill());
             writer.out().retarget(skip, here);
             if item.class == Class::ShortBranch {
                 writer.out().load(RCX, spill);
@@ -71,7 +71,7 @@ fn skip_unless(writer: &mut Writer, item: &Item, is_taken: bool) -> Host {
         let condition = (item.instruction.condition_code() as u8 - 1) ^ u8::from(is_taken);
         return writer.out().branch(&[0x0f, 0x80 | condition], 0);
     }
-    let (bytes, spill) = (writer.bytes_of(&item.instruction), writer.cache.routines.spill());
+    let (bytes, spill) = (writer.bytes_of(&item.instruction), writer.routines.spill());
     writer.out().store(spill, RCX);
     writer.out().extend(&bytes[..bytes.len() - 1]);
     // loop over_the_jump, or: loop to_the_jump; jmp short over_it

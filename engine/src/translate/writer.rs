@@ -16,6 +16,7 @@ use super::item::Item;
 use super::plan::Plan;
 use crate::cache::{Allocation, CodeCache, Entry, EntryKind, ExitReason, Fixup, Site};
 use crate::classify::{Addresses, general_number};
+use crate::context::Routines;
 use crate::emit::{ADDRESS_32, Emitter, Host, Mem, R10, Reg};
 use crate::features::Features;
 use crate::layout::{Layout, low};
@@ -36,6 +37,7 @@ pub(super) struct Writer<'a> {
     /// The guest's code from the start of the fragment's page.
     pub code: &'a [u8],
     pub target: Target,
+    pub routines: Routines,
     pub state: Allocation,
     /// Instructions completed, minus those in the counter.
     pub pending: i8,
@@ -44,6 +46,8 @@ pub(super) struct Writer<'a> {
     pub marked: Option<u8>,
     /// What the instructions since the last entry have needed.
     pub features: Features,
+    /// The guest has `r10`, and its value is at home too.
+    pub is_r10_at_home: bool,
     branches: Vec<PendingBranch>,
 }
 
@@ -69,6 +73,7 @@ impl<'a> Writer<'a> {
         let state = plan.kind.state().unwrap_or(Allocation::USUAL);
         let branches = Vec::with_capacity(plan.segments.len() + 1);
         Self {
+            routines: *cache.routines(plan.mode),
             cache,
             observer,
             plan,
@@ -78,6 +83,7 @@ impl<'a> Writer<'a> {
             pending: 0,
             marked: None,
             features: Features::default(),
+            is_r10_at_home: false,
             branches,
         }
     }
@@ -87,10 +93,23 @@ impl<'a> Writer<'a> {
     }
 
     pub fn add_entry(&mut self, pc: GuestAddr, kind: EntryKind) {
+        let kind = kind.in_mode(self.plan.mode);
+        self.is_r10_at_home = false;
         if self.cache.find(pc, kind).is_none() {
             let entry = Entry::new(pc, kind, self.cache.code.here());
             self.cache.add_entry(Entry { length: self.plan.items.len() as u8, ..entry });
         }
+    }
+
+    /// Makes the branch that ends at `branch` come back to the engine, in the present allocation.
+    pub fn add_exit(
+        &mut self,
+        pc: GuestAddr,
+        branch: Host,
+        reason: ExitReason,
+        pending: i8,
+    ) -> u32 {
+        self.cache.add_exit(pc, branch, reason, (self.state, self.plan.mode), pending)
     }
 
     /// Adds a site: a fault from here on is that of `item`, in the present allocation.
@@ -113,7 +132,12 @@ impl<'a> Writer<'a> {
     /// Gives the guest the registers that an instruction names.
     #[inline]
     pub fn free_registers(&mut self, index: usize) {
-        let named = self.plan.items[index].named;
+        self.free_some(index, self.plan.items[index].named);
+    }
+
+    /// The same for some of them, as bits.
+    #[inline]
+    pub fn free_some(&mut self, index: usize, named: u16) {
         if named >> self.state.counter() & 1 != 0 {
             self.move_counter(self.plan.least_needed_register(index));
         }
@@ -128,7 +152,7 @@ impl<'a> Writer<'a> {
     /// mov counter, [home + counter]
     /// ```
     fn move_counter(&mut self, to: Reg) {
-        let (from, routines) = (self.state.counter(), self.cache.routines);
+        let (from, routines) = (self.state.counter(), self.routines);
         if from != to {
             self.out().store(routines.home(to), to);
             self.out().copy(to, from);
@@ -140,17 +164,20 @@ impl<'a> Writer<'a> {
     /// Borrows `r10`. If the guest had it, its value is still there afterwards.
     pub fn take_scratch(&mut self) {
         if !self.state.has_scratch() {
-            let home = self.cache.routines.home(R10);
-            self.out().store(home, R10);
+            let home = self.routines.home(R10);
+            if !self.is_r10_at_home {
+                self.out().store(home, R10);
+            }
             self.state = Allocation(self.state.counter());
         }
     }
 
     fn return_scratch(&mut self) {
         if self.state.has_scratch() {
-            let home = self.cache.routines.home(R10);
+            let home = self.routines.home(R10);
             self.out().load(R10, home);
             self.state.0 |= Allocation::GUEST_HAS_R10;
+            self.is_r10_at_home = true;
         }
     }
 
@@ -170,11 +197,14 @@ impl<'a> Writer<'a> {
     /// Links what can be linked at once. A target in another page waits for the engine, which
     /// knows whether that page's translations can be trusted.
     pub fn resolve_branches(&mut self) {
+        let mode = self.plan.mode;
         for PendingBranch { pc, branch, reason, state } in self.branches.drain(..) {
             let entry = match reason {
                 _ if pc.page_start() != self.plan.pc.page_start() => None,
-                ExitReason::JUMP | ExitReason::BRANCH => self.cache.find(pc, EntryKind(state.0)),
-                ExitReason::CALL => self.cache.find(pc, EntryKind::CALL),
+                ExitReason::JUMP | ExitReason::BRANCH => {
+                    self.cache.find(pc, EntryKind(state.0).in_mode(mode))
+                }
+                ExitReason::CALL => self.cache.find(pc, EntryKind::CALL.in_mode(mode)),
                 _ => None,
             };
             match entry {
@@ -183,7 +213,7 @@ impl<'a> Writer<'a> {
                     let target = self.cache.entries[entry as usize].host;
                     self.cache.code.retarget(branch, target);
                 }
-                None => _ = self.cache.add_exit(pc, branch, reason, state, 0),
+                None => _ = self.cache.add_exit(pc, branch, reason, (state, mode), 0),
             }
         }
     }
@@ -200,7 +230,7 @@ impl<'a> Writer<'a> {
         let form = Mem {
             base: general_number(base),
             index: general_number(index).map(|index| (index, scale.trailing_zeros() as u8)),
-            displacement: offset as i32,
+            ..Mem::at(offset as Host)
         };
         if base.is_gpr32() || index.is_gpr32() {
             self.out().push(ADDRESS_32);

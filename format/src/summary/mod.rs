@@ -1,6 +1,7 @@
 //! What a pinball's events add up to. The writer puts it in the manifest, `verify` works it out
 //! again, and a reader falls back on it when the recording never ended.
 
+mod lanes;
 mod notes;
 mod ranges;
 mod stream;
@@ -89,6 +90,7 @@ impl Summary {
         if let Some(start) = own.and_then(|own| own.start) {
             (process.has_stream, process.forked) = (true, start.forked);
         }
+        process.parallelism = own.and_then(|own| own.lanes.parallelism());
         if let Some(root) = own.filter(|own| own.is_root) {
             let is_listed =
                 |it: &u32| self.streams.contains_key(it) || self.born_in.contains_key(it);

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::MAX_COMMAND_BYTES;
+use super::lanes::LaneSummary;
 use super::ranges::{Mark, RangeHistory};
 use crate::event::{
     Assignment, Ending, Event, Kind, MAX_EVENT_DATA, OutputData, PAGE, REGISTER_NAMES, Span, Start,
@@ -37,6 +38,7 @@ pub struct StreamSummary {
     pub tracker: Tracker,
     pub members: BTreeMap<u32, Member>,
     pub ranges: RangeHistory,
+    pub(super) lanes: LaneSummary,
     pub ended: bool,
     /// It has an `Origin`.
     pub is_root: bool,
@@ -64,6 +66,7 @@ impl StreamSummary {
             tracker: Tracker::default(),
             members: BTreeMap::new(),
             ranges: RangeHistory::default(),
+            lanes: LaneSummary::default(),
             ended: false,
             is_root: false,
             events: 0,
@@ -119,7 +122,13 @@ impl StreamSummary {
                 self.live.retain(|&task| task == current);
             }
             Kind::Birth { task, count, .. } => self.bear(task, count)?,
-            Kind::Switch(task) => self.switch(task)?,
+            Kind::Switch(task) | Kind::UncheckedSwitch(task) => self.switch(task)?,
+            Kind::Stretch => {
+                require(self.current_can_run, "runs a thread that is not alive")?;
+                self.lanes.begin(current)
+            }
+            Kind::Commit { .. } => self.lanes.end(current),
+            Kind::Handover { address, code } => self.lanes.hand_over(address, code),
             Kind::Death(task) => self.remove_task(task)?,
             Kind::Fork { process } => {
                 let left = Some(self.ranges.mark());

@@ -8,9 +8,6 @@ use pinball_engine::sys;
 
 use crate::start::{Start, no_address_space};
 
-/// The first thread's stack, from the start of the image.
-const STACK: core::ops::Range<u64> = 3 << 32..(3 << 32) + (1 << 20);
-
 unsafe extern "Rust" {
     /// Each image defines it.
     safe fn image_main(start: Start) -> !;
@@ -59,8 +56,8 @@ global_asm!(
     "    lea rsp, [rax + {stack_size}]",
     "5:  mov rsi, rbx",
     "    call {begin}",
-    stack = const STACK.start,
-    stack_size = const STACK.end - STACK.start,
+    stack = const high::STACK.start,
+    stack_size = const high::STACK.end - high::STACK.start,
     protection = const sys::READ_WRITE,
     flags = const sys::FRESH | linux_raw_sys::general::MAP_FIXED,
     begin = sym begin,

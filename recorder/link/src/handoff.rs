@@ -77,6 +77,18 @@ pub enum Checkpointing {
     Periodic(u64),
 }
 
+/// How the threads of a process run.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Threading {
+    /// Side by side while that is faster, and otherwise in turns.
+    #[default]
+    Auto,
+    /// One at a time.
+    Turns,
+    /// Side by side, whatever it costs.
+    Parallel,
+}
+
 /// What holds for a whole recording.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Settings {
@@ -84,6 +96,10 @@ pub struct Settings {
     pub level: u8,
     /// The seed of a chaotic schedule.
     pub chaos: Option<u64>,
+    /// It is `Turns` in a chaotic schedule.
+    pub threading: Threading,
+    /// How many threads of a process may run at once.
+    pub lanes: u8,
     /// Programs and libraries are stored whole, however large.
     pub whole_files: bool,
     /// What is still to be logged.

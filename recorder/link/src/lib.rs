@@ -27,6 +27,7 @@ pub use self::control::{
 };
 pub use self::handoff::{
     Checkpointing, Descriptors, EMULATED_LIMITS, Handoff, Identity, Logged, Resumed, Settings,
+    Threading,
 };
 
 pub use self::snapshots::SnapshotPlace;

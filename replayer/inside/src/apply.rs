@@ -19,7 +19,7 @@ use pinball_format::event::{
     Assignment, Event, Kind, Outcome, OutputData, Source, Span, Start, Syscall, Task, Waiting,
 };
 use pinball_format::wire;
-use pinball_guest::registers::{RAX, RCX, Registers};
+use pinball_guest::registers::{RAX, RCX, Registers, flags};
 use pinball_guest::{Count, GuestAddr, GuestRange};
 use pinball_protocol::{Goal, MAX_MESSAGE, MOST_BYTES_AT_ONCE, Output, Reason, Reply};
 use pinball_runtime::convert::place_vectors;
@@ -214,7 +214,7 @@ impl Replay {
                     .entry(task)
                     .and_modify(|it| it.name = names::collect(name.iter().copied()));
             }
-            Kind::Switch(task) => self.switch(task)?,
+            Kind::Switch(task) | Kind::UncheckedSwitch(task) => self.switch(task)?,
             Kind::Death(task) => {
                 self.send_output(task, u64::MAX);
                 self.threads.remove(&task);
@@ -253,7 +253,13 @@ impl Replay {
             Kind::PartialRepeat { remaining } => self.repeat_partly(remaining)?,
             Kind::Signal { number, .. } if goal.signals => return Err(Reason::Signal(number)),
             Kind::Waiting(call) => self.check_waiting(call)?,
+            Kind::Commit { flags: recorded } => {
+                let rflags = &mut self.machine.cpu.registers.rflags;
+                *rflags = *rflags & !flags::STATUS | u64::from(recorded) & flags::STATUS;
+            }
+            Kind::Stretch => self.has_begun_stretch = true,
             Kind::Signal { .. }
+            | Kind::Handover { .. }
             | Kind::Unborn { .. }
             | Kind::Output { .. }
             | Kind::Progress

@@ -1,7 +1,8 @@
 //! The sandbox of a replay: runs one stream's guest, and does what its caller asks.
 //!
 //! It holds nothing but its channel, and confines itself with seccomp before it looks at any byte of
-//! the pinball. `serve` takes the requests, `replay` runs the guest, and `apply` applies the events.
+//! the pinball. `serve` takes the requests, `replay` runs the guest, `apply` applies the events, and
+//! `workers` runs the threads of a parallel recording side by side.
 #![no_std]
 #![no_main]
 
@@ -10,11 +11,13 @@ extern crate alloc;
 mod apply;
 mod channel;
 mod diversion;
+mod jobs;
 mod names;
 mod replay;
 mod sampler;
 mod serve;
 mod space;
+mod workers;
 
 use alloc::format;
 
@@ -31,7 +34,6 @@ use pinball_runtime::start::{Start, no_address_space};
 use crate::channel::Channel;
 use crate::replay::Replay;
 
-const SIGNAL_STACK: usize = 64 << 10;
 const SECCOMP_SET_MODE_FILTER: u32 = 1;
 
 #[unsafe(no_mangle)]
@@ -44,13 +46,12 @@ fn image_main(start: Start) -> ! {
     };
     let layout = Layout { low, high: start.base };
     let [_, high] = layout.areas();
-    let stack = alloc::vec::Vec::<u8>::with_capacity(SIGNAL_STACK).leak().as_ptr() as u64;
+    workers::allocate_signal_stack();
     // SAFETY: all that we use is in the high area, so the kernel's stack and vDSO can make room for
     // the guest. The handler only asks the engine. `start`'s strings are not used again.
     let mut machine = unsafe {
         let _ = sys::unmap(&(0..high.start));
         let _ = sys::unmap(&(high.end..USER_END));
-        let _ = sys::call(Sysno::sigaltstack, [sys::input(&[stack, 0, SIGNAL_STACK as u64])]);
         fault::SYNCHRONOUS
             .into_iter()
             .for_each(|signal| _ = Action::ours(on_fault).install(signal));

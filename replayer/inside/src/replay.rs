@@ -23,7 +23,7 @@ use crate::sampler;
 use crate::space::Space;
 
 /// Instructions between two looks at the channel.
-const POLL_INTERVAL: u64 = 1 << 26;
+pub const POLL_INTERVAL: u64 = 1 << 26;
 /// Looks between two reports of progress, each of which wakes the caller.
 const POLLS_PER_REPORT: u32 = 4;
 
@@ -71,6 +71,8 @@ pub struct Replay {
     /// A watched address that an event has changed. It is reported when the system call in progress
     /// completes, or else before the next instruction.
     pub written_by_kernel: Option<GuestAddr>,
+    /// The last event was a [`Kind::Stretch`], unless this has been cleared since.
+    pub has_begun_stretch: bool,
     until_poll: u64,
     polls: u32,
 }
@@ -110,6 +112,7 @@ impl Replay {
             conditions: BTreeMap::new(),
             is_past_breakpoint: false,
             written_by_kernel: None,
+            has_begun_stretch: false,
             until_poll: POLL_INTERVAL,
             polls: 0,
         }
@@ -126,6 +129,14 @@ impl Replay {
         self.frame = frame;
         self.send_trace();
         reason
+    }
+
+    /// One step of a run.
+    pub fn advance_once(&mut self, goal: &Goal) -> Progress {
+        let mut frame = core::mem::take(&mut self.frame);
+        let progress = self.advance(&mut frame, goal);
+        self.frame = frame;
+        progress
     }
 
     /// Runs some of the next event's instructions, or applies it.
@@ -197,8 +208,8 @@ impl Replay {
         // A tool counts one process, or one thread. Runs must reach it before a switch, or it would
         // take them for another's.
         let is_counted = |task: &Task| self.observation.thread == Some(task.thread);
-        if let Kind::Switch(to) = kind
-            && (to.process != self.task.process || is_counted(to) || is_counted(&self.task))
+        if let Some(to) = kind.switches_to()
+            && (to.process != self.task.process || is_counted(&to) || is_counted(&self.task))
         {
             self.machine.observer.tally();
         }
@@ -315,11 +326,17 @@ impl Replay {
                 return Err(is_early(format!("signal {} for {:#x}", fault.signal, fault.address)));
             }
         }
+        self.note_progress(ran);
+        Ok(())
+    }
+
+    /// Must follow each run of translated code.
+    #[inline]
+    pub fn note_progress(&mut self, ran: u64) {
         self.until_poll = self.until_poll.saturating_sub(ran + 256);
         if self.until_poll == 0 {
             self.poll();
         }
-        Ok(())
     }
 
     #[cold]

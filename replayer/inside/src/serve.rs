@@ -15,24 +15,34 @@ use pinball_runtime::convert::name_vectors;
 
 use crate::channel::fail;
 use crate::replay::Replay;
+use crate::workers::Workers;
 use crate::{diversion, sampler};
 
 impl Replay {
     pub fn serve(mut self) -> ! {
+        let mut workers = Workers::default();
         loop {
             let message = self.channel.receive();
-            self.answer(message.request(), message.fd.unwrap_or(-1));
+            self.answer(message.request(), message.fd.unwrap_or(-1), &mut workers);
             message.fd.into_iter().for_each(sys::close);
         }
     }
 
-    fn answer(&mut self, request: Request, fd: i32) {
+    fn answer(&mut self, request: Request, fd: i32, workers: &mut Workers) {
         let reply = match request {
+            Request::Run(goal) if workers.are_several() && self.is_unwatched(goal) => {
+                let reason = workers.run(self);
+                Reply::Halted(self.halt(reason))
+            }
             Request::Run(goal) => {
                 let reason = self.run_through_slices(goal);
                 Reply::Halted(self.halt(reason))
             }
-            Request::Fork => self.fork(fd),
+            Request::Fork => self.fork(fd, workers),
+            Request::AddWorker => {
+                workers.add(self);
+                Reply::Done
+            }
             Request::Resume(events) => {
                 (self.applied, self.written_by_kernel) = (events, None);
                 Reply::Halted(self.halt(Reason::Reached))
@@ -151,6 +161,14 @@ impl Replay {
         !self.machine.is_instrumented() && !self.space.is_tracking()
     }
 
+    /// Whether nobody could tell if threads ran ahead of the events.
+    fn is_unwatched(&self, goal: Goal) -> bool {
+        goal == Goal::default()
+            && self.is_plain()
+            && self.observation == Observation::default()
+            && self.slice_ends.is_empty()
+    }
+
     fn halt(&self, reason: Reason) -> Halt {
         Halt {
             reason,
@@ -167,11 +185,12 @@ impl Replay {
     }
 
     /// The copy is our caller's child too, so that the caller can end it and wait for it.
-    fn fork(&mut self, channel: i32) -> Reply<'static> {
-        // SAFETY: we have one thread, and share no memory that is written.
+    fn fork(&mut self, channel: i32, workers: &mut Workers) -> Reply<'static> {
+        // SAFETY: any other threads only wait, and we share no memory that is written.
         unsafe {
             match sys::call(Sysno::clone, [(CLONE_PARENT | SIGCHLD).into()]) {
                 Ok(0) => {
+                    workers.forget();
                     let _ = sys::call(Sysno::dup2, [channel as u64, CHANNEL as u64]);
                     Reply::Forked(sys::call(Sysno::getpid, []).unwrap_or(0) as i32)
                 }

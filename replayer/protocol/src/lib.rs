@@ -31,6 +31,9 @@ pub const MAX_MESSAGE: usize = 40 << 20;
 /// The most memory that one message asks for.
 pub const MOST_BYTES_AT_ONCE: usize = 1 << 20;
 
+/// The flags of the `clone` that starts a worker: `CLONE_VM`, `FS`, `FILES`, `SIGHAND` and `THREAD`.
+pub const WORKER_FLAGS: u32 = 0x1_0f00;
+
 /// The time between two samples of [`Observation::samples`].
 pub const SAMPLE_MICROSECONDS: u64 = 200;
 
@@ -82,6 +85,8 @@ pub enum Request<'a> {
     Run(Goal),
     /// Copies the sandbox. The copy serves the attached channel, and answers [`Reply::Forked`] there.
     Fork,
+    /// Starts one more thread, if it can. A run with no goal then replays stretches side by side.
+    AddWorker,
     /// Drops the events that are left: the next ones are another stream's.
     ChangeStream,
     /// The same, and drops all memory too: the next events are a checkpoint's.
@@ -158,7 +163,7 @@ pub enum Diversion<'a> {
 }
 
 /// Where a run stops, besides at what always stops it (see [`Reason`]).
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Goal {
     /// At the first moment that this process is current with at least this count.
     pub count: Option<(u32, Count)>,

@@ -159,7 +159,7 @@ impl Timeline {
                 Kind::Vectors(_) => undelivered.into_iter().for_each(|it| it.handler = Some(at)),
                 _ if events > end => {}
                 Kind::Start(_) => found.turns.push((Count::ZERO.into(), thread)),
-                Kind::Switch(_) => found.turns.push((at, thread)),
+                Kind::Switch(_) | Kind::UncheckedSwitch(_) => found.turns.push((at, thread)),
                 Kind::Exec { path, .. } => executed = Some(path.to_vec()),
                 Kind::Signal { number, code, fault } => {
                     let fault = fault.map(GuestAddr);

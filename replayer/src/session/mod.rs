@@ -12,7 +12,7 @@ mod serve;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use pinball_engine::Provenance;
+use pinball_engine::{Lanes, Provenance};
 use pinball_format::event::{Ending, Task};
 use pinball_format::{EventReader, Process};
 use pinball_guest::Count;
@@ -121,6 +121,19 @@ impl Session {
             (self.recording.pinball().events(stream)?, stream, stream);
         (self.last, self.program) = (None, Vec::new());
         self.tell(&Request::ChangeStream, None)
+    }
+
+    /// Lets runs with no goal replay up to `jobs` threads at once, as far as they were recorded so.
+    pub fn use_cores(&mut self, jobs: usize) -> Result<(), Error> {
+        let process = self.recording.pinball().manifest().process(self.process);
+        let lanes =
+            process.and_then(|it| it.parallelism.as_ref()).map_or(1, |it| it.lanes as usize);
+        for _ in 1..jobs.min(lanes).min(Lanes::MOST) {
+            if !self.sandbox.add_worker()? {
+                break;
+            }
+        }
+        Ok(())
     }
 
     /// The pinball.

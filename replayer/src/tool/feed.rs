@@ -209,7 +209,7 @@ impl<'a, T: Tool + ?Sized> Feed<'a, T> {
                 self.switch(start.task);
             }
             Kind::Birth { task, tid, .. } => _ = self.tids.insert(task, tid),
-            Kind::Switch(task) => {
+            Kind::Switch(task) | Kind::UncheckedSwitch(task) => {
                 if self.tids.contains_key(&self.task) {
                     self.reach(at.rip.0, at.count.0);
                 }
@@ -245,23 +245,12 @@ impl<'a, T: Tool + ?Sized> Feed<'a, T> {
     }
 
     fn follow_mappings(&mut self, at: Moment, kind: &Kind) {
-        match *kind {
-            Kind::Exec { .. } => {
-                self.reach(at.rip.0, at.count.0);
-                self.symbols.unmap(0..u64::MAX);
-                self.current = Unfinished { exit: Some(Exit::jump(at.rip.0)), probes: Vec::new() };
-                self.waiting.clear();
-            }
-            Kind::Map { range, source: Some(source), name, .. } if !name.is_empty() => {
-                let path = String::from_utf8_lossy(name);
-                self.symbols.map(range.range(), source.object, &path, source.offset);
-            }
-            Kind::Map { range, .. } | Kind::Unmap(range) => self.symbols.unmap(range.range()),
-            Kind::Move { range, to } => {
-                self.symbols.remap(range.range(), to..to.saturating_add(range.length));
-            }
-            _ => {}
+        if let Kind::Exec { .. } = kind {
+            self.reach(at.rip.0, at.count.0);
+            self.current = Unfinished { exit: Some(Exit::jump(at.rip.0)), probes: Vec::new() };
+            self.waiting.clear();
         }
+        crate::symbols::follow(&mut self.symbols, kind);
         if makes_code(kind) {
             self.tool.code_mapped();
         }

@@ -2,6 +2,7 @@
 
 use object::read::elf::ElfFile64;
 use object::{LittleEndian, Object, ObjectSymbol};
+pub use pinball_engine::sys::cycles;
 use pinball_engine::sys::{self, Errno, Sysno};
 
 pub const SECOND: i128 = 1_000_000_000;
@@ -14,13 +15,6 @@ pub fn nanoseconds(clock: u32) -> i128 {
     // SAFETY: the kernel writes two words.
     let _ = unsafe { sys::call(Sysno::clock_gettime, [clock.into(), sys::output(&mut time)]) };
     i128::from(time[0]) * SECOND + i128::from(time[1])
-}
-
-/// The time stamp counter, which ticks two to four times in a nanosecond.
-#[inline]
-pub fn cycles() -> u64 {
-    // SAFETY: `rdtsc` has no effect.
-    unsafe { core::arch::x86_64::_rdtsc() }
 }
 
 /// The vDSO's `clock_gettime`.

@@ -21,6 +21,13 @@ type Thread = &'static Mailbox;
 /// How long a thread sleeps for each that waits, so that all together look this often.
 const PATIENCE_MS: u64 = 10;
 const URGENT_PATIENCE_MS: u64 = 2;
+/// How long a thread spins, if it does: about as long as it takes to wake one.
+const SPIN_CYCLES: u64 = 1 << 16;
+const LOCK_SPINS: u32 = 100;
+
+/// The bits of a mailbox's `granted`.
+const GRANTED: u32 = 1;
+const SLEEPS: u32 = 2;
 
 #[derive(Default)]
 pub struct RunQueue {
@@ -35,6 +42,7 @@ pub struct RunQueue {
     lent_until: AtomicU64,
     /// The turn has been taken from a thread that was killed.
     was_orphaned: AtomicBool,
+    spins: AtomicBool,
 }
 
 fn pointer(thread: Thread) -> *mut Mailbox {
@@ -46,6 +54,15 @@ fn follow(link: &AtomicPtr<Mailbox>) -> Option<Thread> {
     unsafe { link.load(Relaxed).as_ref() }
 }
 
+fn is_granted(thread: Thread) -> bool {
+    thread.granted.load(Acquire) & GRANTED != 0
+}
+
+fn sleep_unless_granted(me: Thread, milliseconds: Option<u64>) -> sys::Result {
+    me.granted.fetch_or(SLEEPS, Relaxed);
+    futex::wait(&me.granted, SLEEPS, milliseconds)
+}
+
 fn is_dead(thread: Thread) -> bool {
     thread.occupied.load(Acquire) == 0
 }
@@ -53,6 +70,10 @@ fn is_dead(thread: Thread) -> bool {
 impl RunQueue {
     fn locked<T>(&self, me: Thread, work: impl FnOnce() -> T) -> T {
         while self.lock.compare_exchange(null_mut(), pointer(me), Acquire, Relaxed).is_err() {
+            let mut spins = (0..LOCK_SPINS).inspect(|_| core::hint::spin_loop());
+            if spins.any(|_| self.lock.load(Relaxed).is_null()) {
+                continue;
+            }
             if let Some(dead) = follow(&self.lock).filter(|&it| is_dead(it)) {
                 let _ = self.lock.compare_exchange(pointer(dead), null_mut(), Relaxed, Relaxed);
             }
@@ -77,6 +98,11 @@ impl RunQueue {
         self.waiting.load(Relaxed)
     }
 
+    #[inline]
+    pub fn set_spinning(&self, spins: bool) {
+        self.spins.store(spins, Relaxed);
+    }
+
     pub fn is_wanted_urgently(&self) -> bool {
         self.urgent.load(Relaxed) != 0
     }
@@ -85,7 +111,9 @@ impl RunQueue {
     pub fn request(&self, me: Thread, thread: Thread) -> bool {
         self.locked(me, || {
             let is_free = follow(&self.holder).is_none();
-            thread.granted.store(is_free.into(), Relaxed);
+            // A new thread may be asleep already.
+            thread.granted.fetch_and(SLEEPS * u32::from(!ptr::eq(thread, me)), Relaxed);
+            thread.granted.fetch_or(is_free.into(), Relaxed);
             if is_free {
                 self.holder.store(pointer(thread), Relaxed);
                 return true;
@@ -102,8 +130,8 @@ impl RunQueue {
 
     /// Sleeps until a request has been granted, for a thread that does not yet know its queue.
     pub fn wait_for_first_turn(me: Thread) {
-        while me.granted.load(Acquire) == 0 {
-            let _ = futex::wait(&me.granted, 0, None);
+        while !is_granted(me) {
+            let _ = sleep_unless_granted(me, None);
         }
     }
 
@@ -113,9 +141,16 @@ impl RunQueue {
     }
 
     fn wait_with(&self, me: Thread, patience: u64) {
-        while me.granted.load(Acquire) == 0 {
+        let began = cycles();
+        while self.spins.load(Relaxed)
+            && !is_granted(me)
+            && cycles().wrapping_sub(began) < SPIN_CYCLES
+        {
+            core::hint::spin_loop();
+        }
+        while !is_granted(me) {
             let milliseconds = patience * u64::from(self.waiting().max(1));
-            if futex::wait(&me.granted, 0, Some(milliseconds)) == Err(Errno::ETIMEDOUT) {
+            if sleep_unless_granted(me, Some(milliseconds)) == Err(Errno::ETIMEDOUT) {
                 self.rescue(me);
             }
         }
@@ -204,13 +239,13 @@ impl RunQueue {
 
     /// Hands the turn to the thread at `place` in the queue, modulo its length, or frees the turn.
     pub fn pass(&self, me: Thread, place: u32) {
-        let next = self.locked(me, || {
+        let sleeper = self.locked(me, || {
             let mut places = (0..=place % self.waiting().max(1)).rev();
             let next = self.remove(|_| places.next() == Some(0));
             self.holder.store(next.map_or(null_mut(), pointer), Relaxed);
-            next.inspect(|next| next.granted.store(1, Release))
+            next.filter(|next| next.granted.swap(GRANTED, Release) & SLEEPS != 0)
         });
-        next.inspect(|next| futex::wake_one(sys::input(&next.granted)));
+        sleeper.inspect(|next| futex::wake_one(sys::input(&next.granted)));
     }
 }
 

@@ -1,6 +1,6 @@
 //! The turn: a mutex around all state of an address space, whose holder chooses the next holder.
 //!
-//! Only the thread whose turn it is runs guest code, touches that state or uses the heap. Each
+//! Only the thread whose turn it is touches that state or uses the heap; others may run on lanes. Each
 //! method that gives the turn away borrows the guard mutably, so no reference to the state survives.
 
 use alloc::boxed::Box;
@@ -68,6 +68,12 @@ impl<T> TurnGuard<T> {
     /// Whether one of those has just come back from a system call.
     pub fn is_wanted_urgently(&self) -> bool {
         self.turn.queue.is_wanted_urgently()
+    }
+
+    /// Chooses whether a thread spins for a moment before it sleeps, which pays if turns are short.
+    #[inline]
+    pub fn spin_while_waiting(&self, spins: bool) {
+        self.turn.queue.set_spinning(spins);
     }
 
     /// Puts a new thread in the queue.

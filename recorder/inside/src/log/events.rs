@@ -2,17 +2,22 @@
 //!
 //! An event says how many instructions ran since the one before, so counts must never go back
 //! between two events of one process. The digest is chained here exactly as a replay chains it.
+//!
+//! The stretch of a lane that has been stopped comes before the next event, whatever that is. It cannot
+//! depend on what the current task has done since its last event, and the task may depend on it.
 
 use alloc::collections::BTreeSet;
+use alloc::rc::Rc;
 use alloc::string::String;
 
-use pinball_engine::Cpu;
+use pinball_engine::{Cpu, Lanes};
 use pinball_format::digest::Chain;
 use pinball_format::event::{Event, Kind, ObjectId, Start, Task, Topic, Waiting};
 use pinball_guest::{Count, Registers};
 use pinball_link::{Control, ring};
 
 use super::channel::Channel;
+use super::stretches::{Stretch, Stretches};
 
 /// A digest is stored at least this often, so that a replay notices a difference within 64 events.
 const EVENTS_BETWEEN_DIGESTS: u32 = 48;
@@ -24,6 +29,10 @@ pub struct Log {
     pub at_call: bool,
     /// Files are still handed over, but no event or page is.
     pub is_muted: bool,
+    pub stretches: Stretches,
+    /// The instructions of other tasks' stretches that have been logged, and are not in the count yet.
+    uncounted: u64,
+    task: Task,
     chain: Chain,
     since_digest: u32,
     /// The current process's count at the last event.
@@ -34,13 +43,16 @@ pub struct Log {
 impl Log {
     /// # Safety
     /// The room for a ring at `ring` must be this log's alone, for good.
-    pub unsafe fn new(control: &'static Control, ring: u64) -> Self {
+    pub unsafe fn new(control: &'static Control, ring: u64, lanes: Rc<Lanes>) -> Self {
         Self {
             control,
             // SAFETY: the caller's promise.
             channel: unsafe { Channel::new(control, ring) },
             at_call: false,
             is_muted: false,
+            stretches: Stretches::new(lanes),
+            uncounted: 0,
+            task: Task::default(),
             chain: Chain::default(),
             since_digest: 0,
             count: Count::ZERO,
@@ -57,14 +69,14 @@ impl Log {
     }
 
     /// Goes on with the stream that this process had before its `execve`.
-    pub fn resume(&mut self, count: Count, digest: u64) {
-        (self.count, self.chain, self.at_call) = (count, Chain(digest), false);
+    pub fn resume(&mut self, task: Task, count: Count, digest: u64) {
+        (self.task, self.count, self.chain, self.at_call) = (task, count, Chain(digest), false);
     }
 
     /// Opens the stream of the current process at its count.
     pub fn start(&mut self, cpu: &Cpu, task: Task, tid: u32, forked: bool) {
         let (count, components) = (cpu.count.0, cpu.components);
-        self.resume(cpu.count, 0);
+        self.resume(task, cpu.count, 0);
         self.event(cpu, Kind::Start(Start { task, tid, count, forked, chain: 0, components }));
     }
 
@@ -74,7 +86,53 @@ impl Log {
             self.event(cpu, Kind::Waiting(Waiting::of(&cpu.registers)));
         }
         self.event(cpu, Kind::Switch(to));
-        (self.count, self.at_call) = (count, false);
+        (self.task, self.count, self.at_call) = (to, count, false);
+    }
+
+    /// Ends the current task's stretch on a lane. It is counted and logged, unless another has done so.
+    pub fn end_stretch(&mut self, cpu: &mut Cpu, lane: usize, is_new: bool) {
+        let &Stretch { ran, at_call, .. } = self.stretches.end(lane);
+        if is_new {
+            (cpu.count, self.at_call) = (cpu.count + ran, at_call);
+            self.event(cpu, Kind::Commit { flags: cpu.registers.rflags as u16 });
+            self.at_call = false;
+        }
+        self.count_stretches(cpu);
+    }
+
+    /// Logs the stretches that have been stopped, and adds all such to the CPU's count.
+    #[inline]
+    pub fn count_stretches(&mut self, cpu: &mut Cpu) {
+        self.commit_stopped();
+        let uncounted = core::mem::take(&mut self.uncounted);
+        (cpu.count, self.count) = (cpu.count + uncounted, self.count + uncounted);
+    }
+
+    #[inline(always)]
+    fn commit_stopped(&mut self) {
+        if self.stretches.lanes.has_stopped() {
+            self.commit_for_others();
+        }
+    }
+
+    #[cold]
+    fn commit_for_others(&mut self) {
+        while let Some(&Stretch { ids: (task, _), ran, at_call, registers, .. }) =
+            self.stretches.take_stopped()
+        {
+            self.put_unchecked(0, false, Kind::UncheckedSwitch(task));
+            self.put_unchecked(ran, at_call, Kind::Commit { flags: registers.rflags as u16 });
+            self.uncounted += ran;
+        }
+        self.put_unchecked(0, false, Kind::UncheckedSwitch(self.task));
+    }
+
+    fn put_unchecked(&mut self, ran: u64, at_call: bool, kind: Kind) {
+        if !self.is_muted {
+            self.since_digest += 1;
+            let event = Event { ran, at_call, digest: None, kind };
+            self.channel.put(ring::EVENT, |record| event.encode(record));
+        }
     }
 
     /// The same after the current task was killed. Nobody knows how far it ran after its last event,
@@ -83,12 +141,13 @@ impl Log {
         (self.since_digest, self.at_call) = (0, false);
         self.early_event(cpu, Kind::Switch(to));
         self.early_event(cpu, Kind::Chain(self.chain.0));
-        self.count = count;
+        (self.task, self.count) = (to, count);
     }
 
     /// Must come before a call that may block. If it never returns, the log still gets up to it.
     #[inline]
-    pub fn note_arrival(&self, cpu: &Cpu) {
+    pub fn note_arrival(&mut self, cpu: &Cpu) {
+        self.commit_stopped();
         if self.at_call && !self.is_muted {
             self.channel.note_arrival(cpu.count - self.count, Waiting::of(&cpu.registers));
         }
@@ -124,6 +183,7 @@ impl Log {
 
     #[inline(always)]
     fn encode(&mut self, count: Count, registers: &Registers, kind: Kind, output: Option<&[u8]>) {
+        self.commit_stopped();
         if self.is_muted {
             return;
         }

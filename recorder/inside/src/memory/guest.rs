@@ -79,6 +79,13 @@ impl Guest {
         self.machine.cpu.count
     }
 
+    /// Stops all lanes, so that the log and the count have all that has run.
+    #[inline]
+    pub fn stop_lanes(&mut self) {
+        self.machine.memory.lanes.stop_all();
+        self.log.count_stretches(&mut self.machine.cpu);
+    }
+
     pub fn set_breakpoints(&mut self, breakpoints: BTreeSet<GuestAddr>) {
         self.breakpoints.clone_from(&breakpoints);
         self.machine.set_breakpoints(breakpoints);
@@ -91,6 +98,12 @@ impl Guest {
     #[inline]
     pub fn log_event(&mut self, kind: Kind) {
         self.log.event(&self.machine.cpu, kind);
+    }
+
+    /// See [`Log::note_arrival`].
+    #[inline]
+    pub fn note_arrival(&mut self) {
+        self.log.note_arrival(&self.machine.cpu);
     }
 
     /// Logs an event that completes the instruction at `rip`, and counts that instruction.

@@ -139,6 +139,7 @@ pub fn execute_recorded(
     (program, arguments): (Program, Vec<Vec<u8>>),
     call: (u64, [u64; 6]),
 ) -> Errno {
+    task.guest().stop_lanes();
     let was_orphaned = task.space.is_orphaned;
     mark_leaving(task, true);
     let (space, hidden) = (&mut *task.space, task.thread.descriptors().hidden);

@@ -18,6 +18,7 @@ use crate::state::{AddressSpace, Task, Thread};
 
 /// Logs the end of the current process. The caller must then end it, or leave the recording.
 pub fn log_end(task: &mut Task, ending: Ending) {
+    task.guest().stop_lanes();
     if task.space.process.borrows_memory {
         clear_tid(&mut task.space.guest, task.thread);
     } else {
@@ -107,6 +108,7 @@ pub fn exit_thread(task: &mut Task, status: u8) -> ! {
     tracee::note_thread_exit(task, u32::from(status) << 8);
     task.space.log_death(task.thread.id);
     task.space.process.live_threads -= 1;
+    task.space.lanes.note_exit(task.thread.id.thread);
     task.thread.mailbox.tid.store(0, Relaxed);
     let place = task.space.schedule.pick();
     // SAFETY: the call uses no memory.

@@ -15,6 +15,7 @@ use crate::host::ids::Id;
 use crate::host::{signals, stacks};
 use crate::memory::{change, sharing};
 use crate::state::Task;
+use crate::state::lanes::LanePool;
 use crate::state::links::Party;
 use crate::state::schedule::Schedule;
 use crate::state::slow_paths::SlowPaths;
@@ -23,6 +24,7 @@ use crate::state::translations::SharedTranslations;
 /// Returns `None` in the child, which has logged everything. Signals must be blocked.
 pub fn fork(task: &mut Task, request: &Request) -> sys::Result<Option<Child>> {
     let guest = &mut task.space.guest;
+    guest.stop_lanes();
     task.thread.robust_list().publish_unshared(guest);
     sharing::share(guest, &GuestAddr::USER);
     let process = new_process_number(guest);
@@ -44,6 +46,7 @@ pub fn fork(task: &mut Task, request: &Request) -> sys::Result<Option<Child>> {
 
 /// Makes the child, and gives it the thread state that the kernel would. It is connected to no ring.
 pub fn fork_unlogged(task: &mut Task, request: &Request) -> sys::Result<Option<Child>> {
+    task.guest().stop_lanes();
     let (thread, mut pidfd) = (&mut *task.thread, 0u32);
     // SAFETY: the child has a copy of all our memory, which no other thread is changing.
     let id =
@@ -62,7 +65,9 @@ pub fn fork_unlogged(task: &mut Task, request: &Request) -> sys::Result<Option<C
     thread.mailbox.robust[0].store(0, Relaxed);
     (thread.tid, thread.robust_head) = (Id::Thread.get(), GuestAddr::NULL);
     thread.held.clear();
+    task.space.lanes = LanePool::new(&task.space.settings);
     let guest = &mut task.space.guest;
+    guest.log.stretches.forget_all();
     guest.log.channel.disconnect();
     guest.tasks = 1;
     Ok(None)

@@ -149,6 +149,7 @@ fn child_process(task: &Task, request: &Request, number: u32) -> Process {
 /// Makes a process that uses this memory, and takes turns with its threads. It lives in our stream
 /// until it executes a program or ends. Signals must be blocked.
 pub fn spawn_sharer(task: &mut Task, request: Request) -> sys::Result<Child> {
+    task.guest().stop_lanes();
     let mut new = NewTask::prepare(task, request, task.thread.id)?;
     let flags =
         request.real_flags() & !u64::from(k::CLONE_VFORK) | u64::from(k::CLONE_CHILD_CLEARTID);
@@ -175,6 +176,8 @@ pub fn spawn_sharer(task: &mut Task, request: Request) -> sys::Result<Child> {
 /// Returns when the child has executed a program or ended; until then it lives in our stream. Its
 /// id is not known before it runs, so it is logged as 0. Signals must be blocked.
 pub fn vfork(task: &mut Task, request: Request) -> sys::Result<Child> {
+    task.guest().stop_lanes();
+    task.space.lanes.wake_all();
     let id = event::Task { process: new_process_number(&task.space.guest), thread: 0 };
     let new = NewTask::prepare(task, request, id)?;
     let process = child_process(task, &request, id.process);

@@ -6,7 +6,7 @@
 //!
 //! The rest of the recorder meets this at these methods of [`RangeRecorder`], and nowhere else:
 //! `begin_process` at a start or a `fork`, `park` and `forget` when a thread waits or exits, `cap`,
-//! `before_run` and `after_run` in the loop, `at_breakpoint` and `undo_hit`, and `before_end`.
+//! `room`, `before_run` and `after_run` in the loop, `at_breakpoint` and `undo_hit`, and `before_end`.
 
 mod checkpoint;
 mod parked;
@@ -112,7 +112,15 @@ impl RangeRecorder {
     #[inline]
     pub fn after_run(&mut self, guest: &mut Guest, current: (Task, u32)) {
         if let Some(checkpointer) = &mut self.checkpointer {
-            checkpointer.take_if_due(guest, current, &self.parked);
+            checkpointer.take_if_due(guest, current, &mut self.parked);
+        }
+    }
+
+    /// How many instructions may run in an order that is known only afterwards.
+    pub fn room(&self, count: Count) -> u64 {
+        match self.search {
+            Some(_) => 0,
+            None => count.budget_until(self.edge).unwrap_or(0),
         }
     }
 
@@ -168,6 +176,7 @@ impl RangeRecorder {
 
     /// Logs the whole state, and all that follows up to the count `end`.
     fn begin_log(&mut self, guest: &mut Guest, (current, tid): (Task, u32), end: Count) {
+        self.parked.stop_lanes(guest);
         self.set(guest, Logged::Range { start: 0, end: end.0 });
         // The translator's remarks on the code so far were muted, so it must make them again.
         guest.machine.flush();

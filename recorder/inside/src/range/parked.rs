@@ -11,6 +11,8 @@ use pinball_format::event::{self, Kind, Task};
 use pinball_guest::{Count, Registers};
 use pinball_runtime::convert::name_vectors;
 
+use crate::memory::Guest;
+
 struct Parked {
     tid: u32,
     count: Count,
@@ -35,6 +37,16 @@ impl ParkedTasks {
         let parked = self.0.entry(task).or_insert_with(new);
         (parked.tid, parked.count, parked.registers) = (tid, count, *registers);
         cpu.save_vectors(&mut parked.vectors);
+    }
+
+    /// Stops all lanes, and parks their threads where they are.
+    pub fn stop_lanes(&mut self, guest: &mut Guest) {
+        guest.stop_lanes();
+        for stretch in guest.log.stretches.away() {
+            let ((task, tid), registers) = (stretch.ids, stretch.registers);
+            let (count, vectors) = (guest.count(), stretch.vectors.clone());
+            self.0.insert(task, Box::new(Parked { tid, count, registers, vectors }));
+        }
     }
 
     pub fn forget(&mut self, task: Task) {

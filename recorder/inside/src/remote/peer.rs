@@ -148,7 +148,7 @@ fn exchange(
     check: impl Fn(u64) -> sys::Result<bool>,
 ) -> sys::Result<Vec<u8>> {
     let (exchange, mailbox) = (Exchange::open(&task.space)?, task.thread.mailbox);
-    task.space.guest.log.note_arrival(&task.space.guest.machine.cpu);
+    task.guest().note_arrival();
     let slot = loop {
         if let Some(slot) = exchange.post(task.thread.tid, to, question, bytes) {
             break slot;

@@ -9,6 +9,7 @@ use pinball_engine::fault::Fault;
 use pinball_engine::{Estimates, Features, Instruction, Remark, Stop};
 use pinball_format::event::{Kind, Topic};
 
+use super::stretch::Stretcher;
 use super::{faults, instructions, traced};
 use crate::attach::AttachedThread;
 use crate::host::clock::cycles;
@@ -28,13 +29,15 @@ const UPDATE_INTERVAL: u64 = 1 << 24;
 /// What the loop of one thread remembers.
 struct Loop {
     attached: Option<AttachedThread>,
+    stretcher: Stretcher,
     last_progress: u64,
     last_update: u64,
 }
 
 /// Runs a thread for good.
 pub fn run(task: &mut Task) -> ! {
-    let mut state = Loop { attached: AttachedThread::of(task), last_progress: 0, last_update: 0 };
+    let (attached, stretcher) = (AttachedThread::of(task), Stretcher::default());
+    let mut state = Loop { attached, stretcher, last_progress: 0, last_update: 0 };
     loop {
         let thread = &task.thread;
         if (thread.mailbox.has_mail() || !thread.held.is_empty() || thread.tracee.is_some())
@@ -43,17 +46,19 @@ pub fn run(task: &mut Task) -> ! {
             continue;
         }
         task.space.exchange_with_rings();
-        let (thread, AddressSpace { guest, range, schedule, .. }) =
-            (&*task.thread, &mut *task.space);
+        let (thread, AddressSpace { guest, range, .. }) = (&*task.thread, &mut *task.space);
         range.before_run(guest, thread.ids());
         updates::catch_up(guest);
-        let limit = range.cap(schedule.limit(guest.tasks == 1), thread.id.process);
         if !guest.machine.memory.shadows.is_empty() {
             guest.machine.cpu.guard_locks(shared_access::lock_guard(guest, thread.robust_list()));
         }
-        let mut stop = guest.machine.run(limit);
+        let on_lane = if task.space.uses_lanes() { state.stretcher.run(task) } else { None };
+        let mut stop = match on_lane {
+            Some(stop) => stop,
+            None => run_in_turn(task),
+        };
         if let Stop::Hidden(address) = stop {
-            stop = step::pass_hidden(guest, address, thread.robust_list());
+            stop = step::pass_hidden(&mut task.space.guest, address, task.thread.robust_list());
         }
         if let Some(attached) = &mut state.attached {
             stop = attached.filter(task, stop);
@@ -62,7 +67,10 @@ pub fn run(task: &mut Task) -> ! {
             note_remarks(task.guest());
         }
         let is_calm = matches!(stop, Stop::Syscall | Stop::Limit);
-        state.handle(task, stop);
+        match stop {
+            Stop::Limit if on_lane.is_some() => state.tick_on_lane(task),
+            _ => state.handle(task, stop),
+        }
         if is_calm {
             let AddressSpace { guest, range, .. } = &mut *task.space;
             range.after_run(guest, task.thread.ids());
@@ -70,6 +78,17 @@ pub fn run(task: &mut Task) -> ! {
         let AddressSpace { guest, slow_paths, .. } = &mut *task.space;
         slow_paths.review(guest);
     }
+}
+
+#[inline(always)]
+fn run_in_turn(task: &mut Task) -> Stop {
+    if task.space.guest.tasks > 1 {
+        task.space.spin_while_waiting(false);
+        task.space.lanes.wake_all();
+        task.space.guest.stop_lanes();
+    }
+    let AddressSpace { guest, range, schedule, .. } = &mut *task.space;
+    guest.machine.run(range.cap(schedule.limit(guest.tasks == 1), task.thread.id.process))
 }
 
 impl Loop {
@@ -150,6 +169,16 @@ impl Loop {
             (self.last_update, guest.may_have_news) = (now, true);
         }
         task.thread.rseq.inspect(|&area| rseq::follow_migration(guest, area));
+        let is_wanted = task.space.waiting() != 0;
+        task.space.lanes.consider_opening(now, is_wanted);
+    }
+
+    /// Stretches can be very short, and each gives up the turn anyway.
+    fn tick_on_lane(&mut self, task: &mut Task) {
+        let now = cycles();
+        if now.wrapping_sub(self.last_update) > UPDATE_INTERVAL {
+            self.note_time(task, now);
+        }
     }
 
     fn tick(&mut self, task: &mut Task) {

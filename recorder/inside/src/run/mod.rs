@@ -5,6 +5,7 @@ mod instructions;
 mod main_loop;
 mod setup;
 mod start;
+mod stretch;
 mod traced;
 
 pub use self::start::{start_attached, start_program};

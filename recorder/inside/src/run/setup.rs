@@ -30,6 +30,7 @@ use crate::memory::alias::Pool;
 use crate::memory::map::Map;
 use crate::range::RangeRecorder;
 use crate::state::descriptors::DescriptorTable;
+use crate::state::lanes::LanePool;
 use crate::state::limits::Limits;
 use crate::state::links::Party;
 use crate::state::schedule::Schedule;
@@ -70,9 +71,11 @@ pub unsafe fn create_task(
         let file = Some((handoff.descriptors.control, 0));
         sys::map_over(&page, sys::READ_WRITE, MAP_SHARED, file)
             .unwrap_or_else(|_| no_address_space());
+        let machine = Machine::new(layout, capabilities).unwrap_or_else(|_| no_address_space());
+        let lanes = machine.memory.lanes.clone();
         (
-            Machine::new(layout, capabilities).unwrap_or_else(|_| no_address_space()),
-            Log::new(&*(page.start as *const Control), layout.high + RING),
+            machine,
+            Log::new(&*(page.start as *const Control), layout.high + RING, lanes),
             [ALIASES, SHADOWS].map(|part| Pool::new(layout.in_high(part))),
             VdsoClock::find(vdso),
         )
@@ -104,6 +107,7 @@ pub unsafe fn create_task(
         async_io: AsyncIo::default(),
         range: RangeRecorder::new(&settings),
         schedule: Schedule::new(settings.chaos, number),
+        lanes: LanePool::new(&settings),
         race_finder: None,
         stacks,
         translations: SharedTranslations::default(),

@@ -156,7 +156,7 @@ fn load_and_log(task: &mut Task, handoff: &Handoff, launch: &Launch) {
     guest.log.channel.open(id.process);
     range.begin_process(guest, id.process);
     match digest {
-        Some(digest) => guest.log.resume(handoff.count, digest),
+        Some(digest) => guest.log.resume(id, handoff.count, digest),
         None => guest.log.start(&guest.machine.cpu, id, tid, false),
     }
     let (path, mut command) =

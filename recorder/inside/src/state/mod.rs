@@ -5,6 +5,8 @@
 
 pub mod bpf;
 pub mod descriptors;
+mod lane_credit;
+pub mod lanes;
 pub mod limits;
 pub mod links;
 mod process;

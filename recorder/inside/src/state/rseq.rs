@@ -25,7 +25,7 @@ struct Area {
     section: [u32; 2],
     flags: u32,
     node: u32,
-    /// A number that no other running thread has. Only one runs at a time.
+    /// A number that no other running thread has. In the log's order, only one runs at a time.
     concurrency_id: u32,
 }
 
@@ -44,6 +44,16 @@ pub fn preempt(guest: &mut Guest, rseq: Rseq) -> sys::Result<()> {
         guest.set_register(RIP, next);
     }
     start(guest, rseq)
+}
+
+/// Aborts the sequence that the current thread is in, and returns whether there was one.
+#[inline]
+pub fn abort(guest: &mut Guest, rseq: Rseq) -> bool {
+    let rip = guest.registers().rip;
+    let is_inside =
+        rseq.after_preemption(rip, |address| guest.peek_word(GuestAddr(address))) != rip;
+    // The guest finds out for itself that its area has gone.
+    is_inside && preempt(guest, rseq).is_ok()
 }
 
 /// Tells the current thread which CPU it is on.

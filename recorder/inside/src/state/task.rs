@@ -14,6 +14,7 @@ use pinball_format::event::{self, Kind};
 use pinball_guest::{Count, GuestAddr};
 use pinball_link::Settings;
 
+use super::lanes::LanePool;
 use super::links::Party;
 use super::process::Process;
 use super::races::RaceFinder;
@@ -57,6 +58,7 @@ pub struct AddressSpace {
     pub async_io: AsyncIo,
     pub range: RangeRecorder,
     pub schedule: Schedule,
+    pub lanes: LanePool,
     /// `Some` once a chaotic run has threads.
     pub race_finder: Option<RaceFinder>,
     pub stacks: Stacks,
@@ -95,6 +97,12 @@ impl AddressSpace {
             core::mem::swap(other, &mut self.process);
         }
         self.process.count
+    }
+
+    /// Whether threads now run on lanes. They take turns with a child that borrows their memory.
+    #[inline]
+    pub fn uses_lanes(&self) -> bool {
+        self.lanes.is_open() && self.guest.tasks > 1 && self.others.is_empty()
     }
 
     pub fn log_death(&mut self, task: event::Task) {
@@ -163,6 +171,17 @@ impl Task<'_> {
     /// `work` must not use the heap.
     #[inline]
     pub unsafe fn without_turn<T>(&mut self, work: impl FnOnce() -> T) -> T {
+        self.space.lanes.offer_vacancy();
+        // SAFETY: the caller's promise.
+        unsafe { self.wait_without_turn(work) }
+    }
+
+    /// The same, with no other thread woken to use a lane.
+    ///
+    /// # Safety
+    /// `work` must not use the heap.
+    #[inline]
+    pub unsafe fn wait_without_turn<T>(&mut self, work: impl FnOnce() -> T) -> T {
         let place = self.end_turn();
         // SAFETY: the caller's promise.
         let result = unsafe { self.space.unlocked(place, work) };
@@ -178,6 +197,9 @@ impl Task<'_> {
     pub unsafe fn with_turn_lent<T>(&mut self, work: impl FnOnce() -> T) -> T {
         if self.space.guest.tasks == 1 {
             return work();
+        } else if self.space.uses_lanes() {
+            // SAFETY: the caller's promise. Waiting threads find the vacancy if it takes long.
+            return unsafe { self.wait_without_turn(work) };
         }
         self.save();
         let patience = self.space.schedule.patience();
@@ -207,6 +229,17 @@ impl Task<'_> {
 
     /// Makes this thread the current one. The switch is logged only now, when it is known to be one.
     pub fn begin_turn(&mut self) {
+        let is_switch = self.become_current();
+        if is_switch {
+            self.note_preemption();
+        }
+        if !self.space.sharers.is_empty() {
+            self.space.reap_sharers();
+        }
+    }
+
+    /// The part of that which touches no guest memory. Returns whether another task was current.
+    pub fn become_current(&mut self) -> bool {
         let (id, was_orphaned) = (self.thread.id, self.space.take_orphaned());
         let space = &mut *self.space;
         if was_orphaned && space.is_orphaned {
@@ -218,10 +251,9 @@ impl Task<'_> {
             let count = space.select_process(id.process);
             space.guest.log.switch(&space.guest.machine.cpu, id, count);
             self.load(count);
+            return true;
         }
-        if !self.space.sharers.is_empty() {
-            self.space.reap_sharers();
-        }
+        false
     }
 
     /// The same after `SIGKILL` has ended the current task between two events. A replay takes it up
@@ -239,6 +271,7 @@ impl Task<'_> {
         guest.machine.cpu.count = count;
         dump::log_writable(guest);
         self.load(count);
+        self.note_preemption();
     }
 
     fn load(&mut self, count: Count) {
@@ -250,7 +283,6 @@ impl Task<'_> {
         space.schedule.start_slice(count);
         space.current_mailbox = self.thread.mailbox;
         hidden::make_current(&self.thread.descriptors().hidden);
-        self.note_preemption();
     }
 
     /// Must come when other threads have run, and before a signal's handler does.

@@ -49,6 +49,8 @@ pub struct Thread {
     /// The call that it stands before, after it has been taken out of it.
     pub suspended: Option<Suspended>,
     pub tracee: Option<Tracee>,
+    /// It has called `sched_yield`, and is to give way to a thread that waits for a lane.
+    pub has_yielded: bool,
     /// Our memory that the call in progress reads. It is kept here since a `vfork` child never
     /// returns from its `execve`, and its parent frees this.
     pub lent: Vec<Vec<u8>>,
@@ -84,6 +86,7 @@ impl Thread {
             rseq: None,
             suspended: None,
             tracee: None,
+            has_yielded: false,
             lent: Vec::new(),
             lent_pages: Vec::new(),
             table,

@@ -82,7 +82,7 @@ pub unsafe fn make(
     overlap: Overlap,
 ) -> Outcome {
     let mailbox = task.thread.mailbox;
-    task.space.guest.log.note_arrival(&task.space.guest.machine.cpu);
+    task.guest().note_arrival();
     let held = if task.thread.held.is_empty() { Vec::new() } else { take_blocked_faults(task) };
     // SAFETY: the caller's promise, and the call does not use the heap.
     unsafe {

@@ -1,6 +1,6 @@
 //! Takes [checkpoints](pinball_format::checkpoint) of an address space.
 //!
-//! The thread whose turn it is does all the work, so nothing changes meanwhile. It finds the changed
+//! The thread whose turn it is stops all lanes and does the work, so nothing changes meanwhile. It finds the changed
 //! pages by their hashes: soft-dirty bits are missing in many kernels, and a guest could notice a
 //! frozen `fork` of itself. A checkpoint that fails is left out, and the recording goes on.
 
@@ -48,8 +48,14 @@ impl Checkpointer {
 
     /// The guest must stand between two instructions, outside any system call.
     #[inline]
-    pub fn take_if_due(&mut self, guest: &mut Guest, current: (Task, u32), parked: &ParkedTasks) {
+    pub fn take_if_due(
+        &mut self,
+        guest: &mut Guest,
+        current: (Task, u32),
+        parked: &mut ParkedTasks,
+    ) {
         if self.pacing.is_due() {
+            parked.stop_lanes(guest);
             self.consider(guest, current, parked);
         }
     }

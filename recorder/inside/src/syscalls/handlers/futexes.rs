@@ -147,7 +147,12 @@ pub fn get_robust_list(Task { thread, space }: &mut Task, call: &Call) -> Reply 
 }
 
 pub fn sched_yield(task: &mut Task, call: &Call) -> Reply {
-    if task.space.waiting() == 0 {
+    if task.space.uses_lanes() {
+        task.thread.has_yielded = true;
+        // SAFETY: the call does not use the heap.
+        unsafe { task.wait_without_turn(futex::yield_cpu) };
+        return Ok(Outcome::ZERO);
+    } else if task.space.waiting() == 0 {
         return perform(task, call);
     }
     let count = task.space.guest.count();

@@ -77,7 +77,7 @@ pub fn output(
     let (control, [out, error]) = (task.space.guest.log.control, task.space.settings.destinations);
     let word = &control.output_locks[usize::from(stream == Standard::Error && out != error)];
     let (tid, mailbox) = (task.thread.tid, task.thread.mailbox);
-    task.space.guest.log.note_arrival(&task.space.guest.machine.cpu);
+    task.guest().note_arrival();
     // SAFETY: the sleep does not use the heap.
     let locked = OutputLock::take(word, tid, mailbox, |sleep| unsafe { task.without_turn(sleep) });
     let Some(lock) = locked else { return Ok(Outcome::NotStarted) };
