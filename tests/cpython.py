@@ -7,6 +7,7 @@ Example: tests/cpython.py test_os test_signal --jobs 2 --baseline target/cpython
 
 import argparse
 import json
+import shlex
 import signal
 import sys
 import tempfile
@@ -87,13 +88,15 @@ def run_module(prefix: list[str], module: str, scratch: Path, limit: Limit) -> t
     return run, verdicts
 
 
-def compare(pinball: str, module: str, baseline: Verdicts | None, limit: Limit) -> Comparison:
+def compare(
+    pinball: str, flags: list[str], module: str, baseline: Verdicts | None, limit: Limit
+) -> Comparison:
     result = Comparison()
     with tempfile.TemporaryDirectory() as directory:
         scratch = Path(directory)
         try:
             result.native = baseline or run_module([], module, scratch, limit)[1]
-            record = [pinball, "record", "-o", "recorded", "--"]
+            record = [pinball, "record", "-o", "recorded", *flags, "--"]
             recorded, result.recorded = run_module(record, module, scratch, limit)
             verified = execute([pinball, "verify", "recorded"], scratch, limit=limit)
             verified.require_status(0, "verify")
@@ -123,6 +126,7 @@ def parse_options() -> argparse.Namespace:
     add = parser.add_argument
     add("modules", nargs="*", default=MODULES, help=f"default: {' '.join(MODULES)}")
     add("--pinball", metavar="PATH", help="the binary (default: build it)")
+    add("--flags", type=shlex.split, default=[], help="more options for `record`")
     add("--jobs", type=int, default=1, help="modules at once")
     add("--baseline", metavar="FILE", type=Path, help="keeps the native verdicts between runs")
     add("--timeout", type=float, default=900, help="seconds for each command")
@@ -144,7 +148,8 @@ def main() -> int:
     baseline = json.loads(cache.read_text()) if cache and cache.exists() else {}
 
     def run(module: str) -> Comparison:
-        result = compare(pinball, module, baseline.get(module), Limit(options.timeout))
+        limit = Limit(options.timeout)
+        result = compare(pinball, options.flags, module, baseline.get(module), limit)
         print(describe(module, result), flush=True)
         return result
 

@@ -60,8 +60,8 @@ class Trial:
             return None
         self.stdout[tool.name] = result.run.stdout
         row.peak_bytes = max(row.peak_bytes or 0, result.run.peak_bytes or 0) or None
-        if tool.name == RECORDING:
-            files = files_in(self.products / RECORDING)
+        if tool.name in (RECORDING, "turns"):
+            files = files_in(self.products / tool.name)
             row.pinball_bytes = sum(file.stat().st_size for file in files)
         return result.run
 

@@ -9,6 +9,7 @@ from .workload import Workload
 
 SECTIONS = [
     "record",
+    "parallel",
     "checkpoints",
     "bbv",
     "pinpoints",
@@ -38,6 +39,10 @@ def class_studies(
     """The sections on whole workloads, which share one recording and one native companion."""
     installed = [tool for tool in tools.recording_peers() if tool.name in peers]
     for workload in workloads:
+        if "parallel" in sections and workload.kind in ("threads", "contention"):
+            yield Study("parallel", workload, [tools.control(), *tools.threadings(pinball)])
+        if workload.kind == "contention":
+            continue
         chosen, is_tree = [], workload.kind in ("processes", "builds")
         if "record" in sections:
             chosen.append(tools.replay(pinball))

@@ -12,7 +12,7 @@ from typing import Any
 
 CLASSES = ["cpu", "syscalls", "threads", "jit", "processes", "builds", "startup"]
 # The groups whose figures are times native. Those of the others are seconds.
-RELATIVE = [*CLASSES, "growth", "pinpoints"]
+RELATIVE = [*CLASSES, "parallel", "growth", "pinpoints"]
 
 
 @dataclass

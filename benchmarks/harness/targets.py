@@ -22,6 +22,15 @@ MEANS = {
 # The least that is acceptable, where that is stated apart from the target.
 CEILINGS = {"cpu": 1.6, "threads": 1.6, "jit": 4.0, "processes": 4.0}
 WORST_CPU = {"record": 1.55, "replay": 1.5}
+PARALLEL_MEANS = [
+    (["povray", "xz", "zstd", "openmp"], {"record": 2.1, "replay": 1.9}),
+    (["xz", "zstd"], {"record": 1.8, "replay": 1.6}),
+]
+PARALLEL_RATIOS = [
+    ("record", "turns", "ratio", 1.1),
+    ("serial", "turns-replay", "ratio", 1.3),
+    ("record", "turns", "pinball_bytes", 2.0),
+]
 EXTRA_MEGABYTES = 100
 SPEEDUPS = [("trace", "lackey", 10), ("profile", "callgrind", 5), ("verify", "sha256sum", 1)]
 
@@ -115,6 +124,28 @@ def scaling(results: Results) -> Iterator[Line]:
             ]
 
 
+def parallel(results: Results) -> Iterator[Line]:
+    for names, targets in PARALLEL_MEANS:
+        for tool, target in targets.items():
+            rows = [row for row in results.select("parallel", tool) if row.workload in names]
+            if mean := geometric_mean(rows):
+                what = f"{tool}, all cores, {', '.join(names)}"
+                yield [what, str(target), str(mean), verdict(mean.value <= target, rows)]
+    for tool, other, measure, target in PARALLEL_RATIOS:
+        ratios = [
+            (getattr(ours, measure) / getattr(theirs, measure), ours.workload)
+            for ours in results.select("parallel", tool)
+            if (theirs := results.find("parallel", ours.workload, other))
+            and getattr(ours, measure)
+            and getattr(theirs, measure)
+        ]
+        if ratios:
+            ratio, name = max(ratios)
+            what = f"{tool} against {other}, worst {'time' if measure == 'ratio' else 'size'}"
+            outcome = verdict(ratio <= target, results.select("parallel", tool))
+            yield [what, str(target), f"{ratio:.2f} ({name})", outcome]
+
+
 def region_error(results: Results) -> Iterator[Line]:
     rows = results.select("pinpoints", "pinpoints")
     errors = [
@@ -132,5 +163,5 @@ def region_error(results: Results) -> Iterator[Line]:
 
 
 def lines(results: Results) -> list[Line]:
-    parts = (slowdowns, against_peers, memory, speedups, scaling, region_error)
+    parts = (slowdowns, parallel, against_peers, memory, speedups, scaling, region_error)
     return [line for part in parts for line in part(results)]

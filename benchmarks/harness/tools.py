@@ -73,6 +73,14 @@ def replay(pinball: str) -> Tool:
     return reader(pinball, "replay", output=Output.RECORDED)
 
 
+def threadings(pinball: str) -> list[Tool]:
+    """The default on all cores, its replay on one, and threads that take turns."""
+    turns = wrapper("turns", pinball, "record", "--threads", "turns", "-o", "{out}", "--")
+    serial = replace(reader(pinball, "replay", "--jobs", "1", output=Output.RECORDED), name="serial")
+    of_turns = Tool("turns-replay", lambda _, products: [pinball, "replay", str(products / "turns")])
+    return [record(pinball), turns, replay(pinball), serial, of_turns]
+
+
 def pinpoints(pinball: str) -> Tool:
     return Tool("pinpoints", wrapper("pinpoints", pinball, "pinpoints", "-o", "{out}", "--").argv)
 

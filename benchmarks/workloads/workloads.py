@@ -204,6 +204,14 @@ def threads(root: Path, text: bytes) -> Iterator[Workload]:
     yield workload(here, "java -Xmx512m -XX:+UseG1GC -cp . Routes", jit=True)
 
 
+def contention(root: Path, _: bytes) -> Iterator[Workload]:
+    """Threads that fight over memory."""
+    for kind in ("lock", "false-sharing"):
+        here = folder(root, kind, "contend.c")
+        build(here, "gcc -O2 -pthread contend.c -o contend")
+        yield workload(here, f"./contend {kind} 6000000")
+
+
 def processes(root: Path, text: bytes) -> Iterator[Workload]:
     """Trees of processes."""
     here = folder(root, "make", "Makefile")
@@ -264,7 +272,7 @@ def prepare(root: Path) -> None:
     text = inputs.prose(size=13_000_000)
     entries = [
         entry
-        for group in (cpu, syscalls, threads, processes, builds, growth, startup)
+        for group in (cpu, syscalls, threads, contention, processes, builds, growth, startup)
         for entry in group(root / group.__name__, text)
     ]
     (root / "workloads.json").write_text(json.dumps(entries, indent=2) + "\n")

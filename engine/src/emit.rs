@@ -62,6 +62,8 @@ pub(crate) enum Size {
 pub(crate) const ADDRESS_32: u8 = 0x67;
 pub(crate) const FS: u8 = 0x64;
 pub(crate) const GS: u8 = 0x65;
+pub(crate) const JRCXZ: u8 = 0xe3;
+pub(crate) const XCHG: &[u8] = &[0x87];
 pub(crate) const CALL: &[u8] = &[0xe8];
 pub(crate) const JMP: &[u8] = &[0xe9];
 pub(crate) const JGE: &[u8] = &[0x0f, 0x8d];

@@ -199,6 +199,20 @@ fn threads_and_children_that_are_born_meanwhile_go_on_natively() {
 }
 
 #[test]
+fn its_threads_can_be_recorded_side_by_side() {
+    let scratch = Scratch::new();
+    let process = Running::worker(&scratch, &[]);
+    let options = "--force -o run --duration 0.2 --threads parallel --lanes 3";
+    for _ in 0..3 {
+        scratch
+            .shell(&format!("$PINBALL record {options} --attach {}", process.pid))
+            .assert_exit(0);
+        process.replay();
+    }
+    process.assert_ends_with(0);
+}
+
+#[test]
 fn the_pinball_is_an_ordinary_region() {
     let scratch = Scratch::new();
     let process = Running::worker(&scratch, &["steady"]);

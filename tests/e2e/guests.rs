@@ -6,11 +6,15 @@ use syscalls::Sysno;
 
 use crate::support::{PINBALL, Scratch, tests_dir};
 
-fn check(folder: &str) {
+fn check_with(arguments: &[&str]) {
     let checker = tests_dir().join("guests/check.py");
-    let arguments = [checker.to_str().unwrap(), "--native", "--pinball", PINBALL, folder];
+    let arguments = [&[checker.to_str().unwrap(), "--pinball", PINBALL], arguments].concat();
     // The checker names the guests that it has skipped.
     eprint!("{}", Scratch::new().run("python3", &arguments).assert_exit(0).stderr());
+}
+
+fn check(folder: &str) {
+    check_with(&["--native", folder]);
 }
 
 #[test]
@@ -31,6 +35,11 @@ fn signal_guests_replay() {
 #[test]
 fn threaded_guests_replay() {
     check("threads");
+}
+
+#[test]
+fn they_do_on_more_lanes_than_cores_too() {
+    check_with(&["--flags=--threads parallel --lanes 5", "parallel", "threads"]);
 }
 
 #[test]

@@ -15,6 +15,7 @@ mod hangs;
 mod hosts;
 mod importing;
 mod inputs;
+mod lanes;
 mod other_cpus;
 mod outputs;
 mod packing;

@@ -89,7 +89,7 @@ impl EntryKind {
     pub const INDIRECT_CALL: Self = Self(34);
     /// Where a call returns. Never looked up, only listed so that it can be closed.
     pub const LANDING: Self = Self(35);
-    /// One block, linked to nothing.
+    /// One block, which runs only if the budget is more than its length. It is linked only to its like.
     pub const BLOCK: Self = Self(36);
     /// One instruction, linked to nothing and not observed.
     pub const SINGLE: Self = Self(37);
@@ -171,6 +171,8 @@ impl ExitReason {
     pub const FIRST_USE: Self = Self(8);
     /// The lane lacks a right. The flags are wrong where they are dead.
     pub const MISS: Self = Self(9);
+    /// A jump or a branch from one [`EntryKind::BLOCK`] to the next, that is not linked yet.
+    pub const TO_BLOCK: Self = Self(10);
 }
 
 /// What a test of rights was for.

@@ -154,6 +154,12 @@ impl Cpu {
         saved.save(self.xmm());
     }
 
+    /// Undoes [`Self::save_vectors`].
+    #[inline]
+    pub fn restore_vectors(&mut self, saved: &SavedVectors) {
+        saved.restore(self.xmm());
+    }
+
     /// Replaces the thread's x87, vector and mask registers.
     pub fn set_vectors(&mut self, state: &VectorState) {
         vectors::write(state, self.xmm());

@@ -34,6 +34,14 @@ impl SavedVectors {
         self.xmm = *xmm;
     }
 
+    /// Loads the CPU, and `xmm`.
+    #[inline]
+    pub(super) fn restore(&self, xmm: &mut [u8; 256]) {
+        *xmm = self.xmm;
+        // SAFETY: the CPU has made the image, or it is the initial one.
+        unsafe { load(&self.real) }
+    }
+
     /// The same registers in our layout.
     pub fn state(&self) -> VectorState {
         convert(&self.real, &self.xmm)
@@ -76,14 +84,23 @@ pub(super) fn write(state: &VectorState, xmm: &mut [u8; 256]) {
         }
     }
     xmm.copy_from_slice(&state.0[part::XMM]);
-    // SAFETY: the image is aligned and valid. Our own code keeps nothing in these registers
+    // SAFETY: the image has been tidied.
+    unsafe { load(&real) }
+}
+
+/// # Safety
+/// The image must be valid, in the host's layout.
+#[inline]
+unsafe fn load(real: &VectorState) {
+    let components = host_layout().components;
+    // SAFETY: the caller's promise, and the type is aligned. Our own code keeps nothing in these registers
     // across the statement, and uses no floating point.
     unsafe {
-        if host.components == 0 {
-            asm!("fxrstor64 [{}]", in(reg) &raw const real, clobber_abi("C"), options(nostack));
+        if components == 0 {
+            asm!("fxrstor64 [{}]", in(reg) real, clobber_abi("C"), options(nostack));
         } else {
-            asm!("xrstor64 [{}]", in(reg) &raw const real, in("eax") host.components as u32,
-                    in("edx") 0, clobber_abi("C"), options(nostack));
+            asm!("xrstor64 [{}]", in(reg) real, in("eax") components as u32, in("edx") 0,
+                    clobber_abi("C"), options(nostack));
         }
     }
 }

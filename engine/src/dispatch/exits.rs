@@ -172,6 +172,7 @@ fn after_stub(cpu: &mut Cpu, exit: Exit, index: u32) -> Next {
         ExitReason::SYSCALL => Next::Stop(Stop::Syscall),
         ExitReason::JUMP | ExitReason::BRANCH => Next::Link(Some(index), EntryKind(exit.state.0)),
         ExitReason::CALL => Next::Link(Some(index), EntryKind::CALL),
+        ExitReason::TO_BLOCK => Next::Link(Some(index), EntryKind::BLOCK),
         ExitReason::SPECIAL => Next::Step,
         ExitReason::FIRST_USE => Next::FirstUse,
         ExitReason::SIDE => Next::SideExit(index),

@@ -100,7 +100,7 @@ impl Dispatcher<'_> {
                 continue;
             } else if matches!(limit, Limit::Exactly(_)) {
                 if remaining < self.overshoot() + LEAST_BUDGET {
-                    next = self.run_block(remaining);
+                    next = self.run_blocks(link.filter(|it| it.1 == EntryKind::BLOCK), remaining);
                     continue;
                 }
                 remaining -= self.overshoot();
@@ -216,11 +216,15 @@ impl Dispatcher<'_> {
         Some((Some(onwards), EntryKind(self.cache.exits[onwards as usize].state.0)))
     }
 
-    /// Runs one block if it fits into `remaining`.
-    fn run_block(&mut self, remaining: u64) -> Next {
+    /// Makes the link that the last exit asked for, if any, and runs the blocks that fit into `remaining`.
+    fn run_blocks(&mut self, link: Option<(Option<u32>, EntryKind)>, remaining: u64) -> Next {
+        if let Some(Err(stop)) = link.map(|(exit, kind)| self.link(exit, kind)) {
+            return Next::Stop(stop);
+        }
+        let budget = if self.observer.is_active() { 0 } else { remaining + 1 };
         match self.entry(EntryKind::BLOCK).map(|entry| self.cache.entries[entry as usize]) {
             Ok(entry) if u64::from(entry.length) <= remaining => {
-                self.enter(entry.host, Allocation::USUAL, 0)
+                self.enter(entry.host, Allocation::USUAL, budget)
             }
             Ok(_) => Next::Step,
             Err(stop) => Next::Stop(stop),

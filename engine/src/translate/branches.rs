@@ -13,7 +13,10 @@ use super::shared::emit_choice;
 use super::writer::Writer;
 use crate::cache::{Allocation, Entry, EntryKind, ExitReason, Fixup};
 use crate::classify::{Addresses, Class, general_number};
-use crate::emit::{ADDRESS_32, CALL, FS, GS, Host, JMP, MOVZX_WORD, Mem, R10, RCX, RSP, Reg, Size};
+use crate::emit::{
+    ADDRESS_32, CALL, FS, GS, Host, JMP, JRCXZ, MOVZX_BYTE, MOVZX_WORD, Mem, R10, RCX, RSP, Reg,
+    Size, XCHG,
+};
 
 /// `mov qword gs:[esp], imm32`. A `pop gs:[esp]` in the callee would be shorter, and far slower.
 const SET_SHADOW_STACK: &[u8] = &[GS, ADDRESS_32, 0x48, 0xc7, 0x04, 0x24, 0, 0, 0, 0];
@@ -21,7 +24,7 @@ const SET_SHADOW_STACK: &[u8] = &[GS, ADDRESS_32, 0x48, 0xc7, 0x04, 0x24, 0, 0, 
 const SET_STACK_TOP: &[u8] = &[0x4c, 0x89, 0x14, 0x24];
 /// `push gs:[esp]`: the address is formed before the push.
 const PUSH_FROM_SHADOW_STACK: &[u8] = &[GS, ADDRESS_32, 0xff, 0x34, 0x24];
-const JRCXZ_OVER_JUMP: &[u8] = &[0xe3, 5];
+const JRCXZ_OVER_JUMP: &[u8] = &[JRCXZ, 5];
 /// `loop +3`, and the first three bytes of an eight-byte `nop`.
 const LOOP_INTO_NOP: &[u8] = &[0xe2, 3, 0x0f, 0x1f, 0x84];
 const RET: u8 = 0xc3;
@@ -50,7 +53,36 @@ pub(super) fn emit_head(writer: &mut Writer) {
         writer.add_entry(pc, EntryKind::CALL);
         writer.out().extend(SET_STACK_TOP);
     }
+    if writer.links_blocks() {
+        return emit_block_head(writer);
+    }
     writer.add_entry(pc, if writer.plan.is_linked() { EntryKind(writer.state.0) } else { kind });
+}
+
+/// Lets a block run only if that leaves some of the budget.
+///
+/// ```text
+/// spent: mov   rcx, r10
+///        jmp   out
+/// entry: lea   r10, [counter + length]
+///        bswap r10
+///        movzx r10d, r10b
+///        xchg  rcx, r10
+///        jrcxz spent
+///        mov   rcx, r10
+/// ```
+fn emit_block_head(writer: &mut Writer) {
+    let (pc, length, spent) = (writer.plan.pc, writer.plan.items.len() as i32, writer.out().here());
+    writer.out().copy(RCX, R10);
+    writer.leave_by(JMP, pc, ExitReason::UNLINKED);
+    writer.add_entry(pc, EntryKind::BLOCK);
+    writer.out().lea(R10, Mem::based(Allocation::USUAL.counter(), length));
+    writer.out().swap_bytes(R10);
+    writer.out().with_register(Size::Default, MOVZX_BYTE, R10, R10);
+    writer.out().with_register(Size::Wide, XCHG, RCX, R10);
+    let back = spent.wrapping_sub(writer.out().here() + 2) as u8;
+    writer.out().extend(&[JRCXZ, back]);
+    writer.out().copy(RCX, R10);
 }
 
 /// Goes to `missed` unless `actual` holds the entry's address. Clobbers `rcx`.
@@ -105,6 +137,9 @@ pub(super) fn emit_transfer(writer: &mut Writer, item: &Item, ends_group: bool) 
         Class::ShortBranch => {
             // loop taken; jmp short not_taken; taken: jmp target; not_taken:
             let bytes = writer.bytes_of(instruction);
+            if writer.links_blocks() {
+                writer.convert_to(Allocation::USUAL);
+            }
             writer.out().extend(&bytes[..bytes.len() - 1]);
             writer.out().extend(&[2, 0xeb, 5]);
             writer.leave_by(JMP, target, ExitReason::BRANCH);
@@ -231,7 +266,7 @@ fn emit_landing(writer: &mut Writer, return_to: GuestAddr) {
     writer.out().copy(RCX, R10);
 }
 
-/// Does just what the guest's instruction does, and hands its target to the engine.
+/// Does just what the guest's instruction does, and leaves the shadow stack alone.
 fn emit_unlinked_transfer(writer: &mut Writer, item: &Item) {
     let routines = writer.routines;
     if item.class == Class::Call {
@@ -246,6 +281,9 @@ fn emit_unlinked_transfer(writer: &mut Writer, item: &Item) {
         writer.mark(item, Fixup::None);
         writer.out().push_register(R10);
         writer.out().load(R10, routines.target());
+    }
+    if item.class == Class::Call && writer.links_blocks() {
+        return writer.leave_by(JMP, item.instruction.target(), ExitReason::JUMP);
     }
     writer.out().branch(JMP, routines.branched);
 }

@@ -7,13 +7,13 @@ use super::writer::Writer;
 use crate::access::Operand;
 use crate::cache::{ExitReason, Miss};
 use crate::classify::{Addresses, general_number};
-use crate::emit::{Host, JE, JMP, MOVZX_BYTE, Mem, R10, RCX, Size};
+use crate::emit::{Host, JE, JMP, JRCXZ, MOVZX_BYTE, Mem, R10, RCX, Size, XCHG};
 use crate::lanes::rights::SLOT_BITS;
 use crate::layout::lane;
 
 const LEA: &[u8] = &[0x8d];
 /// `jrcxz +3`, and the first three bytes of an eight-byte `nop`. The `jmp` that follows hides in that.
-const JRCXZ_INTO_NOP: &[u8] = &[0xe3, 3, 0x0f, 0x1f, 0x84];
+const JRCXZ_INTO_NOP: &[u8] = &[JRCXZ, 3, 0x0f, 0x1f, 0x84];
 
 /// ```text
 /// lea r10d, operand               ; where the flags are live:
@@ -47,7 +47,7 @@ pub(super) fn emit_check(writer: &mut Writer, check: &Check) {
         miss.bits |= Miss::HAS_SWAPPED;
         writer.take_scratch();
         writer.out().with_memory(Size::Default, MOVZX_BYTE, R10, entry);
-        writer.out().with_register(Size::Wide, &[0x87], RCX, R10);
+        writer.out().with_register(Size::Wide, XCHG, RCX, R10);
         writer.out().extend(JRCXZ_INTO_NOP);
         let branch = writer.out().branch(JMP, 0);
         writer.out().copy(RCX, R10);

@@ -12,11 +12,11 @@ use super::writer::Writer;
 use crate::cache::Fixup;
 use crate::classify::general_number;
 use crate::context::SharedAccess;
-use crate::emit::{Host, JMP, MOVZX_BYTE, MOVZX_WORD, Mem, RAX, RCX, RDI, RSI, RSP, Reg, Size};
+use crate::emit::{
+    Host, JMP, JRCXZ, MOVZX_BYTE, MOVZX_WORD, Mem, RAX, RCX, RDI, RSI, RSP, Reg, Size,
+};
 use crate::layout::low;
 use crate::shared_access::{READS, WRITES};
-
-const JRCXZ: u8 = 0xe3;
 
 fn field(writer: &Writer, offset: usize) -> Mem {
     writer.routines.shared(offset)

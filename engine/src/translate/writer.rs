@@ -186,11 +186,22 @@ impl<'a> Writer<'a> {
         if state.has_scratch() { self.take_scratch() } else { self.return_scratch() }
     }
 
+    /// Whether this is a block that leads on to others. An observer must see each by itself.
+    pub fn links_blocks(&self) -> bool {
+        self.plan.kind == EntryKind::BLOCK && !self.observer.is_active()
+    }
+
     /// Emits a branch to a guest address, or to the engine.
     pub fn leave_by(&mut self, opcode: &[u8], pc: GuestAddr, reason: ExitReason) {
+        let reason = match reason {
+            ExitReason::JUMP | ExitReason::BRANCH if self.links_blocks() => ExitReason::TO_BLOCK,
+            ExitReason::JUMP | ExitReason::BRANCH if !self.plan.is_linked() => ExitReason::UNLINKED,
+            other => other,
+        };
+        if reason == ExitReason::TO_BLOCK {
+            self.convert_to(Allocation::USUAL);
+        }
         let branch = self.out().branch(opcode, 0);
-        let links = reason == ExitReason::JUMP || reason == ExitReason::BRANCH;
-        let reason = if links && !self.plan.is_linked() { ExitReason::UNLINKED } else { reason };
         self.branches.push(PendingBranch { pc, branch, reason, state: self.state });
     }
 
@@ -205,6 +216,7 @@ impl<'a> Writer<'a> {
                     self.cache.find(pc, EntryKind(state.0).in_mode(mode))
                 }
                 ExitReason::CALL => self.cache.find(pc, EntryKind::CALL.in_mode(mode)),
+                ExitReason::TO_BLOCK => self.cache.find(pc, EntryKind::BLOCK),
                 _ => None,
             };
             match entry {

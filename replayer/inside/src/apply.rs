@@ -9,11 +9,11 @@ use core::fmt::Debug;
 use core::ops::Range;
 
 use linux_raw_sys::general::{MAP_NORESERVE, MAP_PRIVATE};
-use pinball_engine::Stop;
 use pinball_engine::access::is_repeated;
 use pinball_engine::memory::{Area, Denied, EXECUTE, WRITE};
 use pinball_engine::sys;
 use pinball_engine::vector::VectorState;
+use pinball_engine::{SavedVectors, Stop};
 use pinball_format::digest::Chain;
 use pinball_format::event::{
     Assignment, Event, Kind, Outcome, OutputData, Source, Span, Start, Syscall, Task, Waiting,
@@ -204,8 +204,9 @@ impl Replay {
                 if self.threads.keys().all(|other| other.process != task.process) {
                     self.counts.insert(task.process, Count(count));
                 }
-                let (registers, vectors) =
-                    (Registers::from_words(registers.0), Box::new(self.machine.cpu.vectors()));
+                let (registers, mut vectors) =
+                    (Registers::from_words(registers.0), Box::new(SavedVectors::EMPTY));
+                self.machine.cpu.save_vectors(&mut vectors);
                 let name = self.current().map(|parent| parent.name).unwrap_or_default();
                 self.threads.insert(task, Thread { tid, name, registers, vectors, output: None });
             }
@@ -337,7 +338,7 @@ impl Replay {
             tid,
             name,
             registers: Registers::default(),
-            vectors: Box::new(VectorState::INITIAL),
+            vectors: Box::new(SavedVectors::EMPTY),
             output: None,
         };
         self.threads = [(self.task, thread)].into();
@@ -362,15 +363,15 @@ impl Replay {
 
     pub fn switch(&mut self, to: Task) -> Progress {
         if let Some(thread) = self.threads.get_mut(&self.task) {
-            (thread.registers, *thread.vectors) =
-                (self.machine.cpu.registers, self.machine.cpu.vectors());
+            thread.registers = self.machine.cpu.registers;
+            self.machine.cpu.save_vectors(&mut thread.vectors);
         }
         let thread = self
             .threads
             .get(&to)
             .ok_or_else(|| diverged("the next thread", "a live one", to.thread))?;
         self.machine.cpu.registers = thread.registers;
-        self.machine.cpu.set_vectors(&thread.vectors);
+        self.machine.cpu.restore_vectors(&thread.vectors);
         if to.process != self.task.process {
             self.counts.insert(self.task.process, self.machine.cpu.count);
             self.machine.cpu.count = self.counts.remove(&to.process).unwrap_or_default();

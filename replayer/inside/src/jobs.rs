@@ -7,8 +7,7 @@ use alloc::boxed::Box;
 use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
 
-use pinball_engine::Cpu;
-use pinball_engine::vector::VectorState;
+use pinball_engine::{Cpu, SavedVectors};
 use pinball_format::event::{Event, Kind, Task};
 use pinball_guest::Registers;
 use pinball_protocol::Reply;
@@ -21,17 +20,24 @@ const LEAST_LENGTH: u64 = 1 << 15;
 const MOST_READ_AHEAD: usize = 16 << 20;
 
 /// The registers of a thread that is on no CPU.
-pub struct Saved(Registers, Box<VectorState>);
+pub struct Saved(Registers, Box<SavedVectors>);
 
 impl Saved {
     pub fn of(cpu: &mut Cpu) -> Self {
-        Self(cpu.registers, Box::new(cpu.vectors()))
+        let mut saved = Self(cpu.registers, Box::new(SavedVectors::EMPTY));
+        saved.update(cpu);
+        saved
+    }
+
+    pub fn update(&mut self, cpu: &mut Cpu) {
+        self.0 = cpu.registers;
+        cpu.save_vectors(&mut self.1);
     }
 
     /// It may be another host thread than the last that does this.
     pub fn load(&self, cpu: &mut Cpu) {
         cpu.registers = self.0;
-        cpu.set_vectors(&self.1);
+        cpu.restore_vectors(&self.1);
         cpu.change_host_thread();
     }
 }
@@ -44,6 +50,13 @@ pub struct Job {
     due: u64,
 }
 
+impl Job {
+    /// For the stretch that the CPU's thread has just begun, if that is long enough.
+    pub fn new(cpu: &mut Cpu, (due, length): (u64, u64)) -> Option<Self> {
+        (length >= LEAST_LENGTH).then(|| Self { thread: Saved::of(cpu), length, ran: 0, due })
+    }
+}
+
 enum State {
     Ready(Job),
     Running,
@@ -54,11 +67,8 @@ enum State {
 pub struct Jobs(BTreeMap<Task, State>);
 
 impl Jobs {
-    /// Makes a job of the stretch that `task` has just begun, if that is long and will be committed.
-    pub fn add(&mut self, task: Task, cpu: &mut Cpu, commit: Option<(u64, u64)>) {
-        if let Some((due, length @ LEAST_LENGTH..)) = commit {
-            self.0.insert(task, State::Ready(Job { thread: Saved::of(cpu), length, ran: 0, due }));
-        }
+    pub fn add(&mut self, task: Task, job: Job) {
+        self.0.insert(task, State::Ready(job));
     }
 
     pub fn has(&self, task: Task) -> bool {

@@ -8,8 +8,7 @@ use alloc::format;
 use alloc::string::{String, ToString};
 use alloc::vec::Vec;
 
-use pinball_engine::vector::VectorState;
-use pinball_engine::{Limit, Machine, Stop};
+use pinball_engine::{Limit, Machine, SavedVectors, Stop};
 use pinball_format::digest::Chain;
 use pinball_format::event::{self, Event, Kind, Outcome, Syscall, Task};
 use pinball_guest::registers::Registers;
@@ -32,7 +31,7 @@ pub struct Thread {
     pub tid: u32,
     pub name: Name,
     pub registers: Registers,
-    pub vectors: Box<VectorState>,
+    pub vectors: Box<SavedVectors>,
     /// An output whose result has not come yet.
     pub output: Option<(Output, Vec<u8>)>,
 }

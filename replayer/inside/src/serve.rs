@@ -57,7 +57,7 @@ impl Replay {
             Request::Vectors(task) => {
                 let waiting = self.threads.get(&task).filter(|_| task != self.task);
                 let state = waiting
-                    .map_or_else(|| self.machine.cpu.vectors(), |thread| (*thread.vectors).clone());
+                    .map_or_else(|| self.machine.cpu.vectors(), |thread| thread.vectors.state());
                 return self.channel.send(&Reply::Vectors(name_vectors(&state)));
             }
             Request::Mappings => Reply::Mappings(self.space.mappings(&self.machine.memory)),

@@ -183,14 +183,18 @@ impl Guard {
                 break;
             }
         }
-        job.thread = Saved::of(&mut self.replay().machine.cpu);
+        job.thread.update(&mut self.replay().machine.cpu);
     }
 }
 
 impl Run {
-    fn replay(&mut self) -> &mut Replay {
+    fn current_and_replay(&mut self) -> (&mut Saved, &mut Replay) {
         // SAFETY: `Workers::run` has lent it for as long as this lives.
-        unsafe { &mut *self.replay }
+        (&mut self.current, unsafe { &mut *self.replay })
+    }
+
+    fn replay(&mut self) -> &mut Replay {
+        self.current_and_replay().1
     }
 
     fn is_over(&self) -> bool {
@@ -222,13 +226,13 @@ impl Run {
         if self.is_blocked() {
             return;
         }
-        // SAFETY: as in `replay`.
-        let cpu = unsafe { &mut (*self.replay).machine.cpu };
-        self.current.load(cpu);
+        let (current, replay) = self.current_and_replay();
+        current.load(&mut replay.machine.cpu);
         while !self.is_blocked() {
             self.halt = self.advance().err();
         }
-        self.current = Saved::of(&mut self.replay().machine.cpu);
+        let (current, replay) = self.current_and_replay();
+        current.update(&mut replay.machine.cpu);
         if self.halt.is_some() {
             self.replay().machine.memory.lanes.stop_all();
             self.wake(i32::MAX as u32);
@@ -244,8 +248,7 @@ impl Run {
             job.thread.load(&mut replay.machine.cpu);
             (replay.ran, replay.machine.cpu.count) = (job.ran, replay.machine.cpu.count + job.ran);
         }
-        // SAFETY: as in `replay`.
-        let replay = unsafe { &mut *self.replay };
+        let replay = self.replay();
         replay.advance_once(&Goal::default())?;
         if core::mem::take(&mut replay.has_begun_stretch) {
             if replay.offset > replay.frame.len() / 2 {
@@ -253,7 +256,9 @@ impl Run {
             }
             let found = find_commit(task, (&mut replay.frame, replay.offset), &mut replay.channel);
             let commit = found.map(|(passed, length)| (replay.applied + passed, length));
-            self.jobs.add(task, &mut replay.machine.cpu, commit);
+            if let Some(job) = commit.and_then(|it| Job::new(&mut replay.machine.cpu, it)) {
+                self.jobs.add(task, job);
+            }
         }
         Ok(())
     }

@@ -65,7 +65,7 @@ pub fn fork_unlogged(task: &mut Task, request: &Request) -> sys::Result<Option<C
     thread.mailbox.robust[0].store(0, Relaxed);
     (thread.tid, thread.robust_head) = (Id::Thread.get(), GuestAddr::NULL);
     thread.held.clear();
-    task.space.lanes = LanePool::new(&task.space.settings);
+    task.space.lanes = LanePool::new(&task.space.settings, &task.space.guest.machine);
     let guest = &mut task.space.guest;
     guest.log.stretches.forget_all();
     guest.log.channel.disconnect();

@@ -160,10 +160,11 @@ impl Loop {
 
     /// Does what is due now and then, whatever the guest runs.
     fn note_time(&mut self, task: &mut Task, now: u64) {
-        let guest = &mut task.space.guest;
+        let AddressSpace { guest, lanes, .. } = &mut *task.space;
         if now.wrapping_sub(self.last_progress) > PROGRESS_INTERVAL {
             self.last_progress = now;
             guest.log_event(Kind::Progress);
+            lanes.end_older(now.saturating_sub(PROGRESS_INTERVAL / 2));
         }
         if now.wrapping_sub(self.last_update) > UPDATE_INTERVAL {
             (self.last_update, guest.may_have_news) = (now, true);

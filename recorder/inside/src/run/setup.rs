@@ -103,11 +103,11 @@ pub unsafe fn create_task(
     process.parent = parent.map(|[number, pid, tid]| Party { number, pid, tid });
     let recording = files::status(handoff.descriptors.control).map_or(0, |it| !it.st_ino);
     let space = AddressSpace {
+        lanes: LanePool::new(&settings, &guest.machine),
         guest,
         async_io: AsyncIo::default(),
         range: RangeRecorder::new(&settings),
         schedule: Schedule::new(settings.chaos, number),
-        lanes: LanePool::new(&settings),
         race_finder: None,
         stacks,
         translations: SharedTranslations::default(),

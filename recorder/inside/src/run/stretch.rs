@@ -9,10 +9,6 @@ use crate::host::clock::cycles;
 use crate::state::lanes::VACANCIES;
 use crate::state::{AddressSpace, Task, rseq};
 
-/// One lane comes back this often, in instructions, to do what is due now and then. All do while threads wait.
-const SHORT_BUDGET: u64 = 1 << 23;
-/// The others hardly ever, so private work takes no lock.
-const LONG_BUDGET: u64 = 1 << 30;
 /// Nearer than this to the edge of a range, threads take turns.
 const LEAST_BUDGET: u64 = 1 << 18;
 /// A thread that has run this many cycles, some 10 ms, gives way to one that waits.
@@ -43,8 +39,7 @@ impl Stretcher {
             self.await_vacancy(task);
             return Some(Stop::Limit);
         }
-        let is_short = lanes.waiting != 0 || !lanes.is_any_within(SHORT_BUDGET);
-        let budget = room.min(if is_short { SHORT_BUDGET } else { LONG_BUDGET });
+        let budget = room.min(lanes.budget());
         // Other stretches may be committed before this one.
         abort_sequence(task);
         let AddressSpace { guest, lanes, .. } = &mut *task.space;
@@ -104,9 +99,9 @@ impl Stretcher {
     }
 
     fn await_vacancy(&mut self, task: &mut Task) {
-        let (mailbox, AddressSpace { guest, lanes, .. }) = (task.thread.mailbox, &mut *task.space);
+        let (mailbox, lanes) = (task.thread.mailbox, &mut task.space.lanes);
         lanes.offer_vacancy();
-        lanes.cut_short(&guest.machine.memory.lanes, SHORT_BUDGET);
+        lanes.end_older(cycles().saturating_sub(SLICE / 4));
         (lanes.waiting, self.used) = (lanes.waiting + 1, 0);
         let (seen, patience) = (VACANCIES.load(Relaxed), PATIENCE_MS * u64::from(lanes.waiting));
         // SAFETY: the sleep does not use the heap.

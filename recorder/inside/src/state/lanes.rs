@@ -4,6 +4,7 @@
 //! threads wait for a *vacancy*.
 
 use alloc::boxed::Box;
+use alloc::rc::Rc;
 use alloc::vec::Vec;
 use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::Relaxed;
@@ -19,6 +20,11 @@ use crate::host::futex;
 /// A futex that changes whenever a waiting thread should look for a vacancy.
 pub static VACANCIES: AtomicU32 = AtomicU32::new(0);
 
+/// One lane comes back this often, in instructions, to do what is due now and then. All do while threads wait.
+const SHORT_BUDGET: u64 = 1 << 23;
+/// The others hardly ever, so private work takes no lock.
+const LONG_BUDGET: u64 = 1 << 30;
+
 struct Place {
     /// `None` while its thread runs it.
     lane: Option<Box<Lane>>,
@@ -29,6 +35,7 @@ struct Place {
 }
 
 pub struct LanePool {
+    lanes: Rc<Lanes>,
     width: u32,
     /// `None` if lanes are always open.
     credit: Option<Credit>,
@@ -48,9 +55,10 @@ fn clocks() -> [i128; 2] {
 }
 
 impl LanePool {
-    pub fn new(&Settings { threading, lanes, .. }: &Settings) -> Self {
+    pub fn new(&Settings { threading, lanes, .. }: &Settings, machine: &Machine) -> Self {
         let width = if threading == Threading::Turns { 1 } else { lanes.into() };
         Self {
+            lanes: Rc::clone(&machine.memory.lanes),
             width,
             credit: (threading == Threading::Auto).then(|| Credit::new(cycles())),
             is_open: threading == Threading::Parallel && width > 1,
@@ -67,9 +75,13 @@ impl LanePool {
         self.is_open
     }
 
-    /// Whether some lane is running with no more than this budget.
-    pub fn is_any_within(&self, budget: u64) -> bool {
-        self.places.iter().any(|place| (1..=budget).contains(&place.budget))
+    fn is_any_back_soon(&self) -> bool {
+        self.places.iter().any(|place| (1..=SHORT_BUDGET).contains(&place.budget))
+    }
+
+    /// The budget for the next stretch.
+    pub fn budget(&self) -> u64 {
+        if self.waiting == 0 && self.is_any_back_soon() { LONG_BUDGET } else { SHORT_BUDGET }
     }
 
     /// The most instructions that the running lanes have been allowed.
@@ -111,13 +123,16 @@ impl LanePool {
         if self.waiting != 0 && self.has_vacancy() {
             VACANCIES.fetch_add(1, Relaxed);
             futex::wake_one(sys::input(&VACANCIES));
+        } else if self.running != 0 && !self.is_any_back_soon() {
+            let running = self.places.iter().position(|place| place.budget != 0);
+            running.inspect(|&number| self.lanes.ask_to_stop(number));
         }
     }
 
-    /// Ends the stretches whose budget is more than `most`.
-    pub fn cut_short(&self, lanes: &Lanes, most: u64) {
-        let long = self.places.iter().enumerate().filter(|(_, place)| place.budget > most);
-        long.for_each(|(number, _)| lanes.ask_to_stop(number));
+    /// Ends the stretches that began before this time stamp.
+    pub fn end_older(&self, time: u64) {
+        let older = self.places.iter().enumerate().filter(|(_, place)| place.used_at < time);
+        older.for_each(|(number, _)| self.lanes.ask_to_stop(number));
     }
 
     /// A thread's own lane, or else a free one, a new one or the longest unused. There must be a vacancy.
