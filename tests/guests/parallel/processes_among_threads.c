@@ -15,16 +15,20 @@ THREAD(race) {
 }
 
 int main(int argc, char **argv) {
-    if (argc > 1)
-        return SAY("%s", argv[1]), 0;
+    if (argc > 1) {
+        SAY("%s", argv[1]);
+        return 0;
+    }
     signal(SIGUSR1, count);
     pthread_t threads[] = {spawn(race, 1), spawn(race, 2)};
     char text[20];
     char *again[] = {argv[0], text, 0};
     for (int round = 0; round < 10; round++) {
         pid_t child = fork();
-        if (child == 0)
-            SAY("%016lx", shared), _exit(0);
+        if (child == 0) {
+            SAY("%016lx", shared);
+            _exit(0);
+        }
         waitpid(child, 0, 0);
         sprintf(text, "%016lx", shared);
         if (posix_spawn(&child, "/proc/self/exe", 0, 0, again, environ) == 0)
