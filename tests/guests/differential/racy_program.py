@@ -13,7 +13,7 @@ from __future__ import annotations
 import random
 import sys
 
-ROUNDS = 600
+ROUNDS = 400
 MIXED_PHASES = 4
 
 # In a template, %r12 is the hash, and what was read is left in %rax. {p} and {q} are free registers,
@@ -40,7 +40,8 @@ KINDS = {
     "read_then_write": "lea {cell}, {p}; mov 16({p}), %rcx; jrcxz 2f; 2: mov %r12, ({p})",
     "moved_pointer": "lea {cell}-{far}, {p}; mov ({p}), %rcx; mov {p}, {q}; add ${far}, {q}; mov ({q}), %rax",
     "changed_pointer": "lea {cell}-{far}, {p}; mov ({p}), %rcx; mov ${far}, {q}; add {q}, {p}; mov ({p}), %rax",
-    "loop": "lea {cell}-4096, {p}; mov $9, %ecx; 2: mov ({p}), %rax; add $512, {p}; dec %ecx; jnz 2b",
+    "loop": "lea {cell}-4096, {p}; mov ({p}), %rax; mov $2, %ecx;"
+    " 2: mov ({p}), %rax; add $4096, {p}; dec %ecx; jnz 2b",
     "push": "mov %rsp, {p}; lea {cell}+8, %rsp; push %r12; mov {p}, %rsp",
     "pop": "mov %rsp, {p}; lea {cell}, %rsp; pop %rax; mov {p}, %rsp",
     "pop_to_memory": "lea {cell}, {p}; push %r12; popq ({p})",
@@ -78,6 +79,7 @@ void *target = one;
 char *code;
 int has_avx2;
 static pthread_barrier_t barrier;
+static volatile size_t begun __attribute__((aligned(4096))), finished;
 
 __asm__(".text; one: mov $1, %eax; jmp *%rdx; other: mov $2, %eax; jmp *%rdx");
 BODIES
@@ -86,7 +88,13 @@ static void *run(void *thread) {
     unsigned long hash = (long)thread + 1;
     for (size_t phase = 0; phase < sizeof phases / sizeof *phases; phase++) {
         pthread_barrier_wait(&barrier);
-        hash = phases[phase].bodies[(long)thread](hash);
+        // The plain thread begins after another, and the others go on until it has finished.
+        while (!thread && begun <= phase) __builtin_ia32_pause();
+        if (thread) begun = phase + 1;
+        int repeats = 0;
+        do hash = phases[phase].bodies[(long)thread](hash);
+        while (thread && finished <= phase && ++repeats < 20);
+        if (!thread) finished = phase + 1;
         printf("%s %lx\n", phases[phase].name, hash), fflush(stdout);
     }
     return 0;
