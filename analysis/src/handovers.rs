@@ -31,6 +31,7 @@ pub struct Place {
 pub struct Handovers {
     pub lanes: u32,
     pub stretches: u64,
+    pub instructions: u64,
     pub handovers: u64,
     pub addresses: Vec<Place>,
     pub code: Vec<Place>,
@@ -62,10 +63,10 @@ impl Handovers {
                 Place { address: format!("{address:#x}"), symbol, count }
             }))
         };
-        let Parallelism { lanes, stretches, handovers, .. } = *parallelism;
+        let Parallelism { lanes, stretches, instructions, handovers, .. } = *parallelism;
         let addresses = name(&parallelism.addresses, Symbols::variable_at);
         let code = name(&parallelism.code, |symbols, at| describe_code(symbols, GuestAddr(at)));
-        Self { lanes, stretches, handovers, addresses, code }
+        Self { lanes, stretches, instructions, handovers, addresses, code }
     }
 }
 

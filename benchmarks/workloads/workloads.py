@@ -247,7 +247,8 @@ def builds(root: Path, _: bytes) -> Iterator[Workload]:
 
 def growth(root: Path, _: bytes) -> Iterator[Workload]:
     """Many of one thing, and ten times as many."""
-    counts = {"shared": 3000, "files": 3000, "threads": 5000, "processes": 500, "reads": 200}
+    counts = {"shared": 3000, "files": 3000, "threads": 5000, "processes": 500}
+    counts |= {"reads": 200, "rereads": 200}
     here = folder(root, "shared", "growth.c")
     build(here, "gcc -O2 -pthread growth.c -o growth")
     build(here, "./growth reads 1")

@@ -72,6 +72,9 @@ impl Listener for Finder {
             _ if !is_ours => Some(ALL_MEMORY),
             Kind::Progress
             | Kind::Checkpoint
+            | Kind::Stretch
+            | Kind::Commit { .. }
+            | Kind::Handover { .. }
             | Kind::Waiting(_)
             | Kind::Note { .. }
             | Kind::Chain(_) => return Ok(()),

@@ -1,5 +1,6 @@
 //! The compression of one frame's body.
 
+use std::cell::RefCell;
 use std::io::{self, Read};
 use std::str::FromStr;
 
@@ -7,6 +8,11 @@ use std::str::FromStr;
 const ZSTD_LEVEL: i32 = 1;
 /// For checkpoints and spools, most of which is never read. It takes half the time.
 const HASTY_ZSTD_LEVEL: i32 = -3;
+
+thread_local! {
+    /// Making one takes longer than unpacking a small frame.
+    static UNPACKER: RefCell<zstd::bulk::Decompressor<'static>> = RefCell::default();
+}
 
 /// How frames are compressed. The numbers are the format's.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -50,7 +56,7 @@ impl Compression {
             Self::Zstd => {
                 raw.clear();
                 raw.reserve(length);
-                zstd::bulk::Decompressor::new()?.decompress_to_buffer(stored, raw)?;
+                UNPACKER.with_borrow_mut(|zstd| zstd.decompress_to_buffer(stored, raw))?;
             }
             Self::Bzip2 => {
                 raw.clear();

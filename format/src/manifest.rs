@@ -159,6 +159,8 @@ pub struct Parallelism {
     pub lanes: u32,
     /// How many stretches they began.
     pub stretches: u64,
+    /// The instructions in those.
+    pub instructions: u64,
     /// How often memory changed hands.
     pub handovers: u64,
     /// The memory that did so most often.

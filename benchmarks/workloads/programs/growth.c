@@ -69,11 +69,13 @@ static long processes(long count) {
     return sum;
 }
 
-static long reads(long megabytes, int file) {
+// Each pass over the file starts `shift` bytes later, so that no block need come twice.
+static long reads(long megabytes, int file, long shift) {
     static char block[MB];
     long sum = 0;
     for (long number = 0; number < megabytes; number++) {
-        if (pread(file, block, MB, number * MB % FILE_BYTES) != MB)
+        long pass = number * MB / FILE_BYTES;
+        if (pread(file, block, MB, number * MB % FILE_BYTES + pass * shift) <= 0)
             err(1, "read");
         sum += block[number % MB];
     }
@@ -82,11 +84,11 @@ static long reads(long megabytes, int file) {
 
 int main(int argc, char **argv) {
     if (argc != 3)
-        errx(2, "usage: growth shared|files|threads|processes|reads COUNT");
+        errx(2, "usage: growth shared|files|threads|processes|reads|rereads COUNT");
     long count = atol(argv[2]);
     printf("%ld\n", !strcmp(argv[1], "shared")      ? mappings(count, -1)
                     : !strcmp(argv[1], "files")     ? mappings(count, data_file())
                     : !strcmp(argv[1], "threads")   ? threads(count)
                     : !strcmp(argv[1], "processes") ? processes(count)
-                                                    : reads(count, data_file()));
+                                                    : reads(count, data_file(), strcmp(argv[1], "reads") ? 0 : 64));
 }

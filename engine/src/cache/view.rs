@@ -54,7 +54,23 @@ impl<'a> View<'a> {
 
     /// The guest address and the site for a host instruction that can fault.
     pub fn site_at(self, host: Host) -> (GuestAddr, Site) {
-        let site = self.sites[self.sites.partition_point(|site| site.host <= host) - 1];
-        (self.fragment_at(host).pc.page_start() + u64::from(site.offset), site)
+        self.site_with_hints(host, &mut [0; 2])
     }
+
+    /// The same, at once if `hints` are the indexes that the last search for that instruction has left.
+    pub fn site_with_hints(self, host: Host, hints: &mut [u32; 2]) -> (GuestAddr, Site) {
+        let site = *last_up_to(self.sites, &mut hints[0], |site| site.host <= host);
+        let fragment = last_up_to(self.fragments, &mut hints[1], |fragment| fragment.host <= host);
+        (fragment.pc.page_start() + u64::from(site.offset), site)
+    }
+}
+
+/// The last element for which `is_before` holds. Its index is left in `hint`, and is tried first.
+fn last_up_to<'a, T>(sorted: &'a [T], hint: &mut u32, is_before: impl Fn(&T) -> bool) -> &'a T {
+    let [guess, next] =
+        [0, 1].map(|step| sorted.get(*hint as usize + step).is_some_and(&is_before));
+    if !guess || next {
+        *hint = sorted.partition_point(is_before) as u32 - 1;
+    }
+    &sorted[*hint as usize]
 }

@@ -214,7 +214,9 @@ fn after_shared(cpu: &mut Cpu, view: View, exit: u32) -> GuestAddr {
         // SAFETY: the instruction has just written that part of its shadow.
         let _ = unsafe { copy_or_fault(shared.copy, sys::input(&shared.old), size.into()) };
     }
-    let (rip, site) = view.site_at(*fault_host as Host);
+    let host = *fault_host as Host;
+    let hints = &mut cpu.site_hints[(host.wrapping_mul(0x9e37_79b1) >> 26) as usize];
+    let (rip, site) = view.site_with_hints(host, hints);
     recover(cpu, rip, site.unpack().0, site.pending);
     cpu.stale_load = (usage == READS).then(|| (cpu.count, address.span(size.into())));
     address

@@ -275,6 +275,19 @@ impl Memory {
         }
     }
 
+    /// The shadow of a range that is hidden whole, unless it may hold code.
+    #[inline]
+    pub fn plain_shadow(&mut self, range: &Range<GuestAddr>) -> Option<&mut [u8]> {
+        let is_plain = !self.shadows.runnable().contains(&range.start.page_start())
+            && range.end <= range.start.page_end()
+            && self.area(range.start)?.1.hidden;
+        let copy = self.shadows.get(range.start).filter(|_| is_plain)?.copy;
+        self.lanes.stop_users(range, true);
+        let start = range.start.0.wrapping_add(copy) as *mut u8;
+        // SAFETY: a shadow is ours and can be written, and no code that could use it is running.
+        Some(unsafe { core::slice::from_raw_parts_mut(start, range.length() as usize) })
+    }
+
     /// Lets translated code use the shadowed memory around an address.
     pub(crate) fn list_shadow(&mut self, address: GuestAddr) {
         if !self.shadows.is_listed(address)

@@ -37,6 +37,7 @@ pub struct LaneSummary {
     running: BTreeSet<Task>,
     lanes: usize,
     stretches: u64,
+    instructions: u64,
     handovers: u64,
     addresses: Tally,
     code: Tally,
@@ -49,8 +50,9 @@ impl LaneSummary {
         self.stretches += 1;
     }
 
-    pub fn end(&mut self, task: Task) {
+    pub fn commit(&mut self, task: Task, ran: u64) {
         self.running.remove(&task);
+        self.instructions = self.instructions.saturating_add(ran);
     }
 
     pub fn hand_over(&mut self, address: u64, code: u64) {
@@ -64,6 +66,7 @@ impl LaneSummary {
         (self.stretches != 0).then(|| Parallelism {
             lanes: self.lanes as u32,
             stretches: self.stretches,
+            instructions: self.instructions,
             handovers: self.handovers,
             addresses: self.addresses.most_frequent(),
             code: self.code.most_frequent(),

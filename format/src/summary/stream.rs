@@ -95,6 +95,7 @@ impl StreamSummary {
         match event.kind {
             Kind::Syscall(_) => self.current().syscalls += 1,
             Kind::Write { .. } => {}
+            Kind::Commit { .. } => self.lanes.commit(self.tracker.task(), event.ran),
             ref rarer => self.apply(rarer)?,
         }
         self.tracker.follow(event);
@@ -127,7 +128,6 @@ impl StreamSummary {
                 require(self.current_can_run, "runs a thread that is not alive")?;
                 self.lanes.begin(current)
             }
-            Kind::Commit { .. } => self.lanes.end(current),
             Kind::Handover { address, code } => self.lanes.hand_over(address, code),
             Kind::Death(task) => self.remove_task(task)?,
             Kind::Fork { process } => {

@@ -125,9 +125,14 @@ impl Session {
 
     /// Lets runs with no goal replay up to `jobs` threads at once, as far as they were recorded so.
     pub fn use_cores(&mut self, jobs: usize) -> Result<(), Error> {
-        let process = self.recording.pinball().manifest().process(self.process);
-        let lanes =
-            process.and_then(|it| it.parallelism.as_ref()).map_or(1, |it| it.lanes as usize);
+        // Lanes need translations of their own, which a short or mostly serial run does not repay.
+        const LEAST_INSTRUCTIONS: u64 = 200_000_000;
+        let lanes = self.recording.pinball().manifest().process(self.process).and_then(|process| {
+            let least = LEAST_INSTRUCTIONS
+                .max(process.instructions.saturating_sub(process.first_count) / 4);
+            process.parallelism.as_ref().filter(|it| it.instructions >= least)
+        });
+        let lanes = lanes.map_or(1, |it| it.lanes as usize);
         for _ in 1..jobs.min(lanes).min(Lanes::MOST) {
             if !self.sandbox.add_worker()? {
                 break;

@@ -12,11 +12,12 @@ use alloc::string::String;
 
 use pinball_engine::{Cpu, Lanes};
 use pinball_format::digest::Chain;
-use pinball_format::event::{Event, Kind, ObjectId, Start, Task, Topic, Waiting};
-use pinball_guest::{Count, Registers};
+use pinball_format::event::{Event, Kind, ObjectId, Source, Start, Task, Topic, Waiting};
+use pinball_guest::{Count, GuestAddr, Registers};
 use pinball_link::{Control, ring};
 
 use super::channel::Channel;
+use super::repeats::{self, Repeats, Sighting};
 use super::stretches::{Stretch, Stretches};
 
 /// A digest is stored at least this often, so that a replay notices a difference within 64 events.
@@ -38,6 +39,8 @@ pub struct Log {
     /// The current process's count at the last event.
     count: Count,
     noted: BTreeSet<String>,
+    /// `None` for a window, which drops what was stored long ago.
+    pub repeats: Option<Repeats>,
 }
 
 impl Log {
@@ -57,6 +60,7 @@ impl Log {
             since_digest: 0,
             count: Count::ZERO,
             noted: BTreeSet::new(),
+            repeats: Some(Repeats::default()),
         }
     }
 
@@ -171,6 +175,31 @@ impl Log {
     #[inline(never)]
     pub fn early_event(&mut self, cpu: &Cpu, kind: Kind) {
         self.encode(self.count, &cpu.registers, kind, None);
+    }
+
+    /// Logs a write of at most [`MAX_EVENT_DATA`](pinball_format::event::MAX_EVENT_DATA) bytes.
+    #[inline(always)]
+    pub fn write(&mut self, cpu: &Cpu, address: GuestAddr, data: &[u8]) {
+        if data.len() < repeats::LEAST_BYTES || !self.write_repeat(cpu, address, data) {
+            self.inlined_event(cpu, Kind::Write { address: address.0, data }, None);
+        }
+    }
+
+    /// Logs nothing, and returns false, unless the same bytes may have come before.
+    #[inline(never)]
+    fn write_repeat(&mut self, cpu: &Cpu, address: GuestAddr, data: &[u8]) -> bool {
+        let repeats = self.repeats.as_mut().filter(|_| !self.is_muted);
+        let object = match repeats.map_or(Sighting::First, |it| it.look_up(data)) {
+            Sighting::First => return false,
+            Sighting::Second(id) => {
+                self.put_for(id, ring::BLOB, data);
+                id
+            }
+            Sighting::Stored(id) => id,
+        };
+        let range = address.span(data.len() as u64).into();
+        self.event(cpu, Kind::Load { range, source: Source { object, offset: 0 } });
+        true
     }
 
     /// Leaves a note for the user, once for each text.

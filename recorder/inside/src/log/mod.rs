@@ -5,6 +5,7 @@
 mod channel;
 mod events;
 pub mod output_lock;
+mod repeats;
 pub mod stretches;
 
 pub use self::channel::{report_failure, send};

@@ -52,9 +52,14 @@ impl Guest {
         Extent { end, is_shadowed }
     }
 
+    /// The same, and returns whether that is all of it.
+    pub fn can_use(&mut self, range: &Range<GuestAddr>, right: u8) -> bool {
+        self.extent(range, right).end == range.end
+    }
+
     fn whole(&mut self, at: GuestAddr, length: usize, right: u8) -> sys::Result<Range<GuestAddr>> {
         let range = at.checked_span(length as u64).ok_or(Errno::EFAULT)?;
-        if self.extent(&range, right).end < range.end { Err(Errno::EFAULT) } else { Ok(range) }
+        if self.can_use(&range, right) { Ok(range) } else { Err(Errno::EFAULT) }
     }
 
     #[inline]
@@ -122,7 +127,7 @@ impl Guest {
     /// Writes private memory whatever its protection, as the loader and `/proc/self/mem` do.
     pub fn force(&mut self, address: GuestAddr, bytes: &[u8]) -> sys::Result<()> {
         let range = address.span(bytes.len() as u64);
-        if self.extent(&range, WRITE).end == range.end {
+        if self.can_use(&range, WRITE) {
             return self.write(address, bytes);
         }
         for (_, mapping) in self.map.overlapping(&range) {

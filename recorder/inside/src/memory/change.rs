@@ -50,6 +50,24 @@ pub(super) fn install_hidden(
     install(guest, range, Area { protection, hidden: true }, k::MAP_NORESERVE, mapping)
 }
 
+/// The same for pages that have these bytes from the start.
+pub(super) fn install_filled(
+    guest: &mut Guest,
+    range: Range<GuestAddr>,
+    (protection, bytes): (u8, &[u8]),
+    mapping: Mapping,
+) -> sys::Result<()> {
+    share_what_is_cut(guest, &range);
+    let (memory, area) =
+        (&mut guest.machine.memory, Area { protection: READ | WRITE, hidden: false });
+    memory.map(range.clone(), area, sys::FRESH | k::MAP_POPULATE, None)?;
+    memory.write(range.start, bytes).map_err(|_| Errno::ENOMEM)?;
+    let protected = memory.protect(&range, protection);
+    replace(guest, range.clone(), protection, mapping);
+    guest.log_write(range.start, bytes);
+    protected
+}
+
 /// Lists and logs a mapping that the engine has already, in place of any that were there.
 pub fn replace(guest: &mut Guest, range: Range<GuestAddr>, protection: u8, mapping: Mapping) {
     release_aliases(guest, &range);

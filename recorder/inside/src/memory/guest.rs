@@ -17,6 +17,7 @@ use super::map::Map;
 use super::mapping::Mapping;
 use super::objects::Objects;
 use super::read_ahead::ReadAhead;
+use super::small_mappings::SmallMappings;
 use super::watch_list::WatchList;
 use crate::log::Log;
 
@@ -43,6 +44,7 @@ pub struct Guest {
     /// How often a page of a data file was first used that did not follow a used page.
     pub(super) scattered_touches: u32,
     pub(super) read_ahead: ReadAhead,
+    pub(super) small_mappings: SmallMappings,
     /// The pages that are mapped for the nodes of our robust lists.
     pub(super) robust_nodes: RangeSet<u64>,
 }
@@ -65,6 +67,7 @@ impl Guest {
             written_files: BTreeSet::new(),
             scattered_touches: 0,
             read_ahead: ReadAhead::default(),
+            small_mappings: SmallMappings::default(),
             robust_nodes: RangeSet::new(),
         }
     }
@@ -117,8 +120,7 @@ impl Guest {
     #[inline]
     pub fn log_write(&mut self, address: GuestAddr, bytes: &[u8]) {
         for (index, data) in bytes.chunks(MAX_EVENT_DATA).enumerate() {
-            let kind = Kind::Write { address: address.0 + (index * MAX_EVENT_DATA) as u64, data };
-            self.log.inlined_event(&self.machine.cpu, kind, None);
+            self.log.write(&self.machine.cpu, address + (index * MAX_EVENT_DATA) as u64, data);
         }
     }
 

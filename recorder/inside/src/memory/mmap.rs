@@ -1,18 +1,19 @@
 //! Maps files and shared memory, and chooses the [`Backing`] for each.
 
 use alloc::rc::Rc;
+use alloc::vec::Vec;
 use core::ops::Range;
 
 use linux_raw_sys::general as k;
 use object::elf::{ELFMAG, ET_DYN, ET_EXEC};
-use pinball_engine::memory::{Area, EXECUTE, WRITE};
+use pinball_engine::memory::{Area, EXECUTE, READ, WRITE};
 use pinball_engine::sys::{self, Errno, Sysno};
 use pinball_guest::{GuestAddr, GuestRange, PAGE, overlap};
 use pinball_link::Contents;
 use pinball_link::files::may_have_dirty_pages;
 
 use super::alias::{Alias, Reservation, protection_for};
-use super::change::{install, install_hidden};
+use super::change::{install, install_filled, install_hidden};
 use super::guest::Guest;
 use super::mapped_file::{MappedFile, Role, has_just_changed, is_read_only};
 use super::mapping::{Backing, Mapping};
@@ -33,24 +34,35 @@ pub struct Request {
     /// `None` for anonymous memory.
     status: Option<k::stat>,
     role: Role,
+    /// The file's path, if that is known already.
+    path: Option<Rc<[u8]>>,
 }
 
 impl Request {
-    pub fn new(protection: u8, flags: u32, fd: i32, offset: u64) -> sys::Result<Self> {
+    pub fn new(
+        guest: &Guest,
+        protection: u8,
+        flags: u32,
+        fd: i32,
+        offset: u64,
+    ) -> sys::Result<Self> {
         let status = (flags & k::MAP_ANONYMOUS == 0).then(|| files::status(fd)).transpose()?;
+        let path = status.and_then(|status| guest.small_mappings.known_path(fd, &status));
         let role = match status.map(|status| status.st_mode & k::S_IFMT) {
+            _ if path.is_some() => Role::Data,
             Some(k::S_IFREG) if flags & k::MAP_TYPE == k::MAP_PRIVATE && is_loadable(fd) => {
                 Role::Library
             }
             Some(k::S_IFCHR) => Role::Device,
             _ => Role::Data,
         };
-        Ok(Self { protection, flags, fd, offset, status, role })
+        Ok(Self { protection, flags, fd, offset, status, role, path })
     }
 
     /// A segment of the program that is about to run.
     pub fn of_program(protection: u8, fd: i32, offset: u64) -> sys::Result<Self> {
-        Ok(Self { role: Role::Program, ..Self::new(protection, k::MAP_PRIVATE, fd, offset)? })
+        let (flags, status) = (k::MAP_PRIVATE, Some(files::status(fd)?));
+        Ok(Self { protection, flags, fd, offset, status, role: Role::Program, path: None })
     }
 
     pub fn is_code(&self) -> bool {
@@ -71,8 +83,9 @@ fn is_loadable(fd: i32) -> bool {
 }
 
 pub fn map(guest: &mut Guest, range: Range<GuestAddr>, request: &Request) -> sys::Result<()> {
-    let Request { protection, flags, fd, offset, status, role } = *request;
-    let name = status.map_or_else(|| b"/dev/zero (deleted)".into(), |_| files::path_of(fd));
+    let Request { protection, flags, fd, offset, status, role, ref path } = *request;
+    let look_up = || status.map_or_else(|| b"/dev/zero (deleted)".into(), |_| files::path_of(fd));
+    let name = path.clone().unwrap_or_else(|| look_up().into());
     let identity = status.as_ref().map_or((0, 0), files::identity);
     let mapping = Mapping::of_file(&name, identity, (range.start, offset), request.is_shared());
     let mut real = guest.pool.reserve_or_grow(&mut guest.map, range.length())?;
@@ -109,8 +122,29 @@ pub fn map(guest: &mut Guest, range: Range<GuestAddr>, request: &Request) -> sys
     if protection & WRITE != 0 && !mapping.is_shared && matches!(role, Role::Library | Role::Data) {
         view.probe_truncation(&guest.pool, fd, offset);
     }
-    let backing = Backing::Snapshot(real.into_alias(range.start), Rc::new(view));
-    install_snapshot(guest, range, protection, mapping.with_backing(backing))
+    let view = Rc::new(view);
+    let is_plain_data = role == Role::Data && !mapping.is_shared && files::is_regular(&status);
+    let mapping =
+        mapping.with_backing(Backing::Snapshot(real.into_alias(range.start), view.clone()));
+    if is_plain_data {
+        guest.small_mappings.note_file(fd, &status, name);
+        if let Some(bytes) = read_ahead(guest, &range, request) {
+            view.note_filled(offset, &bytes);
+            snapshot::note_revealed(guest, &range, &view);
+            return install_filled(guest, range, (protection, &bytes), mapping);
+        }
+    }
+    install_snapshot(guest, range, protection, mapping)
+}
+
+/// The pages of a mapping that is likely to be used at once, if the file reaches them all.
+fn read_ahead(guest: &mut Guest, range: &Range<GuestAddr>, request: &Request) -> Option<Vec<u8>> {
+    if request.protection & READ == 0 || !guest.small_mappings.predicts_use(range) {
+        return None;
+    }
+    let mut bytes = alloc::vec![0; range.length() as usize];
+    let length = sys::read_at(request.fd, &mut bytes, request.offset).ok()?;
+    (length.next_multiple_of(PAGE as usize) == bytes.len()).then_some(bytes)
 }
 
 fn map_anonymous(

@@ -21,6 +21,8 @@ pub mod map;
 
 mod watch_list;
 
+mod small_mappings;
+
 mod guest;
 
 mod shadow;

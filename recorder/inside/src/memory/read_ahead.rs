@@ -12,6 +12,8 @@ const LONGEST: u64 = 16 << 10;
 const SOON: u64 = 256;
 /// So many related misses in different lines of a page suggest that it has been rewritten.
 const MISSES_FOR_A_PAGE: u32 = 3;
+/// An instruction whose miss has led to that gets its page at once this many times, and is then tried again.
+const PAGES_ON_TRUST: u32 = 31;
 
 #[derive(Default)]
 pub struct ReadAhead {
@@ -19,6 +21,14 @@ pub struct ReadAhead {
     last: Range<GuestAddr>,
     count: Count,
     misses_in_page: u32,
+    /// The instruction of the first of those misses.
+    first_code: GuestAddr,
+    /// By a hash of their address: such instructions, and how many more pages each gets.
+    trusted: [(GuestAddr, u32); 16],
+}
+
+fn place_of(code: GuestAddr) -> usize {
+    (code.0.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 60) as usize
 }
 
 impl ReadAhead {
@@ -28,7 +38,11 @@ impl ReadAhead {
     }
 
     /// What to refresh for a read that has missed. It grows while the guest reads straight on.
-    pub fn widen(&mut self, read: &Range<GuestAddr>, count: Count) -> Range<GuestAddr> {
+    pub fn widen(
+        &mut self,
+        read: &Range<GuestAddr>,
+        (code, count): (GuestAddr, Count),
+    ) -> Range<GuestAddr> {
         let (last, mut lines) = (&self.last, read.clone());
         lines.start.0 &= !(LINE - 1);
         lines.end = GuestAddr(read.end.0.saturating_add(LINE - 1) & !(LINE - 1));
@@ -42,8 +56,14 @@ impl ReadAhead {
         } else if lines.start < last.start && last.start <= lines.end {
             lines.start = lines.start.min(last.start.saturating_sub(more));
         }
+        if !is_related {
+            self.first_code = code;
+        }
+        let (trusted, left) = &mut self.trusted[place_of(self.first_code)];
         if self.misses_in_page >= MISSES_FOR_A_PAGE {
-            lines = lines.pages();
+            (*trusted, *left, lines) = (self.first_code, PAGES_ON_TRUST, lines.pages());
+        } else if *trusted == code && *left != 0 {
+            (*left, lines) = (*left - 1, lines.pages());
         }
         (self.last, self.count) = (lines.clone(), count);
         lines
@@ -59,7 +79,7 @@ mod tests {
         let (mut ahead, mut count) = (ReadAhead::default(), Count::ZERO);
         offsets.map(|offset| {
             count += apart;
-            ahead.widen(&GuestAddr(0x10_0000 + offset).span(8), count).length()
+            ahead.widen(&GuestAddr(0x10_0000 + offset).span(8), (GuestAddr(0x400), count)).length()
         })
     }
 
@@ -68,6 +88,7 @@ mod tests {
         assert_eq!(lengths([8, 8, 8, 8], 10), [64; 4]);
         assert_eq!(lengths([8, 2048, 1024], 1000), [64; 3]);
         assert_eq!(lengths([8, 2048, 1024], 10), [64, 64, 4096]);
+        assert_eq!(lengths([8, 2048, 1024, 9000], 10), [64, 64, 4096, 4096]);
         assert_eq!(lengths([0, 64, 192], 1000), [64, 128, 256]);
     }
 }

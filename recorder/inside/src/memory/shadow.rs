@@ -2,6 +2,7 @@
 
 use core::ops::Range;
 
+use pinball_engine::Machine;
 use pinball_engine::memory::{Denied, Shadow};
 use pinball_engine::sys::{self, Errno};
 use pinball_guest::{GuestAddr, GuestRange, PAGE, overlap};
@@ -11,8 +12,8 @@ use super::guest::Guest;
 use super::read_ahead::LINE;
 use crate::host::procfs::Pagemap;
 
-/// Differences that are at most this far apart make one event, which is shorter than two.
-const LONGEST_GAP: usize = 16;
+/// Differences that are at most this far apart make one event, which costs less than two.
+const LONGEST_GAP: usize = 48;
 
 /// Zeros for the shadow of a range.
 pub(super) fn allocate(guest: &mut Guest, range: &Range<GuestAddr>) -> sys::Result<Reservation> {
@@ -98,25 +99,38 @@ fn refresh_chunk<const N: usize>(
     chunk: &Range<GuestAddr>,
     shadow: Shadow,
 ) -> Result<(), Denied> {
-    let (real, own) =
-        (&mut [0; N][..chunk.length() as usize], &mut [0; N][..chunk.length() as usize]);
+    let real = &mut [0; N][..chunk.length() as usize];
     if read_into(chunk.start.0.wrapping_add(shadow.real), real) < real.len() {
         return Err(Denied::PastEnd(chunk.start));
     }
-    guest.machine.memory.peek(chunk.start, own)?;
-    if are_equal(real, own) {
+    let Guest { machine: Machine { memory, cpu, .. }, log, may_have_news, .. } = guest;
+    let mut log_changes = |own: &[u8]| {
+        let runs = differing_runs(real, own);
+        let runs =
+            runs.inspect(|run| log.write(cpu, chunk.start + run.start as u64, &real[run.clone()]));
+        let has_changed = runs.count() != 0;
+        *may_have_news |= has_changed;
+        has_changed
+    };
+    if let Some(own) = memory.plain_shadow(chunk) {
+        if log_changes(own) {
+            own.copy_from_slice(real);
+        }
         return Ok(());
     }
-    guest.machine.memory.poke(chunk.start, real)?;
-    differing_runs(real, own)
-        .for_each(|run| guest.log_write(chunk.start + run.start as u64, &real[run]));
-    guest.may_have_news = true;
+    let own = &mut [0; N][..real.len()];
+    memory.peek(chunk.start, own)?;
+    if !are_equal(real, own) {
+        memory.poke(chunk.start, real)?;
+        log_changes(own);
+    }
     Ok(())
 }
 
 /// Refreshes what an instruction is about to read, and what is likely to be read with it.
 pub fn refresh_around(guest: &mut Guest, read: &Range<GuestAddr>) {
-    let around = guest.read_ahead.widen(read, guest.machine.cpu.count);
+    let cpu = &guest.machine.cpu;
+    let around = guest.read_ahead.widen(read, (cpu.registers.pc(), cpu.count));
     // Past the end of its file, the instruction finds a fault for itself.
     let _ = refresh(guest, &around);
 }
@@ -131,15 +145,32 @@ pub fn differing_runs<'a>(
     one: &'a [u8],
     other: &'a [u8],
 ) -> impl Iterator<Item = Range<usize>> + use<'a> {
-    let (mut next, differs) = (0, move |at: &usize| one[*at] != other[*at]);
+    let mut next = 0;
     core::iter::from_fn(move || {
-        let start = (next..one.len()).find(differs)?;
+        let start = next + first_difference(&one[next..], &other[next..])?;
         next = start + 1;
-        while let Some(last) = (next..one.len().min(next + LONGEST_GAP + 1)).rfind(differs) {
-            next = last + 1;
+        loop {
+            let near = next..one.len().min(next + LONGEST_GAP + 1);
+            let Some(last) = last_difference(&one[near.clone()], &other[near]) else { break };
+            next += last + 1;
         }
         Some(start..next)
     })
+}
+
+/// Both compare a word at a time, which is most of the cost of a refresh.
+#[inline]
+fn first_difference(one: &[u8], other: &[u8]) -> Option<usize> {
+    let words = one.as_chunks::<8>().0.iter().zip(other.as_chunks::<8>().0);
+    let equal = 8 * words.take_while(|(one, other)| one == other).count();
+    (equal..one.len()).find(|&at| one[at] != other[at])
+}
+
+#[inline]
+fn last_difference(one: &[u8], other: &[u8]) -> Option<usize> {
+    let words = one.as_rchunks::<8>().1.iter().rev().zip(other.as_rchunks::<8>().1.iter().rev());
+    let equal = 8 * words.take_while(|(one, other)| one == other).count();
+    (0..one.len() - equal).rfind(|&at| one[at] != other[at])
 }
 
 /// Whether a page lies inside its file, and the guest's page has the same contents.
@@ -158,9 +189,9 @@ mod tests {
 
     proptest! {
         #[test]
-        fn runs_hold_every_difference_and_only_short_gaps(changed in prop::collection::btree_set(0..200usize, 0..20)) {
-            let new: Vec<u8> = (0..200).map(|at| changed.contains(&at).into()).collect();
-            let runs: Vec<_> = differing_runs(&new, &[0; 200]).collect();
+        fn runs_hold_every_difference_and_only_short_gaps(changed in prop::collection::btree_set(0..600usize, 0..20)) {
+            let new: Vec<u8> = (0..600).map(|at| changed.contains(&at).into()).collect();
+            let runs: Vec<_> = differing_runs(&new, &[0; 600]).collect();
             let changed = Vec::from_iter(changed);
             let groups = changed.chunk_by(|one, next| next - one <= LONGEST_GAP + 1);
             assert_eq!(runs, groups.map(|it| it[0]..it[it.len() - 1] + 1).collect::<Vec<_>>());

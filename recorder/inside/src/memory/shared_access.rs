@@ -1,8 +1,6 @@
 //! Gets the guest past an instruction for which translated code has left, or that has used shadowed
 //! memory for the first time. No page is opened for it, so this takes no system call.
 
-use core::ops::Range;
-
 use pinball_engine::access::is_repeated;
 use pinball_engine::detours::Detour;
 use pinball_engine::memory::{READ, WRITE};
@@ -95,12 +93,11 @@ fn run_string(guest: &mut Guest, instruction: &Instruction) -> Option<()> {
     // With a segment or 32-bit addresses, the accesses are not these.
     let is_plain =
         accesses.iter().all(|it| it.range() == if it.writes { &target } else { &source }.clone());
-    let mut can = |range: &Range<GuestAddr>, right| guest.extent(range, right).end == range.end;
     if !is_plain
         || registers.rflags & flags::DIRECTION != 0
         || !overlap(&source, &target).is_empty()
-        || !can(&source, READ)
-        || !can(&target, WRITE)
+        || !guest.can_use(&source, READ)
+        || !guest.can_use(&target, WRITE)
     {
         return None;
     }

@@ -144,6 +144,7 @@ fn reveal_run(guest: &mut Guest, pages: &Range<GuestAddr>, part: &Part) -> bool 
         }
         fill(guest, start, &bytes[..run.length() as usize], part);
         note_revealed(guest, &run, part.view);
+        guest.small_mappings.note_use(&run);
         if !part.view.is_adopted {
             // SAFETY: nothing has been written to this alias. The file's pages would count twice.
             let _ = unsafe { sys::advise(&part.alias.of_range(&run), MADV_DONTNEED) };

@@ -9,6 +9,7 @@ use zerocopy::FromBytes;
 use super::answer::{answer, answer_doorbell};
 use super::exchange::{Addressee, CAPACITY, Exchange, Question};
 use crate::host::card::Card;
+use crate::host::clock::cycles;
 use crate::host::ids::Id;
 use crate::host::{doorbell, files, futex, procfs, signals};
 use crate::state::Task;
@@ -16,6 +17,8 @@ use crate::state::links::Link;
 
 /// How often we make sure that the other can still answer.
 const PATIENCE_MS: u64 = 20;
+/// A running process mostly answers within this many cycles, which is sooner than we could be woken.
+const SPIN_CYCLES: u64 = 1 << 17;
 /// How long a process may take to load its program.
 const LONGEST_START_MS: u32 = 5000;
 /// The error for a process that cannot answer, since a signal has stopped it.
@@ -158,12 +161,16 @@ fn exchange(
         unsafe { task.without_turn(|| futex::sleep(1)) };
     };
     ring();
-    let mut waited_ms = 0;
+    let (mut waited_ms, asked_at) = (0, cycles());
     loop {
         // The other may be waiting for an answer of ours.
         answer_doorbell(task);
         let (word, value) = match slot.take_answer() {
             Ok(answer) => return answer,
+            Err(_) if cycles().wrapping_sub(asked_at) < SPIN_CYCLES => {
+                futex::yield_cpu();
+                continue;
+            }
             Err(futex) => futex,
         };
         let sleep = || match mailbox.has_signal() {

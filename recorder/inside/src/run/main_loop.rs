@@ -25,6 +25,8 @@ use crate::{signals, syscalls};
 const PROGRESS_INTERVAL: u64 = 1 << 30;
 /// Cycles after which a guest that makes no call is shown others' changes: five milliseconds or so.
 const UPDATE_INTERVAL: u64 = 1 << 24;
+/// Cycles between two looks at which CPU a thread is on. Each is a system call, and ticks can be frequent.
+const MIGRATION_INTERVAL: u64 = 1 << 20;
 
 /// What the loop of one thread remembers.
 struct Loop {
@@ -32,12 +34,14 @@ struct Loop {
     stretcher: Stretcher,
     last_progress: u64,
     last_update: u64,
+    last_migration: u64,
 }
 
 /// Runs a thread for good.
 pub fn run(task: &mut Task) -> ! {
     let (attached, stretcher) = (AttachedThread::of(task), Stretcher::default());
-    let mut state = Loop { attached, stretcher, last_progress: 0, last_update: 0 };
+    let mut state =
+        Loop { attached, stretcher, last_progress: 0, last_update: 0, last_migration: 0 };
     loop {
         let thread = &task.thread;
         if (thread.mailbox.has_mail() || !thread.held.is_empty() || thread.tracee.is_some())
@@ -169,7 +173,10 @@ impl Loop {
         if now.wrapping_sub(self.last_update) > UPDATE_INTERVAL {
             (self.last_update, guest.may_have_news) = (now, true);
         }
-        task.thread.rseq.inspect(|&area| rseq::follow_migration(guest, area));
+        if now.wrapping_sub(self.last_migration) > MIGRATION_INTERVAL {
+            self.last_migration = now;
+            task.thread.rseq.inspect(|&area| rseq::follow_migration(guest, area));
+        }
         let is_wanted = task.space.waiting() != 0;
         task.space.lanes.consider_opening(now, is_wanted);
     }

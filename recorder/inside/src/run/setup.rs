@@ -10,7 +10,7 @@ use pinball_engine::cpuid::Level;
 use pinball_engine::layout::Layout;
 use pinball_engine::{Estimates, Features, Machine, sys};
 use pinball_link::places::{ALIASES, CONTROL, RING, SHADOWS};
-use pinball_link::{Control, Handoff};
+use pinball_link::{Checkpointing, Control, Handoff};
 use pinball_runtime::start::no_address_space;
 use rand_chacha::ChaCha8Rng;
 use rand_chacha::rand_core::{Rng, SeedableRng};
@@ -96,6 +96,7 @@ pub unsafe fn create_task(
         map.randomise(|| random.next_u64());
     }
     let mut guest = Guest::new(machine, log, map, pools);
+    guest.log.repeats.take_if(|_| matches!(settings.checkpointing, Checkpointing::Periodic(_)));
     guest.objects.stores_all = settings.whole_files;
     let next_thread = handoff.resumed.map_or(1, |it| it.next_thread);
     let mut process = Box::new(Process::new(number, next_thread, Limits(handoff.limits)));

@@ -1,7 +1,5 @@
 //! The calls that start and end threads, processes and programs.
 
-use core::ops::Range;
-
 use linux_raw_sys::general as k;
 use pinball_engine::memory::WRITE;
 use pinball_engine::sys::{Errno, Sysno};
@@ -85,10 +83,6 @@ fn read_clone_args(guest: &mut Guest, address: GuestAddr, size: usize) -> Result
     Ok(Request { flags: flags | signal, stack, parent_tid, child_tid, tls, pidfd, link: None })
 }
 
-fn is_writable(guest: &mut Guest, range: Range<GuestAddr>) -> bool {
-    guest.extent(&range, WRITE).end == range.end
-}
-
 pub fn clone(task: &mut Task, call: &Call) -> Reply {
     let mut request = read_clone_request(task.guest(), call)?;
     let (is_thread, shares_memory) = (request.has(k::CLONE_THREAD), request.has(k::CLONE_VM));
@@ -101,7 +95,7 @@ pub fn clone(task: &mut Task, call: &Call) -> Reply {
         let what = "a thread of a process that uses its parent's memory";
         return deny(what, Errno::EINVAL, "it must execute a program first");
     }
-    if request.has(k::CLONE_PIDFD) && !is_writable(task.guest(), request.pidfd.span(4)) {
+    if request.has(k::CLONE_PIDFD) && !task.guest().can_use(&request.pidfd.span(4), WRITE) {
         return Err(Errno::EFAULT.into());
     } else if !shares_memory && !hidden::has_room() {
         let why = "the child needs one to start its log; raise the hard limit of ulimit -n";

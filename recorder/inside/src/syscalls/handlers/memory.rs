@@ -138,8 +138,10 @@ pub fn mmap(task: &mut Task, call: &Call) -> Reply {
             "its pages could be read only while the server waits for a turn",
         );
     }
-    let (request, kind) =
-        (mapping::Request::new(protection, flags, call.fd(4), offset)?, flags & k::MAP_TYPE);
+    let (request, kind) = (
+        mapping::Request::new(task.guest(), protection, flags, call.fd(4), offset)?,
+        flags & k::MAP_TYPE,
+    );
     if length == 0
         || offset % PAGE != 0
         || !(k::MAP_SHARED..=k::MAP_SHARED_VALIDATE).contains(&kind)
