@@ -76,8 +76,12 @@ def replay(pinball: str) -> Tool:
 def threadings(pinball: str) -> list[Tool]:
     """The default on all cores, its replay on one, and threads that take turns."""
     turns = wrapper("turns", pinball, "record", "--threads", "turns", "-o", "{out}", "--")
-    serial = replace(reader(pinball, "replay", "--jobs", "1", output=Output.RECORDED), name="serial")
-    of_turns = Tool("turns-replay", lambda _, products: [pinball, "replay", str(products / "turns")])
+    serial = replace(
+        reader(pinball, "replay", "--jobs", "1", output=Output.RECORDED), name="serial"
+    )
+    of_turns = Tool(
+        "turns-replay", lambda _, products: [pinball, "replay", str(products / "turns")]
+    )
     return [record(pinball), turns, replay(pinball), serial, of_turns]
 
 
