@@ -6,6 +6,7 @@
 
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use pinball_guest::registers::flags;
 use pinball_guest::{Count, GuestAddr, PAGE};
 
 use crate::cache::{Fixup, Fragment, Site, View};
@@ -122,6 +123,20 @@ pub unsafe fn locate(interrupted: &UserContext) -> Option<(GuestAddr, Option<Cou
     let value = Some(interrupted.general[slot] as i64).filter(|it| COUNTER_VALUES.contains(it));
     let count = value.map(|it| context.origin.wrapping_add_signed(it + i64::from(site.pending)));
     Some((fragment.pc.page_start() + u64::from(site.offset), count.map(Count)))
+}
+
+/// Whether the signal came while the kernel was serving a page fault of translated code.
+///
+/// # Safety
+/// `interrupted` must be what the kernel gave to the running signal handler, and [`locate`] must
+/// have found it in translated code.
+pub unsafe fn is_in_page_fault(interrupted: &UserContext) -> bool {
+    // SAFETY: translated code is readable, and a jump of five bytes or an exit follows each instruction.
+    let code = unsafe { (interrupted.rip as *const [u8; 3]).read() };
+    // A `rep` instruction has the flag between its repetitions as well.
+    let is_repeated =
+        matches!(code, [0xf2 | 0xf3, 0xa4..=0xaf, _] | [0xf2 | 0xf3, 0x48, 0xa4..=0xaf]);
+    interrupted.rflags & flags::RESUME != 0 && !is_repeated
 }
 
 /// The context and the cache's tables, if a signal has interrupted translated code.

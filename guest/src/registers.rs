@@ -38,6 +38,8 @@ pub mod flags {
     pub const TRAP: u64 = 0x100;
     pub const DIRECTION: u64 = 0x400;
     pub const STATUS: u64 = 0x8d5;
+    /// Set in the saved flags of an instruction that has begun, and is to run again.
+    pub const RESUME: u64 = 0x1_0000;
     /// What a program starts with, and cannot clear.
     pub const ALWAYS: u64 = 0x202;
     /// Those that are in the CPU while translated code runs. The engine keeps the others.

@@ -41,6 +41,17 @@ fn time_belongs_to_a_few_slow_instructions_and_to_their_caller() {
 }
 
 #[test]
+fn the_time_of_page_faults_stands_apart_from_the_code_that_takes_them() {
+    let scratch = Scratch::new();
+    record(&scratch, "fresh_pages.c", "-O1");
+    let report = view(&scratch, "hotspots", &["--folded", "folded"]);
+    let share = |name, key: &str| function(&report, name)[key].as_f64().unwrap();
+    assert!(share("[page fault]", "self_time") > share("touch", "self_time"), "{report}");
+    assert!(share("touch", "total_time") > 0.5, "{report}");
+    assert!(read(&scratch, "folded").contains(";main;touch;[page fault] "));
+}
+
+#[test]
 fn a_coroutine_keeps_its_own_work() {
     for flags in ["", "-DJUMPS"] {
         let scratch = Scratch::new();

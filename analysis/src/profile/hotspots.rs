@@ -173,8 +173,8 @@ impl Hotspots {
                 lines: function.lines.iter().filter(|it| !it.0.file.is_empty()).map(line).collect(),
             }
         };
-        let listed =
-            functions.iter().enumerate().filter(|(at, it)| !it.is_inlined && totals[*at] > 0);
+        let has_run = |index: usize| totals[index] > 0 || own_times[index] > 0;
+        let listed = functions.iter().enumerate().filter(|(at, it)| !it.is_inlined && has_run(*at));
         let mut ranked: Vec<_> = listed.map(hotspot).collect();
         ranked.sort_by_key(|it| self.rank_of(it.self_time, it.own));
         ranked

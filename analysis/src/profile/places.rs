@@ -9,6 +9,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::function::{Function, Line};
 use crate::callers::{CallStack, Caller, GENERATED};
 
+const PAGE_FAULT: &str = "[page fault]";
+
 /// An index into [`Places::all`].
 pub type Place = u32;
 
@@ -101,6 +103,18 @@ impl Places {
         })
     }
 
+    /// The kernel's work for a page fault, as a function that the faulting instruction calls.
+    pub fn page_fault(&mut self) -> Place {
+        let (function, image) = (PAGE_FAULT.into(), String::new());
+        let frame = Caller { function, image, file: None, line: None, inlined: false };
+        let function = self.number(PAGE_FAULT, "", Some(Line::default()));
+        self.place_of(Source {
+            function,
+            line: Line::default(),
+            frames: CallStack(vec![Rc::new(frame)]),
+        })
+    }
+
     pub fn forget_addresses(&mut self) {
         (self.spots, self.sites, self.entries) = Default::default();
     }
@@ -128,7 +142,11 @@ impl Places {
 
     fn place(&mut self, address: u64, frames: CallStack, guest: &Guest) -> Place {
         let (function, line) = (self.look_up(address, guest).function, line_at(guest, address));
-        *self.place_numbers.entry(Source { function, line, frames }).or_insert_with_key(|key| {
+        self.place_of(Source { function, line, frames })
+    }
+
+    fn place_of(&mut self, source: Source) -> Place {
+        *self.place_numbers.entry(source).or_insert_with_key(|key| {
             self.all.push(key.clone());
             self.all.len() as Place - 1
         })

@@ -8,7 +8,7 @@ use std::sync::mpsc::{IntoIter, Receiver, Sender};
 
 use pinball_format::event::Task;
 use pinball_replayer::tool::Guest;
-use pinball_replayer::{Count, Error, GuestAddr, Listener, Observation, SAMPLE_MICROSECONDS};
+use pinball_replayer::{Count, Error, Listener, Observation, SAMPLE_MICROSECONDS};
 use rustc_hash::FxHashMap;
 
 use super::call_tree::CallTree;
@@ -29,6 +29,7 @@ pub struct Sample {
     thread: u32,
     address: u64,
     count: u64,
+    is_in_fault: bool,
 }
 
 struct Sampler {
@@ -37,7 +38,7 @@ struct Sampler {
     out: Sender<Sample>,
     /// The last count that was known, and the samples since then.
     known: u64,
-    uncounted: Vec<(u32, u64)>,
+    uncounted: Vec<Sample>,
     is_unwanted: bool,
 }
 
@@ -45,20 +46,26 @@ impl Sampler {
     /// Spreads the waiting samples evenly up to `count`, which is the last one's.
     fn send(&mut self, count: u64) {
         let step = count.saturating_sub(self.known) / self.uncounted.len().max(1) as u64;
-        for (thread, address) in self.uncounted.drain(..) {
+        for sample in self.uncounted.drain(..) {
             self.known += step;
-            if self.thread.is_none_or(|wanted| wanted == thread) {
+            if self.thread.is_none_or(|wanted| wanted == sample.thread) {
                 let count = self.known.saturating_sub(LATENESS);
-                self.is_unwanted |= self.out.send(Sample { thread, address, count }).is_err();
+                self.is_unwanted |= self.out.send(Sample { count, ..sample }).is_err();
             }
         }
     }
 }
 
 impl Listener for Sampler {
-    fn sample(&mut self, task: Task, address: GuestAddr, count: Option<Count>) {
+    fn sample(&mut self, task: Task, sample: pinball_replayer::Sample) {
+        let pinball_replayer::Sample { address, count, is_in_fault } = sample;
         if task.process == self.process {
-            self.uncounted.push((task.thread, address.0));
+            self.uncounted.push(Sample {
+                thread: task.thread,
+                address: address.0,
+                count: 0,
+                is_in_fault,
+            });
             count.into_iter().for_each(|count| self.send(count.0));
         }
     }
@@ -127,7 +134,10 @@ impl Matcher {
             let known = self.latest_callers.get(&function).copied().filter(|_| !is_innermost);
             let callers = known.unwrap_or_else(|| self.callers(stacks, sample.thread));
             self.latest_callers.insert(function, callers);
-            let node = self.samples.tree.callee(callers, place as usize);
+            let mut node = self.samples.tree.callee(callers, place as usize);
+            if sample.is_in_fault {
+                node = self.samples.tree.callee(node, stacks.places.page_fault() as usize);
+            }
             self.samples.tree.add(node, SAMPLE_NANOSECONDS);
             self.samples.order.push((sample.thread, node as u32));
             self.next = self.coming.next();

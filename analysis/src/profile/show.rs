@@ -30,7 +30,8 @@ pub fn hotspots(report: &Hotspots) -> Vec<Table> {
         let [own, total, calls] = [it.own, it.total, it.calls].map(show_count);
         let figures =
             vec![time(it.self_time), time(it.total_time), own, share(it.own), total, calls];
-        (figures, vec![format!("{} ({})", abbreviate(&it.name, NAME_WIDTH), it.image)])
+        let image = if it.image.is_empty() { String::new() } else { format!(" ({})", it.image) };
+        (figures, vec![format!("{}{image}", abbreviate(&it.name, NAME_WIDTH))])
     });
     let mut lines: Vec<_> = report
         .functions

@@ -290,7 +290,7 @@ impl Replay {
         };
         self.machine.cpu.remarks.clear();
         if self.observation.samples {
-            sampler::take(|at, count| self.channel.send(&Reply::Sample(self.task, at, count)));
+            sampler::take(|sample| self.channel.send(&Reply::Sample(self.task, sample)));
         }
         let ran = self.machine.cpu.count - start;
         self.ran += ran;

@@ -8,15 +8,15 @@ use core::sync::atomic::{AtomicU64, AtomicUsize};
 
 use linux_raw_sys::general::{ITIMER_REAL, SA_RESTART, SIG_UNBLOCK, SIGALRM};
 use pinball_engine::fault::{Action, SignalInfo, UserContext};
-use pinball_engine::handlers::{locate, preempt};
+use pinball_engine::handlers::{is_in_page_fault, locate, preempt};
 use pinball_engine::sys::{self, Sysno};
 use pinball_guest::{Count, GuestAddr};
-use pinball_protocol::SAMPLE_MICROSECONDS;
+use pinball_protocol::{SAMPLE_MICROSECONDS, Sample};
 
 const CAPACITY: usize = 1 << 14;
 
-/// An address and a count each. A count of 0 is not known.
-static SAMPLES: [[AtomicU64; 2]; CAPACITY] = [const { [const { AtomicU64::new(0) }; 2] }; CAPACITY];
+/// The fields of a [`Sample`] each. A count of 0 is not known.
+static SAMPLES: [[AtomicU64; 3]; CAPACITY] = [const { [const { AtomicU64::new(0) }; 3] }; CAPACITY];
 static LENGTH: AtomicUsize = AtomicUsize::new(0);
 
 /// Must come before the seccomp filter, which forbids both calls.
@@ -41,10 +41,12 @@ pub fn set_timer(is_running: bool) {
 }
 
 /// Hands over the samples so far, and forgets them.
-pub fn take(mut each: impl FnMut(GuestAddr, Option<Count>)) {
-    for [address, count] in &SAMPLES[..LENGTH.swap(0, Relaxed)] {
+pub fn take(mut each: impl FnMut(Sample)) {
+    for [address, count, is_in_fault] in &SAMPLES[..LENGTH.swap(0, Relaxed)] {
         let count = Some(count.load(Relaxed)).filter(|&count| count != 0);
-        each(GuestAddr(address.load(Relaxed)), count.map(Count));
+        let (address, is_in_fault) =
+            (GuestAddr(address.load(Relaxed)), is_in_fault.load(Relaxed) != 0);
+        each(Sample { address, count: count.map(Count), is_in_fault });
     }
 }
 
@@ -55,6 +57,8 @@ extern "C" fn on_timer(_: u32, _: &SignalInfo, interrupted: &mut UserContext) {
     if let Some(slot) = SAMPLES.get(length) {
         slot[0].store(address.0, Relaxed);
         slot[1].store(count.map_or(0, |count| count.0), Relaxed);
+        // SAFETY: as above, and `locate` has found translated code.
+        slot[2].store(unsafe { is_in_page_fault(interrupted) }.into(), Relaxed);
         LENGTH.store(length + 1, Relaxed);
     }
     if length > CAPACITY / 8 {

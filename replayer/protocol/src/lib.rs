@@ -221,8 +221,8 @@ pub enum Reply<'a> {
     Event(Moment, #[serde(serialize_with = "bytes")] &'a [u8]),
     /// A task is about to run a probed instruction.
     Probe(Task, Count, Registers),
-    /// A task was at about this address, and at about this count if that is known.
-    Sample(Task, GuestAddr, Option<Count>),
+    /// The timer of a profile has fired.
+    Sample(Task, Sample),
     /// With events: the name of a task that is about to die, followed by zeros.
     LastName(Task, [u8; 16]),
     /// A long run has come to this count of this process.
@@ -367,6 +367,17 @@ pub struct Difference {
     pub expected: String,
     /// The replay's.
     pub actual: String,
+}
+
+/// About where a task was when the timer of a profile fired.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Sample {
+    /// The instruction, or one shortly before it.
+    pub address: GuestAddr,
+    /// About the count there, if that is known.
+    pub count: Option<Count>,
+    /// The kernel was serving a page fault of that instruction.
+    pub is_in_fault: bool,
 }
 
 /// A live task.

@@ -34,8 +34,8 @@ pub trait Listener {
         Ok(())
     }
 
-    /// With samples: a task was at about this address, and at about this count if that is known.
-    fn sample(&mut self, _task: Task, _address: GuestAddr, _count: Option<Count>) {}
+    /// With samples: the timer has fired.
+    fn sample(&mut self, _task: Task, _sample: pinball_protocol::Sample) {}
 
     /// With events: the name of a task that is about to die, followed by zeros.
     fn last_name(&mut self, _task: Task, _name: [u8; 16]) {}

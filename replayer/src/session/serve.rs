@@ -37,7 +37,7 @@ impl Session {
                     sender.send(&Request::Supply(words.as_flattened()), None)?;
                 }
                 Reply::Probe(task, count, registers) => listener.probe(task, count, &registers)?,
-                Reply::Sample(task, address, count) => listener.sample(task, address, count),
+                Reply::Sample(task, sample) => listener.sample(task, sample),
                 Reply::LastName(task, name) => listener.last_name(task, name),
                 Reply::Counts(count, packed) => listener.slice(count, SliceCounts::new(packed))?,
                 Reply::Progress(process, count) => listener.progress(process, count)?,

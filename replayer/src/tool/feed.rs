@@ -250,7 +250,7 @@ impl<'a, T: Tool + ?Sized> Feed<'a, T> {
             self.current = Unfinished { exit: Some(Exit::jump(at.rip.0)), probes: Vec::new() };
             self.waiting.clear();
         }
-        crate::symbols::follow(&mut self.symbols, kind);
+        crate::symbols::follow(self.symbols, kind);
         if makes_code(kind) {
             self.tool.code_mapped();
         }
