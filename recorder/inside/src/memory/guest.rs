@@ -4,8 +4,8 @@ use alloc::collections::BTreeSet;
 use alloc::string::String;
 use core::ops::Range;
 
-use pinball_engine::Machine;
 use pinball_engine::vector::VectorState;
+use pinball_engine::{Lanes, Machine};
 use pinball_format::event::{self, Assignment, Kind, MAX_EVENT_DATA, Source, Topic};
 use pinball_guest::{Count, GuestAddr, Registers};
 use pinball_link::Identity;
@@ -17,6 +17,7 @@ use super::map::Map;
 use super::mapping::Mapping;
 use super::objects::Objects;
 use super::read_ahead::ReadAhead;
+use super::robust::RobustList;
 use super::small_mappings::SmallMappings;
 use super::watch_list::WatchList;
 use crate::log::Log;
@@ -47,6 +48,8 @@ pub struct Guest {
     pub(super) small_mappings: SmallMappings,
     /// The pages that are mapped for the nodes of our robust lists.
     pub(super) robust_nodes: RangeSet<u64>,
+    /// For each lane, the list of the thread that is running a stretch on it.
+    pub robust_lists_on_lanes: [Option<RobustList>; Lanes::MOST],
 }
 
 impl Guest {
@@ -69,6 +72,7 @@ impl Guest {
             read_ahead: ReadAhead::default(),
             small_mappings: SmallMappings::default(),
             robust_nodes: RangeSet::new(),
+            robust_lists_on_lanes: [None; Lanes::MOST],
         }
     }
 

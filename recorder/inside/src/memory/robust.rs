@@ -5,7 +5,7 @@
 //! the mutexes that other processes can see. Its nodes lie at a fixed distance from their aliases.
 
 use alloc::vec::Vec;
-use core::sync::atomic::Ordering::Release;
+use core::sync::atomic::Ordering::{Relaxed, Release};
 
 use linux_raw_sys::general::{FUTEX_OWNER_DIED, FUTEX_TID_MASK, FUTEX_WAITERS, ROBUST_LIST_LIMIT};
 use pinball_engine::layout::pages_of;
@@ -64,6 +64,7 @@ impl RobustList {
         if self.head == GuestAddr::NULL {
             return;
         }
+        self.register();
         let (head, (listed, pending)) = (&self.mailbox.robust, self.words(guest));
         let mut next = sys::input(head);
         for word in listed {
@@ -75,9 +76,16 @@ impl RobustList {
                 next = link;
             }
         }
-        let is_new = head[0].swap(next, Release) == 0;
+        head[0].store(next, Release);
         head[2].store(pending.and_then(|word| link_to(guest, word)).unwrap_or(0), Release);
-        if is_new {
+    }
+
+    /// Gives the kernel our list, once. Only its own thread can; after that, any can publish.
+    #[inline]
+    pub fn register(self) {
+        let head = &self.mailbox.robust;
+        if self.head != GuestAddr::NULL && head[0].load(Relaxed) == 0 {
+            head[0].store(sys::input(head), Release);
             head[1].store(NODE_DISTANCE.wrapping_neg(), Release);
             // SAFETY: the list leads the kernel only to aliases, which stand for the guest's memory.
             let _ = unsafe { sys::call(Sysno::set_robust_list, [sys::input(head), HEAD_SIZE]) };
@@ -106,6 +114,14 @@ impl RobustList {
                 futex::wake_one(word.0);
             }
         }
+    }
+}
+
+/// Must come before memory becomes shared, since a thread on a lane may have taken a mutex in it.
+pub(super) fn publish_for_lanes(guest: &mut Guest) {
+    guest.machine.memory.lanes.stop_all();
+    for list in Vec::from_iter(guest.robust_lists_on_lanes.iter().flatten().copied()) {
+        list.publish(guest);
     }
 }
 

@@ -14,7 +14,7 @@ use pinball_guest::{GuestAddr, GuestRange, PAGE};
 use super::alias::Alias;
 use super::guest::Guest;
 use super::mapping::{Backing, Mapping};
-use super::shadow;
+use super::{robust, shadow};
 use crate::host::procfs::Pagemap;
 
 /// Starts to shadow, as a whole, each such mapping that overlaps `range`.
@@ -46,6 +46,7 @@ pub(super) fn share_what_is_cut(guest: &mut Guest, range: &Range<GuestAddr>) {
 #[cold]
 fn start_shadowing(guest: &mut Guest, range: Range<GuestAddr>, it: &Mapping) -> sys::Result<()> {
     let alias = it.alias().ok_or(Errno::EINVAL)?;
+    robust::publish_for_lanes(guest);
     fill_alias(guest, &range, alias)?;
     // SAFETY: it is the alias of the range.
     unsafe { shadow::convert(guest, &range, alias, false) }?;

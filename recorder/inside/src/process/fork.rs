@@ -68,6 +68,7 @@ pub fn fork_unlogged(task: &mut Task, request: &Request) -> sys::Result<Option<C
     task.space.lanes = LanePool::new(&task.space.settings, &task.space.guest.machine);
     let guest = &mut task.space.guest;
     guest.log.stretches.forget_all();
+    guest.robust_lists_on_lanes.fill(None);
     guest.log.channel.disconnect();
     guest.tasks = 1;
     Ok(None)

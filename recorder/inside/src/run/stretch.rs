@@ -43,6 +43,8 @@ impl Stretcher {
         // Other stretches may be committed before this one.
         abort_sequence(task);
         let AddressSpace { guest, lanes, .. } = &mut *task.space;
+        task.thread.robust_list().register();
+        task.thread.robust_list().publish_unshared(guest);
         let mut lane = lanes.take(&mut guest.machine, task.thread.id.thread)?;
         let exit = match guest.machine.begin_stretch(&mut lane, budget) {
             Ok(()) => self.run_begun(task, &mut lane, budget),
@@ -61,6 +63,7 @@ impl Stretcher {
     fn run_begun(&mut self, task: &mut Task, lane: &mut Lane, budget: u64) -> LaneExit {
         let (thread, began) = (&mut *task.thread, cycles());
         let AddressSpace { guest, lanes, .. } = &mut *task.space;
+        guest.robust_lists_on_lanes[lane.number()] = Some(thread.robust_list());
         guest.log_event(Kind::Stretch);
         lanes.note_begin(lane, budget, began);
         // SAFETY: the lane has begun its stretch, and fills the report as it stops.
@@ -83,6 +86,7 @@ impl Stretcher {
         task.become_current();
 
         let AddressSpace { guest, lanes, .. } = &mut *task.space;
+        guest.robust_lists_on_lanes[lane.number()] = None;
         let is_new = guest.machine.end_stretch(lane);
         guest.log.end_stretch(&mut guest.machine.cpu, lane.number(), is_new);
         let exit = guest.machine.follow_stretch(lane);

@@ -113,6 +113,11 @@ impl Process {
         self.handled_with(0) & !self.handled_with(SA_RESTART)
     }
 
+    /// The signals that the kernel drops as they are sent, unless the thread blocks them.
+    pub fn discarded(&self) -> u64 {
+        if self.is_traced() { 0 } else { self.ignored | IGNORED_BY_DEFAULT & !self.caught }
+    }
+
     /// Whether the signal, if someone sends it, ends the process. The first of a namespace is immune.
     pub fn is_fatal(&self, signal: u32) -> bool {
         self.action(signal).handler == DEFAULT

@@ -209,6 +209,13 @@ impl Task<'_> {
         result
     }
 
+    /// Keeps signals from this thread, until its mask is set again. Returns false if one has come.
+    ///
+    /// Those that would be dropped stay open. Blocked, they would interrupt another thread's call.
+    pub fn hold_off_signals(&self) -> bool {
+        self.thread.mailbox.set_mask(self.thread.mask | !self.space.process.discarded())
+    }
+
     /// This thread, as other recorded processes know it.
     pub fn party(&self) -> Party {
         Party { number: self.thread.id.process, pid: Id::Process.get(), tid: self.thread.tid }

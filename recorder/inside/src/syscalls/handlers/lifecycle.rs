@@ -124,7 +124,7 @@ pub fn make_child(
     request: &Request,
     make: impl FnOnce(&mut Task) -> Result<Option<Child>, Errno>,
 ) -> Reply {
-    if !task.thread.mailbox.set_mask(!0) {
+    if !task.hold_off_signals() {
         return Ok(Outcome::NotStarted);
     }
     let made = make(task);

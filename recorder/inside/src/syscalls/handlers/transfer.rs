@@ -88,7 +88,7 @@ pub fn transfer(task: &mut Task, call: &Call) -> Reply {
 /// Bytes that have left a pipe cannot go back, so signals wait until all of them are written.
 fn output_all(task: &mut Task, stream: Standard, fd: i32, bytes: &[u8]) -> Reply {
     let mailbox = task.thread.mailbox;
-    mailbox.set_mask(!0);
+    task.hold_off_signals();
     let (mut last, mut done, mut must_detach, mut has_rung) = (Outcome::ZERO, 0, false, false);
     while done < bytes.len()
         && (last.value().is_some() || last.is(Errno::EAGAIN) || mailbox.has_mail())
