@@ -1,22 +1,16 @@
 //! Moves translations and compressed pieces between a recording and the user's cache.
 
-use std::cell::OnceCell;
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::Ordering::{Relaxed, Release};
-use std::thread::Scope;
 
-use crossbeam::channel::{Sender, bounded};
 use pinball_cache::{Cache, Kind};
 use pinball_format::PieceCache;
 use pinball_images::cache_key;
 use pinball_link::{SNAPSHOTS, SnapshotPlace};
 
 use crate::shared::ControlPage;
-
-/// More pieces than this do not wait to be written. They are kept another time.
-const MOST_WAITING: usize = 256;
 
 /// A position in the control file, whose own offset the recorded processes share.
 struct Cursor<'a>(&'a File, u64);
@@ -62,36 +56,16 @@ pub fn keep_translations(cache: &Cache, control: &ControlPage) {
     }
 }
 
-/// The cache's pieces. New ones are written by a thread of their own, so that they hold nothing up.
-pub struct Pieces<'scope, 'env> {
-    cache: &'env Cache,
-    scope: &'scope Scope<'scope, 'env>,
-    new: OnceCell<Sender<(u128, Vec<u8>)>>,
-}
+/// The cache's pieces.
+pub struct Pieces<'a>(pub &'a Cache);
 
-impl<'scope, 'env> Pieces<'scope, 'env> {
-    pub fn new(cache: &'env Cache, scope: &'scope Scope<'scope, 'env>) -> Self {
-        Self { cache, scope, new: OnceCell::new() }
-    }
-}
-
-impl PieceCache for Pieces<'_, '_> {
-    fn find(&self, key: u128, stored: &mut Vec<u8>) -> bool {
-        self.cache.read(Kind::Piece, key, stored).is_some()
+impl PieceCache for Pieces<'_> {
+    fn find(&self, key: u128) -> Option<Vec<u8>> {
+        let mut stored = Vec::new();
+        self.0.read(Kind::Piece, key, &mut stored).map(|_| stored)
     }
 
     fn keep(&self, key: u128, stored: &[u8]) {
-        let start = || {
-            let (cache, (sender, receiver)) =
-                (self.cache, bounded::<(u128, Vec<u8>)>(MOST_WAITING));
-            // Without the thread nothing is received, and nothing is kept.
-            let _ = std::thread::Builder::new().spawn_scoped(self.scope, move || {
-                for (key, bytes) in receiver {
-                    cache.write(Kind::Piece, key, &bytes[..], bytes.len() as u64);
-                }
-            });
-            sender
-        };
-        let _ = self.new.get_or_init(start).try_send((key, stored.into()));
+        self.0.write(Kind::Piece, key, stored, stored.len() as u64);
     }
 }

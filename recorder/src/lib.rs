@@ -13,6 +13,7 @@ mod group;
 mod inherited;
 mod launch;
 mod locate;
+mod packing;
 mod pipes;
 mod shared;
 mod signals;
@@ -44,6 +45,7 @@ use self::attach::Attachment;
 use self::caching::Pieces;
 pub use self::error::Error;
 use self::launch::Launch;
+use self::packing::Packing;
 use self::signals::{Blocked, Signals};
 use self::supervisor::{Outcome, Subject, Supervisor};
 
@@ -285,11 +287,12 @@ fn supervise(
     let is_plain = matches!(subject, Subject::Children(options, _) if options.chaos.is_none());
     let translations = cache.as_ref().filter(|_| is_plain);
     control.has_cache.store(translations.is_some(), Relaxed);
+    let pieces = cache.as_ref().map(Pieces);
     thread::scope(|scope| {
-        let cache = cache.as_ref();
+        let pieces = pieces.as_ref().map(|it| it as _);
         let writing = scope.spawn(move || {
-            let pieces = cache.map(|cache| Pieces::new(cache, scope));
-            writing::run(writer, &queue, control, pieces.as_ref().map(|it| it as _), notify)
+            let packing = Packing::new(scope, pieces, writer.piece_compression());
+            writing::run(writer, &queue, control, packing, notify)
         });
         let supervised = Supervisor::new(launch, signals, jobs, translations, notify).run(subject);
         let writer = writing.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));

@@ -11,11 +11,12 @@ use crossbeam::channel::{Receiver, Sender, TryRecvError};
 use pinball_engine::Features;
 use pinball_engine::cpuid::{self, Level};
 use pinball_format::event::{self, ObjectId, Topic};
-use pinball_format::{PieceCache, WriteError, Writer};
+use pinball_format::{WriteError, Writer};
 use pinball_link::PIECE;
 use pinball_link::ring::ESTIMATES;
 
 use crate::checkpoints::Backlog;
+use crate::packing::Packing;
 use crate::shared::ControlPage;
 use crate::slow_path::SlowPath;
 use crate::source::{MappedFile, Source};
@@ -51,9 +52,9 @@ pub enum Job {
     Swept,
 }
 
-struct Writing<'a> {
+struct Writing<'a, 'scope, 'env> {
     control: &'a ControlPage,
-    pieces: Option<&'a dyn PieceCache>,
+    packing: Packing<'scope, 'env>,
     writer: Writer,
     /// `None` for a file that has been stored whole.
     sources: HashMap<ObjectId, Option<Source>>,
@@ -71,12 +72,12 @@ pub fn run(
     writer: Writer,
     jobs: &Receiver<Job>,
     control: &ControlPage,
-    pieces: Option<&dyn PieceCache>,
+    packing: Packing,
     notify: &dyn Fn(Notice),
 ) -> Writer {
     let mut writing = Writing {
         control,
-        pieces,
+        packing,
         writer,
         sources: HashMap::new(),
         early_needs: HashMap::new(),
@@ -113,9 +114,16 @@ pub fn run(
     writing.writer
 }
 
-impl Writing<'_> {
-    /// Stores checkpoints until a job comes. Those that are left at the end are not worth a wait.
+impl Writing<'_, '_, '_> {
+    /// Stores pieces, and then checkpoints, until a job comes. Checkpoints that are left at the end are
+    /// not worth a wait.
     fn next_job(&mut self, jobs: &Receiver<Job>) -> Option<Job> {
+        while jobs.is_empty()
+            && let Some(piece) = self.packing.take()
+        {
+            // The next job reports a failure, or else `finish`.
+            let _ = self.writer.store_packed(&piece);
+        }
         while !self.backlog.is_empty() {
             self.backlog.store_part(|stream, label, body| {
                 self.writer.append_checkpoint(stream, label, body)
@@ -129,6 +137,12 @@ impl Writing<'_> {
     }
 
     fn handle(&mut self, job: Job) -> Result<(), WriteError> {
+        // Events must not be on the disk before the pieces that they need.
+        if !matches!(job, Job::File(_) | Job::Need(..)) {
+            while let Some(piece) = self.packing.take() {
+                self.writer.store_packed(&piece)?;
+            }
+        }
         match job {
             Job::Events(stream, events) => {
                 self.note_features()?;
@@ -238,22 +252,22 @@ impl Writing<'_> {
         range: Range<u64>,
     ) -> Result<(), WriteError> {
         let Some(Some(source)) = self.sources.get(&id) else { return Ok(()) };
-        let (size, mut piece) =
-            (source.copy.map_or(source.first_seen.len(), |it| it.size), Vec::new());
-        let cache = self.pieces.filter(|_| !source.is_new());
+        let size = source.copy.map_or(source.first_seen.len(), |it| it.size);
+        let is_common = !source.is_new();
         for offset in (range.start / PIECE * PIECE..range.end.min(size)).step_by(PIECE as usize) {
-            if self.writer.has_piece(id, offset) {
+            let at = event::Source { object: id, offset };
+            if self.writer.has_piece(id, offset) || self.packing.has(at) {
                 continue;
             }
-            piece.clear();
-            piece.resize(PIECE.min(size - offset) as usize, 0);
+            if self.packing.is_full()
+                && let Some(piece) = self.packing.take()
+            {
+                self.writer.store_packed(&piece)?;
+            }
+            let mut piece = vec![0; PIECE.min(size - offset) as usize];
             let reopened = file.is_none().then(|| source.reopen()).flatten();
             match source.read(self.control, file.or(reopened.as_ref()), offset, &mut piece) {
-                Ok(true) => self.writer.store_cached_piece(
-                    event::Source { object: id, offset },
-                    &piece,
-                    cache,
-                )?,
+                Ok(true) => self.packing.add(at, piece, is_common),
                 Ok(false) => {}
                 Err(error) => return self.handle(unreadable(&source.path, &error)),
             }

@@ -7,6 +7,7 @@ mod destination;
 mod disk;
 mod error;
 mod finish;
+mod piece;
 mod scratch;
 mod sink;
 mod spool;
@@ -25,8 +26,8 @@ pub(crate) use self::destination::is_being_written;
 pub use self::destination::{Destination, enclosing_pinball};
 use self::disk::{Directory, Disk};
 pub use self::error::WriteError;
+pub use self::piece::{PackedPiece, PieceCache, PiecePacker};
 pub use self::scratch::{Scratch, parent_of};
-pub use self::sink::PieceCache;
 use self::sink::{Growing, Sink};
 use self::spool::Spool;
 use crate::checkpoint::Label;
@@ -287,19 +288,28 @@ impl Writer {
         offset: u64,
         bytes: &[u8],
     ) -> Result<(), WriteError> {
-        self.store_cached_piece(Source { object: id, offset }, bytes, None)
+        self.store(Source { object: id, offset }, bytes, None)
     }
 
-    /// The same for a piece that other pinballs are likely to have too.
-    pub fn store_cached_piece(
+    /// The same for a piece that a [`PiecePacker`] has made.
+    pub fn store_packed(&mut self, piece: &PackedPiece) -> Result<(), WriteError> {
+        self.store(piece.at, &piece.raw, Some(piece))
+    }
+
+    /// How a [`PiecePacker`] is to compress. A window does that in its own way.
+    pub fn piece_compression(&self) -> Compression {
+        if self.spool.is_some() { Compression::None } else { self.options.compression }
+    }
+
+    fn store(
         &mut self,
         at: Source,
         bytes: &[u8],
-        cache: Option<&dyn PieceCache>,
+        packed: Option<&PackedPiece>,
     ) -> Result<(), WriteError> {
         self.attempt(|this| match &mut this.spool {
             Some((spool, _)) => spool.store(&mut this.sink, at, bytes),
-            None => this.contents.store.store_with(&mut this.sink, at, bytes, cache),
+            None => this.contents.store.store_with(&mut this.sink, at, bytes, packed),
         })
     }
 

@@ -10,14 +10,6 @@ use crate::manifest::{Cause, FileRecord, Stop};
 use crate::name::FileName;
 use crate::units::show_size;
 
-/// Keeps pieces, compressed with Zstandard, by a hash of their contents.
-pub trait PieceCache {
-    /// Appends one to `stored`, and returns whether it has.
-    fn find(&self, key: u128, stored: &mut Vec<u8>) -> bool;
-    /// Offers one that was not found.
-    fn keep(&self, key: u128, stored: &[u8]);
-}
-
 /// A file that is still growing.
 pub struct Growing {
     name: FileName,
@@ -40,7 +32,6 @@ pub struct Sink {
     pub max_size: Option<u64>,
     packer: Packer,
     frame: Vec<u8>,
-    found: Vec<u8>,
 }
 
 impl Stop {
@@ -64,16 +55,7 @@ impl Stop {
 impl Sink {
     pub fn new(disk: Box<dyn Disk>, id: String, packer: Packer) -> Self {
         let closed = BTreeMap::new();
-        Self {
-            disk,
-            id,
-            written: 0,
-            closed,
-            max_size: None,
-            packer,
-            frame: Vec::new(),
-            found: Vec::new(),
-        }
+        Self { disk, id, written: 0, closed, max_size: None, packer, frame: Vec::new() }
     }
 
     /// Fails if so many more bytes would pass `--max-size`.
@@ -102,16 +84,16 @@ impl Sink {
 
     /// Appends a frame, after the preamble if it is the first. Returns the frame's position.
     pub fn frame(&mut self, file: &mut Growing, label: &[u8], raw: &[u8]) -> Result<u64, Stop> {
-        self.cached_frame(file, label, raw, None)
+        self.packed_frame(file, label, raw, None)
     }
 
-    /// The same, with a cache that may have `raw` compressed under a key.
-    pub fn cached_frame(
+    /// The same, where `raw` may have been compressed already.
+    pub fn packed_frame(
         &mut self,
         file: &mut Growing,
         label: &[u8],
         raw: &[u8],
-        cache: Option<(&dyn PieceCache, u128)>,
+        packed: Option<(Compression, &[u8])>,
     ) -> Result<u64, Stop> {
         let preamble = Preamble::new(&self.id, file.name);
         let mut frame = std::mem::take(&mut self.frame);
@@ -120,19 +102,10 @@ impl Sink {
             frame.extend(preamble.0);
         }
         let position = file.length + frame.len() as u64;
-        let cache = cache.filter(|_| self.packer.compression == Compression::Zstd);
         let is_hasty = matches!(file.name, FileName::Checkpoints(_) | FileName::Segment(..));
-        self.found.clear();
-        let (compression, stored) = if cache.is_some_and(|(it, key)| it.find(key, &mut self.found))
-        {
-            (Compression::Zstd, &self.found[..])
-        } else {
-            let packed =
-                self.packer.pack(raw, is_hasty).map_err(|error| Stop::io(file.name, &error))?;
-            if let (Some((cache, key)), (Compression::Zstd, stored)) = (cache, packed) {
-                cache.keep(key, stored);
-            }
-            packed
+        let (compression, stored) = match packed {
+            Some(packed) => packed,
+            None => self.packer.pack(raw, is_hasty).map_err(|error| Stop::io(file.name, &error))?,
         };
         let body = Body { compression, stored, raw_length: raw.len() };
         preamble.seal(position, label, body, &mut frame);

@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use super::sink::{Growing, PieceCache, Sink};
+use super::piece::PackedPiece;
+use super::sink::{Growing, Sink};
 use crate::event::{ObjectId, Source};
 use crate::frame::Entry;
 use crate::is_zero;
@@ -65,7 +66,7 @@ impl StoreWriter {
         sink: &mut Sink,
         at: Source,
         bytes: &[u8],
-        cache: Option<&dyn PieceCache>,
+        packed: Option<&PackedPiece>,
     ) -> Result<(), Stop> {
         if bytes.is_empty() || self.has_piece(at.object, at.offset) {
             return Ok(());
@@ -83,14 +84,14 @@ impl StoreWriter {
         if may_be_bodiless && is_zero(bytes) {
             self.write(sink, &Entry::Zeros { at, length: bytes.len() as u32 }, &[])?;
         } else {
-            let hash = blake3::hash(bytes);
+            let hash = packed.map_or_else(|| blake3::hash(bytes), |it| it.hash);
             if let Some(&frame) = self.frames.get(&hash).filter(|_| may_be_bodiless) {
                 self.write(sink, &Entry::Repeat { at, frame }, &[])?;
             } else {
-                let key = u128::from_le_bytes(hash.as_bytes().as_chunks().0[0]);
+                let stored = packed.and_then(|it| it.stored.as_ref());
+                let stored = stored.map(|(compression, bytes)| (*compression, &bytes[..]));
                 let label = self.label(&Entry::Piece(at))?;
-                let frame =
-                    sink.cached_frame(&mut self.file, &label, bytes, cache.zip(Some(key)))?;
+                let frame = sink.packed_frame(&mut self.file, &label, bytes, stored)?;
                 self.frames.insert(hash, frame);
             }
         }

@@ -1,0 +1,94 @@
+//! Compresses the pieces of programs and libraries on several threads. A short run is mostly that.
+
+use std::collections::VecDeque;
+use std::thread::{Builder, Scope};
+
+use crossbeam::channel::{Receiver, Sender, bounded, unbounded};
+use pinball_format::event::Source;
+use pinball_format::{Compression, PackedPiece, PieceCache, PiecePacker};
+
+/// The one thread that reads and writes the pieces cannot feed more.
+const MOST_THREADS: usize = 4;
+/// This bounds the memory of the pieces that are on their way.
+const MOST_PENDING: usize = 32;
+
+struct Order<'env> {
+    at: Source,
+    bytes: Vec<u8>,
+    cache: Option<&'env dyn PieceCache>,
+    packed: Sender<PackedPiece>,
+}
+
+impl Order<'_> {
+    fn fill(self, packer: &mut PiecePacker) {
+        // Nobody waits for it if the writing thread has panicked.
+        let _ = self.packed.send(packer.pack(self.at, self.bytes, self.cache));
+    }
+}
+
+/// The thread that owns it packs too, whenever it would wait.
+pub struct Packing<'scope, 'env> {
+    scope: &'scope Scope<'scope, 'env>,
+    cache: Option<&'env dyn PieceCache>,
+    compression: Compression,
+    own_packer: PiecePacker,
+    /// How many more threads may be started.
+    unstarted: usize,
+    orders: (Sender<Order<'env>>, Receiver<Order<'env>>),
+    /// The oldest first.
+    pending: VecDeque<(Source, Receiver<PackedPiece>)>,
+}
+
+impl<'scope, 'env> Packing<'scope, 'env> {
+    pub fn new(
+        scope: &'scope Scope<'scope, 'env>,
+        cache: Option<&'env dyn PieceCache>,
+        compression: Compression,
+    ) -> Self {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        Self {
+            scope,
+            cache,
+            compression,
+            own_packer: PiecePacker::new(compression),
+            unstarted: cores.clamp(1, MOST_THREADS) - 1,
+            orders: unbounded(),
+            pending: VecDeque::new(),
+        }
+    }
+
+    pub fn has(&self, at: Source) -> bool {
+        self.pending.iter().any(|(pending, _)| *pending == at)
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.pending.len() >= MOST_PENDING
+    }
+
+    /// `is_common` if other pinballs are likely to have the piece too.
+    pub fn add(&mut self, at: Source, bytes: Vec<u8>, is_common: bool) {
+        let ((packed, result), cache) = (bounded(1), self.cache.filter(|_| is_common));
+        self.pending.push_back((at, result));
+        self.orders.0.send(Order { at, bytes, cache, packed }).expect("we have a receiver");
+        if self.unstarted > 0 && self.orders.0.len() > 1 {
+            self.unstarted -= 1;
+            let (orders, compression) = (self.orders.1.clone(), self.compression);
+            // Without the thread, the others do its share.
+            let _ = Builder::new().spawn_scoped(self.scope, move || {
+                let mut packer = PiecePacker::new(compression);
+                orders.into_iter().for_each(|order| order.fill(&mut packer));
+            });
+        }
+    }
+
+    /// Waits for the oldest piece, if there is one.
+    pub fn take(&mut self) -> Option<PackedPiece> {
+        let (_, result) = self.pending.pop_front()?;
+        while result.is_empty()
+            && let Ok(order) = self.orders.1.try_recv()
+        {
+            order.fill(&mut self.own_packer);
+        }
+        Some(result.recv().expect("packing does not panic"))
+    }
+}
