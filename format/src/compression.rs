@@ -1,13 +1,20 @@
 //! The compression of one frame's body.
 
-use std::cell::RefCell;
+use std::cell::{LazyCell, RefCell};
 use std::io::{self, Read};
 use std::str::FromStr;
+
+use rayon::prelude::*;
+use rayon::{ThreadPool, ThreadPoolBuilder};
 
 /// Speed matters more than size: the writer runs beside the guest.
 const ZSTD_LEVEL: i32 = 1;
 /// For checkpoints and spools, most of which is never read. It takes half the time.
 const HASTY_ZSTD_LEVEL: i32 = -3;
+/// Parts of this size compress almost as well as their whole.
+const LEAST_PART_BYTES: usize = 128 << 10;
+/// The one thread that writes cannot feed more.
+const MOST_THREADS: usize = 8;
 
 thread_local! {
     /// Making one takes longer than unpacking a small frame.
@@ -71,16 +78,60 @@ impl Compression {
     }
 }
 
-/// Compresses bodies one after another, with the same memory.
-pub(crate) struct Packer {
-    pub compression: Compression,
-    zstd: zstd::bulk::Compressor<'static>,
+/// Zstandard's state, and its last output.
+#[derive(Default)]
+struct Zstd {
+    state: zstd::bulk::Compressor<'static>,
     packed: Vec<u8>,
 }
 
+impl Zstd {
+    fn pack(&mut self, raw: &[u8], level: i32) -> io::Result<()> {
+        self.packed.clear();
+        self.packed.reserve(zstd::zstd_safe::compress_bound(raw.len()));
+        self.state.set_compression_level(level)?;
+        self.state.compress_to_buffer(raw, &mut self.packed).map(drop)
+    }
+}
+
+/// Threads that each compress a part of a body. Zstandard reads its frames one after another as one.
+struct Parts {
+    pool: ThreadPool,
+    each: Vec<Zstd>,
+}
+
+impl Parts {
+    /// `None` with one core, or if there can be no more threads.
+    fn start() -> Option<Self> {
+        let threads = std::thread::available_parallelism().ok()?.get().min(MOST_THREADS);
+        let pool = (threads > 1).then(|| ThreadPoolBuilder::new().num_threads(threads).build())?;
+        Some(Self { pool: pool.ok()?, each: (0..threads).map(|_| Zstd::default()).collect() })
+    }
+
+    fn pack(&mut self, raw: &[u8], level: i32, out: &mut Vec<u8>) -> io::Result<()> {
+        let size = raw.len().div_ceil(self.each.len().min(raw.len() / LEAST_PART_BYTES));
+        let each = &mut self.each[..raw.len().div_ceil(size)];
+        let parts = each.par_iter_mut().zip(raw.par_chunks(size));
+        self.pool.install(|| parts.try_for_each(|(zstd, part)| zstd.pack(part, level)))?;
+        out.clear();
+        each.iter().for_each(|zstd| out.extend_from_slice(&zstd.packed));
+        Ok(())
+    }
+}
+
+/// Compresses bodies one after another, with the same memory.
+pub(crate) struct Packer {
+    pub compression: Compression,
+    /// A large body may use several cores.
+    pub is_parallel: bool,
+    own: Zstd,
+    parts: LazyCell<Option<Parts>>,
+}
+
 impl Packer {
-    pub fn new(compression: Compression) -> io::Result<Self> {
-        Ok(Self { compression, zstd: zstd::bulk::Compressor::new(ZSTD_LEVEL)?, packed: Vec::new() })
+    pub fn new(compression: Compression) -> Self {
+        let (own, parts) = (Zstd::default(), LazyCell::new(Parts::start as _));
+        Self { compression, is_parallel: false, own, parts }
     }
 
     /// What to store for `raw`: the bytes themselves, if compression gains nothing.
@@ -89,7 +140,6 @@ impl Packer {
         raw: &'a [u8],
         is_hasty: bool,
     ) -> io::Result<(Compression, &'a [u8])> {
-        self.packed.clear();
         let compression = match self.compression {
             Compression::Bzip2 if is_hasty => Compression::Zstd,
             chosen => chosen,
@@ -97,23 +147,40 @@ impl Packer {
         match compression {
             Compression::None => return Ok((Compression::None, raw)),
             Compression::Zstd => {
-                self.zstd.set_compression_level(if is_hasty {
-                    HASTY_ZSTD_LEVEL
-                } else {
-                    ZSTD_LEVEL
-                })?;
-                self.packed.reserve(zstd::zstd_safe::compress_bound(raw.len()));
-                self.zstd.compress_to_buffer(raw, &mut self.packed)?;
+                let level = if is_hasty { HASTY_ZSTD_LEVEL } else { ZSTD_LEVEL };
+                let is_split = self.is_parallel && raw.len() >= 2 * LEAST_PART_BYTES;
+                match is_split.then(|| self.parts.as_mut()).flatten() {
+                    Some(parts) => parts.pack(raw, level, &mut self.own.packed)?,
+                    None => self.own.pack(raw, level)?,
+                }
             }
             Compression::Bzip2 => {
                 // The level is the block size in units of 100 kB, and costs memory to set up.
                 let level = bzip2::Compression::new((raw.len() / 100_000 + 1).min(9) as u32);
-                bzip2::bufread::BzEncoder::new(raw, level).read_to_end(&mut self.packed)?;
+                self.own.packed.clear();
+                bzip2::bufread::BzEncoder::new(raw, level).read_to_end(&mut self.own.packed)?;
             }
         }
-        if self.packed.len() >= raw.len() {
+        if self.own.packed.len() >= raw.len() {
             return Ok((Compression::None, raw));
         }
-        Ok((compression, &self.packed))
+        Ok((compression, &self.own.packed))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_body_that_is_compressed_in_parts_unpacks_as_one() {
+        let mut packer = Packer { is_parallel: true, ..Packer::new(Compression::Zstd) };
+        for length in [(1 << 20) + 7, 2 * LEAST_PART_BYTES, 3 * LEAST_PART_BYTES - 1, 1000] {
+            let raw = Vec::from_iter((0..length).map(|at| (at / 64 % 251) as u8));
+            let (compression, stored) = packer.pack(&raw, false).unwrap();
+            let mut unpacked = Vec::new();
+            compression.unpack(&mut stored.to_vec(), length, &mut unpacked).unwrap();
+            assert!(compression == Compression::Zstd && unpacked == raw);
+        }
     }
 }

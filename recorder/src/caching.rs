@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::thread::{Builder, JoinHandle};
 
 use pinball_cache::{Cache, Kind};
 use pinball_format::PieceCache;
@@ -45,8 +46,25 @@ pub fn load_translations(cache: Option<&Cache>, control: &ControlPage, key: u64)
     slot.store(cache.and_then(load).unwrap_or_default().to_word(), Release);
 }
 
-/// Keeps the snapshots that are better than the cache's. No recorded process may be left.
-pub fn keep_translations(cache: &Cache, control: &ControlPage) {
+/// A thread that fills the cache while the pinball is being synced. Dropping it waits for that.
+pub struct Keeper(Option<JoinHandle<()>>);
+
+impl Keeper {
+    /// No recorded process may be left. Without a thread, nothing is kept.
+    pub fn start(cache: Cache, control: ControlPage) -> Self {
+        Self(Builder::new().spawn(move || keep_translations(&cache, &control)).ok())
+    }
+}
+
+impl Drop for Keeper {
+    fn drop(&mut self) {
+        // The cache changes nothing but the time, even if this has panicked.
+        let _ = self.0.take().map(JoinHandle::join);
+    }
+}
+
+/// Keeps the snapshots that are better than the cache's.
+fn keep_translations(cache: &Cache, control: &ControlPage) {
     for (key, word) in control.snapshots.entries() {
         if let SnapshotPlace { offset, size, is_new: true, .. } = SnapshotPlace::from_word(word) {
             // The last page of the last snapshot may not be whole in the file.

@@ -42,7 +42,7 @@ use pinball_link::Checkpointing;
 pub use pinball_link::{Logged, Threading};
 
 use self::attach::Attachment;
-use self::caching::Pieces;
+use self::caching::{Keeper, Pieces};
 pub use self::error::Error;
 use self::launch::Launch;
 use self::packing::Packing;
@@ -164,6 +164,7 @@ pub struct Run {
     outcome: Outcome,
     had_symbol: bool,
     hits: u64,
+    _keeper: Option<Keeper>,
 }
 
 impl Recorder {
@@ -192,11 +193,15 @@ impl Recorder {
         let writer =
             launch.begin(|| Ok(Writer::create(&path, header(words, options), options.write)?))?;
         let subject = Subject::Children(options, &self.is_cancelled);
-        let (writer, outcome) = supervise(&launch, subject, signals, writer, notify)?;
+        let cache = Cache::of_user(true);
+        let (writer, outcome) =
+            supervise(&launch, subject, signals, writer, cache.as_ref(), notify)?;
         let exit = outcome.exit.expect("the supervisor waits for its child");
         let (had_symbol, hits) =
             (launch.control.has_places.load(Relaxed), launch.control.hits.load(Relaxed));
-        Ok(Run { writer, path, exit, outcome, had_symbol, hits })
+        let cache = cache.filter(|_| outcome.trusts_translations);
+        let _keeper = cache.map(|cache| Keeper::start(cache, launch.control));
+        Ok(Run { writer, path, exit, outcome, had_symbol, hits, _keeper })
     }
 
     /// Kills the programs that are running, and any that is started later. Returns false if that
@@ -224,7 +229,7 @@ impl Run {
     /// Finishes the pinball.
     pub fn keep(self) -> Recorded {
         let timed_out = self.timed_out();
-        let Self { mut writer, path, exit, outcome, had_symbol, hits } = self;
+        let Self { mut writer, path, exit, outcome, had_symbol, hits, _keeper } = self;
         outcome.cutoff.into_iter().for_each(|cutoff| writer.set_cutoff(cutoff));
         let (manifest, was_interrupted) = (writer.finish(Some(exit)), outcome.was_interrupted);
         Recorded { path, exit, manifest, was_interrupted, timed_out, had_symbol, hits }
@@ -253,8 +258,8 @@ pub fn attach(
     let header = Header { region: Some(region), ..header(attachment.command(), options) };
     let create = || Ok(Writer::create(&path, header, options.write)?);
     let writer = attachment.begin(&launch, &mut signals, notify, create)?;
-    let (mut writer, _) =
-        supervise(&launch, Subject::Attached(&mut attachment), signals, writer, notify)?;
+    let (subject, cache) = (Subject::Attached(&mut attachment), Cache::of_user(true));
+    let (mut writer, _) = supervise(&launch, subject, signals, writer, cache.as_ref(), notify)?;
     // `finish` reports a failure.
     let _ = writer.flush();
     writer.set_region(Region { length: writer.reached(), ..region });
@@ -279,15 +284,16 @@ fn supervise(
     subject: Subject,
     signals: Signals,
     writer: Writer,
+    cache: Option<&Cache>,
     notify: &(dyn Fn(Notice) + Sync),
 ) -> Result<(Writer, Outcome), Error> {
     let (jobs, queue) = crossbeam::channel::bounded(writing::QUEUE_LENGTH);
-    let (cache, control) = (Cache::of_user(true), &launch.control);
+    let control = &launch.control;
     // Under `--chaos`, no other run has its code at the same addresses.
     let is_plain = matches!(subject, Subject::Children(options, _) if options.chaos.is_none());
-    let translations = cache.as_ref().filter(|_| is_plain);
+    let translations = cache.filter(|_| is_plain);
     control.has_cache.store(translations.is_some(), Relaxed);
-    let pieces = cache.as_ref().map(Pieces);
+    let pieces = cache.map(Pieces);
     thread::scope(|scope| {
         let pieces = pieces.as_ref().map(|it| it as _);
         let writing = scope.spawn(move || {

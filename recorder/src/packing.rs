@@ -9,8 +9,8 @@ use pinball_format::{Compression, PackedPiece, PieceCache, PiecePacker};
 
 /// The one thread that reads and writes the pieces cannot feed more.
 const MOST_THREADS: usize = 4;
-/// This bounds the memory of the pieces that are on their way.
-const MOST_PENDING: usize = 32;
+/// More pieces on their way would only need fresh memory.
+const PENDING_PER_THREAD: usize = 2;
 
 struct Order<'env> {
     at: Source,
@@ -34,6 +34,7 @@ pub struct Packing<'scope, 'env> {
     own_packer: PiecePacker,
     /// How many more threads may be started.
     unstarted: usize,
+    most_pending: usize,
     orders: (Sender<Order<'env>>, Receiver<Order<'env>>),
     /// The oldest first.
     pending: VecDeque<(Source, Receiver<PackedPiece>)>,
@@ -46,12 +47,14 @@ impl<'scope, 'env> Packing<'scope, 'env> {
         compression: Compression,
     ) -> Self {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let threads = cores.clamp(1, MOST_THREADS);
         Self {
             scope,
             cache,
             compression,
             own_packer: PiecePacker::new(compression),
-            unstarted: cores.clamp(1, MOST_THREADS) - 1,
+            unstarted: threads - 1,
+            most_pending: threads * PENDING_PER_THREAD,
             orders: unbounded(),
             pending: VecDeque::new(),
         }
@@ -62,7 +65,7 @@ impl<'scope, 'env> Packing<'scope, 'env> {
     }
 
     pub fn is_full(&self) -> bool {
-        self.pending.len() >= MOST_PENDING
+        self.pending.len() >= self.most_pending
     }
 
     /// `is_common` if other pinballs are likely to have the piece too.

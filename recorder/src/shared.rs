@@ -74,11 +74,16 @@ impl RingView {
         View::of(file, size).map(Self)
     }
 
-    /// Appends what has been written to `out`, and wakes a writer that waits for room.
-    pub fn read(&self, out: &mut Vec<u8>) {
+    /// The bytes that are waiting to be read.
+    pub fn used(&self) -> usize {
+        self.ring().used()
+    }
+
+    /// Shows `take` what has been written, and wakes a writer that waits for room.
+    pub fn read(&self, take: impl FnMut(&[u8])) {
         let ring = self.ring();
         if ring.used() != 0 {
-            ring.read(out);
+            ring.read(take);
             wake(&ring.header().read);
         }
     }

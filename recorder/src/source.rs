@@ -48,13 +48,8 @@ impl Source {
         age.is_some_and(|age| age < Duration::from_secs(60))
     }
 
-    /// Whatever is at its path now.
-    pub fn reopen(&self) -> Option<File> {
-        open_regular(&self.path)
-    }
-
-    /// Reads a piece. Returns false if `file` is no longer the same, and no guest has any of the
-    /// piece: a replay then needs none of it.
+    /// Reads a piece. Without `file`, it is opened again if need be. Returns false if that is no longer
+    /// the same, and no guest has any of the piece: a replay then needs none of it.
     pub fn read(
         &self,
         control: &ControlPage,
@@ -62,18 +57,22 @@ impl Source {
         offset: u64,
         piece: &mut [u8],
     ) -> io::Result<bool> {
+        let (fd, offsets) = (control.file().as_raw_fd(), offset..offset + piece.len() as u64);
+        if let Some(copy) = self.copy.filter(|copy| copy.has(fd, &offsets)) {
+            return control.file().read_exact_at(piece, copy.position_of(offset)).map(|()| true);
+        }
+        let reopened = file.is_none().then(|| open_regular(&self.path)).flatten();
         let version = |it: &Metadata| (it.dev(), it.ino(), it.len(), it.mtime(), it.mtime_nsec());
         let is_same =
             |it: &File| it.metadata().is_ok_and(|it| version(&it) == version(&self.first_seen));
         // The first test keeps the bytes of another file out of the pinball.
-        let is_unchanged = file.is_some_and(|it| {
+        let is_unchanged = file.or(reopened.as_ref()).is_some_and(|it| {
             is_same(it) && it.read_exact_at(piece, offset).is_ok() && is_same(it)
         });
         let Some(copy) = self.copy else { return Ok(is_unchanged) };
         let is_unchanged = is_unchanged && copy.size == self.first_seen.len();
-        let (control, adds) =
-            ((&**control, control.file().as_raw_fd()), is_unchanged && offset < self.loaded_end);
-        let had_any = copy.reconcile(control, offset, piece, adds);
+        let adds = is_unchanged && offset < self.loaded_end;
+        let had_any = copy.reconcile((control, fd), offset, piece, adds);
         Ok(had_any.map_err(|errno| io::Error::from_raw_os_error(errno.into_raw()))? || is_unchanged)
     }
 }

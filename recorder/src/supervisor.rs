@@ -17,7 +17,7 @@ use nix::unistd::Pid;
 use pinball_cache::Cache;
 use pinball_format::event::ObjectId;
 use pinball_format::{Cutoff, Exit, wire};
-use pinball_link::ring::{BLOB, EVENT, take_record};
+use pinball_link::ring::{BLOB, EVENT, Records};
 use pinball_link::{Message, Refusal};
 
 use crate::attach::Attachment;
@@ -49,14 +49,15 @@ pub struct Outcome {
     pub cutoff: Option<Cutoff>,
     /// We were asked to end.
     pub was_interrupted: bool,
+    /// No process is left, and none can have spoilt the translations in the control file.
+    pub trusts_translations: bool,
 }
 
 /// An address space that logs.
 struct Stream {
     pid: Pid,
     ring: RingView,
-    /// The start of a record whose end has not been written yet.
-    unfinished: Vec<u8>,
+    records: Records,
 }
 
 pub struct Supervisor<'a> {
@@ -111,17 +112,12 @@ impl<'a> Supervisor<'a> {
         }
         let open: Vec<_> = self.streams.keys().copied().collect();
         open.into_iter().for_each(|process| self.close(process));
-        // The writer can finish meanwhile.
-        drop(self.jobs);
-        let control = &self.launch.control;
-        if let Some(cache) =
-            self.cache.filter(|_| !self.has_confined && !control.abandoned.load(Relaxed))
-        {
-            caching::keep_translations(cache, control);
-        }
+        let trusts_translations = self.cache.is_some()
+            && !self.has_confined
+            && !self.launch.control.abandoned.load(Relaxed);
         let (exit, cutoff, was_interrupted) = (self.exit, self.cutoff, self.signals.wants_end);
         match self.refusal {
-            None => Ok(Outcome { exit, cutoff, was_interrupted }),
+            None => Ok(Outcome { exit, cutoff, was_interrupted, trusts_translations }),
             Some(refusal) => Err(Error::Refused { program: self.launch.program.clone(), refusal }),
         }
     }
@@ -356,7 +352,7 @@ impl<'a> Supervisor<'a> {
                     Ok(ring) => {
                         _ = self
                             .streams
-                            .insert(process, Stream { pid, ring, unfinished: Vec::new() })
+                            .insert(process, Stream { pid, ring, records: Records::default() })
                     }
                     Err(error) => self
                         .give_up(format!("the log of process {process} cannot be read: {error}")),
@@ -457,11 +453,9 @@ impl<'a> Supervisor<'a> {
     }
 
     fn drain(&mut self, process: u32) {
-        let Some(Stream { ring, unfinished, .. }) = self.streams.get_mut(&process) else { return };
-        ring.read(unfinished);
-        let (mut rest, mut events, mut jobs) =
-            (&unfinished[..], Vec::with_capacity(unfinished.len()), Vec::new());
-        while let Some((kind, contents)) = take_record(&mut rest) {
+        let Some(Stream { ring, records, .. }) = self.streams.get_mut(&process) else { return };
+        let (mut events, mut jobs) = (Vec::with_capacity(ring.used()), Vec::new());
+        let mut take = |kind, contents: &[u8]| {
             if kind == EVENT {
                 events.extend_from_slice(contents);
             } else if let Some((id, rest)) = contents.split_first_chunk() {
@@ -472,8 +466,8 @@ impl<'a> Supervisor<'a> {
                     Job::Need(id, rest.try_into().map_or(0, u64::from_le_bytes))
                 });
             }
-        }
-        unfinished.drain(..unfinished.len() - rest.len());
+        };
+        ring.read(|run| records.feed(run, &mut take));
         // Pages go first, so that no event on the disk lacks its own.
         jobs.extend((!events.is_empty()).then_some(Job::Events(process, events)));
         jobs.into_iter().for_each(|job| self.send(job));

@@ -87,6 +87,7 @@ pub fn run(
     };
     let (start, mut settled, mut has_warned, mut has_failed) = (Instant::now(), None, false, false);
     while let Some(job) = writing.next_job(jobs) {
+        writing.writer.set_behind(jobs.len() > QUEUE_LENGTH / 2);
         let is_flush = matches!(job, Job::Swept);
         if let (Err(error), false) = (writing.handle(job), has_failed) {
             has_failed = true;
@@ -265,8 +266,7 @@ impl Writing<'_, '_, '_> {
                 self.writer.store_packed(&piece)?;
             }
             let mut piece = vec![0; PIECE.min(size - offset) as usize];
-            let reopened = file.is_none().then(|| source.reopen()).flatten();
-            match source.read(self.control, file.or(reopened.as_ref()), offset, &mut piece) {
+            match source.read(self.control, file, offset, &mut piece) {
                 Ok(true) => self.packing.add(at, piece, is_common),
                 Ok(false) => {}
                 Err(error) => return self.handle(unreadable(&source.path, &error)),

@@ -14,8 +14,7 @@ const FREE_PER_BYTE: u64 = 8;
 
 #[derive(Default)]
 pub struct CheckpointsWriter {
-    /// Each with its length at the end of its last checkpoint.
-    files: BTreeMap<u32, (Growing, u64)>,
+    files: BTreeMap<u32, Growing>,
     pub bytes: u64,
     has_stopped: bool,
 }
@@ -29,12 +28,12 @@ impl CheckpointsWriter {
             return false;
         }
         let (name, before, mut encoded) = (FileName::Checkpoints(stream), sink.written, Vec::new());
-        let (file, settled) = self.files.entry(stream).or_insert_with(|| (Growing::new(name), 0));
+        let file = self.files.entry(stream).or_insert_with(|| Growing::new(name));
         wire::encode(label, &mut encoded);
         self.has_stopped = sink.frame(file, &encoded, body).is_err();
         self.bytes += sink.written - before;
         if let Part::End { .. } = label.part {
-            sink.disk.hasten(name, std::mem::replace(settled, file.length)..file.length);
+            sink.hasten(file, 1);
         }
         !self.has_stopped
     }
@@ -42,6 +41,6 @@ impl CheckpointsWriter {
     /// Lists the files of the streams that exist.
     pub fn close(&self, sink: &mut Sink, has_stream: impl Fn(u32) -> bool) {
         let of_streams = self.files.iter().filter(|&(&stream, _)| has_stream(stream));
-        of_streams.for_each(|(_, (file, _))| sink.close(file));
+        of_streams.for_each(|(_, file)| sink.close(file));
     }
 }

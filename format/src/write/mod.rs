@@ -141,7 +141,7 @@ impl Writer {
         let mut random = [0; 16];
         getrandom::fill(&mut random).map_err(io::Error::other)?;
         let id = format!("{:032x}", u128::from_le_bytes(random));
-        let mut sink = Sink::new(disk, id.clone(), Packer::new(options.compression)?);
+        let mut sink = Sink::new(disk, id.clone(), Packer::new(options.compression));
         let preamble = Preamble::new(&id, FileName::Pages);
         let window = options.last.map(|it| Window {
             seconds: it.as_secs_f64(),
@@ -311,6 +311,11 @@ impl Writer {
             Some((spool, _)) => spool.store(&mut this.sink, at, bytes),
             None => this.contents.store.store_with(&mut this.sink, at, bytes, packed),
         })
+    }
+
+    /// Says whether work is piling up. Large frames are then compressed on several cores.
+    pub fn set_behind(&mut self, is_behind: bool) {
+        self.sink.packer.is_parallel = is_behind;
     }
 
     /// Writes all events so far to their files.

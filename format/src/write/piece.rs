@@ -1,7 +1,5 @@
 //! Hashes and compresses pieces apart from the writer, so that several threads can do it at once.
 
-use std::io;
-
 use crate::compression::{Compression, Packer};
 use crate::event::Source;
 
@@ -23,7 +21,7 @@ pub struct PackedPiece {
 }
 
 /// Packs pieces one after another, with the same memory.
-pub struct PiecePacker(io::Result<Packer>);
+pub struct PiecePacker(Packer);
 
 impl PiecePacker {
     /// For a writer with this [`piece_compression`](super::Writer::piece_compression).
@@ -40,12 +38,10 @@ impl PiecePacker {
     ) -> PackedPiece {
         let hash = blake3::hash(&raw);
         let key = u128::from_le_bytes(hash.as_bytes().as_chunks().0[0]);
-        let stored = self.0.as_mut().ok().and_then(|packer| {
-            let cache = cache.filter(|_| packer.compression == Compression::Zstd);
-            if let Some(found) = cache.and_then(|it| it.find(key)) {
-                return Some((Compression::Zstd, found));
-            }
-            let (compression, stored) = packer.pack(&raw, false).ok()?;
+        let cache = cache.filter(|_| self.0.compression == Compression::Zstd);
+        let found = cache.and_then(|it| it.find(key)).map(|found| (Compression::Zstd, found));
+        let stored = found.or_else(|| {
+            let (compression, stored) = self.0.pack(&raw, false).ok()?;
             if let (Some(cache), Compression::Zstd) = (cache, compression) {
                 cache.keep(key, stored);
             }

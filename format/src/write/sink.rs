@@ -15,11 +15,13 @@ pub struct Growing {
     name: FileName,
     pub length: u64,
     hasher: blake3::Hasher,
+    /// This much is on its way to the disk.
+    hastened: u64,
 }
 
 impl Growing {
     pub fn new(name: FileName) -> Self {
-        Self { name, length: 0, hasher: blake3::Hasher::new() }
+        Self { name, length: 0, hasher: blake3::Hasher::new(), hastened: 0 }
     }
 }
 
@@ -30,7 +32,7 @@ pub struct Sink {
     /// The files that have stopped growing.
     pub closed: BTreeMap<FileName, FileRecord>,
     pub max_size: Option<u64>,
-    packer: Packer,
+    pub packer: Packer,
     frame: Vec<u8>,
 }
 
@@ -112,6 +114,14 @@ impl Sink {
         self.append(file, &frame)?;
         self.frame = frame;
         Ok(position)
+    }
+
+    /// Begins to write out what a file has gained, if that is `least` bytes, so that the last sync is short.
+    pub fn hasten(&mut self, file: &mut Growing, least: u64) {
+        if file.length - file.hastened >= least {
+            let start = std::mem::replace(&mut file.hastened, file.length);
+            self.disk.hasten(file.name, start..file.length);
+        }
     }
 
     pub fn close(&mut self, file: &Growing) {

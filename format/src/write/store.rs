@@ -12,6 +12,9 @@ use crate::manifest::{Cause, Stop};
 use crate::name::FileName;
 use crate::wire;
 
+/// A short run would otherwise end with a wait for all of its libraries to reach the disk.
+const HASTENED_BYTES: u64 = 384 << 10;
+
 pub struct StoreWriter {
     pub file: Growing,
     described: HashSet<ObjectId>,
@@ -93,6 +96,9 @@ impl StoreWriter {
                 let label = self.label(&Entry::Piece(at))?;
                 let frame = sink.packed_frame(&mut self.file, &label, bytes, stored)?;
                 self.frames.insert(hash, frame);
+                if packed.is_some() {
+                    sink.hasten(&mut self.file, HASTENED_BYTES);
+                }
             }
         }
         self.pieces.insert((at.object, at.offset), end);

@@ -13,6 +13,8 @@ use crate::wire;
 
 /// A frame is cut once it has this much, which leaves room for the event that crosses the line.
 const FRAME_BYTES: usize = MAX_FRAME_BYTES - MAX_EVENT_BYTES;
+/// Events that come in such a batch make a frame of their own, which saves copying them.
+const UNBUFFERED_BYTES: usize = FRAME_BYTES / 4;
 /// All streams are flushed once they hold this much between them.
 const MAX_PENDING_BYTES: usize = 16 << 20;
 
@@ -47,11 +49,16 @@ impl StreamsWriter {
         while !encoded.is_empty() {
             self.open_stream(stream)?;
             let open = self.open.get_mut(&stream).expect("it was just opened");
-            let taken = open.take_events(encoded, &mut self.notes)?;
-            encoded = &encoded[taken..];
-            self.pending_bytes += taken;
+            let taken;
+            (taken, encoded) = encoded.split_at(open.take_events(encoded, &mut self.notes)?);
+            if open.pending.is_empty() && taken.len() >= UNBUFFERED_BYTES {
+                self.write_frame(sink, stream, Some(taken))?;
+                continue;
+            }
+            open.pending.extend_from_slice(taken);
+            self.pending_bytes += taken.len();
             if open.pending.len() >= FRAME_BYTES || open.summary.is_at_checkpoint() {
-                self.write_frame(sink, stream)?;
+                self.write_frame(sink, stream, None)?;
             }
         }
         if self.pending_bytes > MAX_PENDING_BYTES {
@@ -82,16 +89,23 @@ impl StreamsWriter {
         Ok(())
     }
 
-    fn write_frame(&mut self, sink: &mut Sink, stream: u32) -> Result<(), Stop> {
+    /// Writes `events`, or else those that are pending.
+    fn write_frame(
+        &mut self,
+        sink: &mut Sink,
+        stream: u32,
+        events: Option<&[u8]>,
+    ) -> Result<(), Stop> {
         let Some(open) = self.open.get_mut(&stream) else { return Ok(()) };
-        if open.pending.is_empty() {
+        let events = events.unwrap_or(&open.pending);
+        if events.is_empty() {
             return Ok(());
         }
         let (contents, mut encoded) = (std::mem::take(&mut open.summary.contents), Vec::new());
         let label: Label =
             std::mem::replace(&mut open.start, open.summary.place()).zip(Some(contents));
         wire::encode(&label, &mut encoded);
-        sink.frame(&mut open.file, &encoded, &open.pending)?;
+        sink.frame(&mut open.file, &encoded, events)?;
         self.pending_bytes -= open.pending.len();
         open.pending.clear();
         if self.reached.is_none_or(|(lowest, _)| stream <= lowest) {
@@ -103,7 +117,7 @@ impl StreamsWriter {
     /// Parents go first, so that a child on disk finds its fork there.
     pub fn flush(&mut self, sink: &mut Sink) -> Result<(), Stop> {
         for stream in self.open.keys().copied().collect::<Vec<_>>() {
-            self.write_frame(sink, stream)?;
+            self.write_frame(sink, stream, None)?;
         }
         self.open.values_mut().for_each(|open| open.pending = Vec::new());
         Ok(())
@@ -116,7 +130,7 @@ impl StreamsWriter {
             Event { kind, ..Event::BLANK }.encode(&mut epitaph);
         }
         self.append(sink, stream, &epitaph)?;
-        self.write_frame(sink, stream)?;
+        self.write_frame(sink, stream, None)?;
         if let Some(open) = self.open.remove(&stream) {
             sink.close(&open.file);
             self.closed.insert(stream, open.summary);
@@ -139,7 +153,7 @@ pub fn too_many_processes(file: FileName) -> Stop {
 }
 
 impl OpenStream {
-    /// Takes events until they or the frame's room run out, or up to a checkpoint, which ends a frame.
+    /// Follows events until they or the frame's room run out, or up to a checkpoint, which ends a frame.
     /// Returns how many bytes that was.
     fn take_events(&mut self, encoded: &[u8], notes: &mut Notes) -> Result<usize, Stop> {
         let name = FileName::Events(self.summary.owner);
@@ -167,7 +181,6 @@ impl OpenStream {
                 break;
             }
         }
-        self.pending.extend_from_slice(&encoded[..taken]);
         Ok(taken)
     }
 }

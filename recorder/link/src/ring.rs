@@ -124,20 +124,49 @@ impl Ring {
         })
     }
 
-    /// Appends all that has been written to `out`.
-    pub fn read(&self, out: &mut Vec<u8>) {
+    /// Shows `take` all that has been written, in one or two runs, and then frees its room.
+    pub fn read(&self, mut take: impl FnMut(&[u8])) {
         let (position, length) = (self.header().read.load(Relaxed), self.used());
         for (start, length) in self.runs(position, length) {
             // SAFETY: the run lies inside the data, in a part that the writer has finished with.
-            out.extend_from_slice(unsafe { core::slice::from_raw_parts(start, length) });
+            take(unsafe { core::slice::from_raw_parts(start, length) });
         }
         self.header().read.store(position.wrapping_add(length as u32), Release);
     }
 }
 
+/// Finds the records in the runs of bytes that a ring delivers.
+#[derive(Default)]
+pub struct Records {
+    /// The start of a record whose end is yet to come.
+    unfinished: Vec<u8>,
+}
+
+impl Records {
+    /// Gives `take` the kind and the contents of each record that these bytes complete.
+    #[inline]
+    pub fn feed(&mut self, mut bytes: &[u8], mut take: impl FnMut(u32, &[u8])) {
+        while !self.unfinished.is_empty() && !bytes.is_empty() {
+            let word = self.unfinished.first_chunk().map_or(0, |&it| u32::from_le_bytes(it));
+            let missing = 4 + (word as usize >> 2) - self.unfinished.len();
+            let part;
+            (part, bytes) = bytes.split_at(missing.min(bytes.len()));
+            self.unfinished.extend_from_slice(part);
+            if let Some((kind, contents)) = take_record(&mut &self.unfinished[..]) {
+                take(kind, contents);
+                self.unfinished.clear();
+            }
+        }
+        while let Some((kind, contents)) = take_record(&mut bytes) {
+            take(kind, contents);
+        }
+        self.unfinished.extend_from_slice(bytes);
+    }
+}
+
 /// Takes the first record off `bytes`, if it is whole: its kind and its contents.
 #[inline]
-pub fn take_record<'a>(bytes: &mut &'a [u8]) -> Option<(u32, &'a [u8])> {
+fn take_record<'a>(bytes: &mut &'a [u8]) -> Option<(u32, &'a [u8])> {
     let (word, rest) = bytes.split_first_chunk()?;
     let word = u32::from_le_bytes(*word);
     let (contents, rest) = rest.split_at_checked(word as usize >> 2)?;
@@ -150,18 +179,28 @@ mod tests {
     use super::*;
 
     #[test]
-    fn bytes_survive_the_way_round_and_a_cut_record_is_held_back() {
+    fn bytes_survive_the_way_round() {
         let mut memory = alloc::vec![0u32; HEADER_SIZE / 4 + 4];
         // SAFETY: the vector outlives the ring, and is aligned for the header.
         let ring = unsafe { Ring::new(memory.as_mut_ptr().cast(), 16) };
         let (record, mut out) = (b"\x1d\0\0\0seven b", Vec::new());
         assert_eq!(ring.write(record), 11);
-        ring.read(&mut out);
+        ring.read(|run| out.extend_from_slice(run));
         assert_eq!((ring.write(record), ring.write(record)), (11, 5));
-        ring.read(&mut out);
-        let mut rest = &out[..];
-        assert_eq!(take_record(&mut rest), Some((BLOB, &b"seven b"[..])));
-        assert_eq!(take_record(&mut rest), Some((BLOB, &b"seven b"[..])));
-        assert_eq!((take_record(&mut rest), rest.len()), (None, 5));
+        ring.read(|run| out.extend_from_slice(run));
+        assert_eq!(out, record.repeat(3)[..27]);
+    }
+
+    #[test]
+    fn records_are_found_wherever_they_are_cut_and_an_unfinished_one_is_held_back() {
+        let bytes = b"\x1d\0\0\0seven b\x02\0\0\0\x08\0\0\0ab\x1d\0\0\0seven";
+        for length in 1..=bytes.len() {
+            let (mut records, mut found) = (Records::default(), Vec::new());
+            for run in bytes.chunks(length) {
+                records.feed(run, |kind, contents| found.push((kind, contents.to_vec())));
+            }
+            let expected = [(BLOB, &b"seven b"[..]), (NEED, b""), (EVENT, b"ab")];
+            assert_eq!(found, expected.map(|(kind, contents)| (kind, contents.to_vec())));
+        }
     }
 }
