@@ -1,12 +1,14 @@
 //! A process of a pinball, as users name it: by its number, its program, or as the one that failed.
 
-use std::collections::HashSet;
+use std::cmp::Reverse;
+use std::collections::HashMap;
 use std::convert::Infallible;
 use std::fmt;
+use std::iter::successors;
 use std::str::FromStr;
 
 use pinball_format::event::Ending;
-use pinball_format::{Manifest, Process};
+use pinball_format::{Exit, Manifest, Process};
 
 /// The signals that a program's own fault raises: those that dump core.
 const CRASHES: [u8; 7] = [4, 5, 6, 7, 8, 11, 31];
@@ -96,26 +98,30 @@ fn severity(process: &Process) -> u8 {
     }
 }
 
-/// The first process that crashed; else the youngest that a timeout killed; else the first of the worst
-/// failures, where one that reached the first process comes before one that a parent got over.
+/// The first process that crashed; else the youngest that a timeout killed; else the origin of the first
+/// process's failure; else the first of the worst failures.
 fn failed(manifest: &Manifest) -> Option<u32> {
-    let has_crashed = manifest.processes.iter().any(|it| severity(it) == CRASH);
-    if let (false, Some([.., youngest])) = (has_crashed, manifest.timed_out()) {
+    let worst = manifest.processes.iter().map(severity).max().unwrap_or(0);
+    if let (..CRASH, Some([.., youngest])) = (worst, manifest.timed_out()) {
         return Some(*youngest);
     }
-    // Parents are listed before their children.
-    let mut passed_on = HashSet::new();
-    for process in manifest.processes.iter().filter(|it| severity(it) > 0) {
-        if process.parent.is_none_or(|parent| passed_on.contains(&parent)) {
-            passed_on.insert(process.index);
-        }
-    }
-    let rank = |it: &Process| (severity(it) == CRASH, passed_on.contains(&it.index), severity(it));
-    let worst = manifest.processes.iter().filter(|it| severity(it) > 0).map(rank).max()?;
-    let all = || manifest.processes.iter().filter(move |it| rank(it) == worst);
-    // A parent that ends as its child did has only passed the failure on.
-    let parents = HashSet::<u32>::from_iter(all().filter_map(|it| it.parent));
-    all().map(|it| it.index).find(|index| !parents.contains(index))
+    let failures = || manifest.processes.iter().filter(|it| severity(it) > 0);
+    let mut children = HashMap::<_, Vec<_>>::new();
+    failures().for_each(|it| children.entry(it.parent).or_default().push(it));
+    let first = children.get(&None).filter(|_| worst < CRASH).map(|roots| roots[0]);
+    let start = first.or_else(|| failures().find(|it| severity(it) == worst))?;
+    // Taking each list out ends the walk even if a damaged manifest has a circle.
+    let causes = successors(Some(start), |it| cause(it, &children.remove(&Some(it.index))?));
+    causes.last().map(|it| it.index)
+}
+
+/// Which of its failed children a process has failed for, if any. A shell ends with the status of its
+/// last command, and got over the earlier failures. `make` has a status of its own.
+fn cause<'a>(parent: &Process, children: &[&'a Process]) -> Option<&'a Process> {
+    let status = |it: &Process| it.exit().map(Exit::status);
+    let serious = || children.iter().copied().filter(|it| severity(it) >= severity(parent));
+    let last_alike = serious().rfind(|it| status(it) == status(parent));
+    last_alike.or_else(|| serious().min_by_key(|it| Reverse(severity(it))))
 }
 
 /// The processes that run `name`, without their forked copies.

@@ -85,3 +85,16 @@ fn output_and_failure_lead_to_their_moment() {
     replay(&["--stop-at", "@output:three"]).assert_exit(2).assert_says("--process");
     replay(&["--process", "vim"]).assert_exit(2).assert_says("runs vim");
 }
+
+#[test]
+fn the_failed_process_is_not_one_that_a_script_got_over() {
+    let scratch = Scratch::new();
+    std::fs::write(scratch.path("Makefile"), "all:\n\t@cat got-over; cat cause\n").unwrap();
+    let tolerated = "cat got-over; sleep 60 & kill $!; wait";
+    for failing in ["cat cause; exit $?", "make -s; exit $?", "cat cause || exit 1"] {
+        let script = format!("{tolerated}; {failing}");
+        scratch.pinball(&["record", "--force", "-o", "run", "--", "sh", "-c", &script]);
+        let replayed = scratch.pinball(&["replay", "run", "--process", "failed"]);
+        replayed.assert_exit(0).assert_says("cat: cause");
+    }
+}
