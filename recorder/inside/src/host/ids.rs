@@ -24,6 +24,11 @@ impl Id {
     }
 }
 
+/// Whether this is the first process of its namespace, which never sees a signal that it has no handler for.
+pub fn is_init() -> bool {
+    Id::Process.get() == 1
+}
+
 /// Sets the effective and the saved ids, as the set-uid and set-gid bits of a program do.
 pub fn set_effective(user: u32, group: u32) -> Result<()> {
     let unchanged = u64::from(u32::MAX);

@@ -10,7 +10,7 @@ use pinball_engine::memory::copy_or_fault;
 use pinball_engine::sys;
 use pinball_guest::{GuestAddr, GuestRange};
 
-use crate::host::ids::Id;
+use crate::host::ids::{Id, is_init};
 use crate::host::mailbox::Mailbox;
 use crate::host::signals::{DUMPING, bit, is_thread_of};
 use crate::host::{core_dump, limits, procfs};
@@ -27,7 +27,7 @@ pub fn dump_if_wanted(task: &mut Task, info: &SignalInfo) {
     // The first process of a namespace dies only by a real fault.
     if bit(info.signal) & DUMPING == 0
         || !is_alone
-        || Id::Process.get() == 1
+        || is_init()
         || limits::get(k::RLIMIT_CORE)[0] == 0 && !procfs::pipes_core_files()
     {
         return;

@@ -8,7 +8,7 @@ use super::limits::Limits;
 use super::links::Party;
 use super::seccomp::SharedFilters;
 use crate::host::handler;
-use crate::host::ids::Id;
+use crate::host::ids::is_init;
 use crate::host::signals::{self, DEFAULT, IGNORE, IGNORED_BY_DEFAULT, STOPPING, UNBLOCKABLE, bit};
 
 #[derive(Clone)]
@@ -122,6 +122,6 @@ impl Process {
     pub fn is_fatal(&self, signal: u32) -> bool {
         self.action(signal).handler == DEFAULT
             && bit(signal) & (IGNORED_BY_DEFAULT | STOPPING | UNBLOCKABLE) == 0
-            && Id::Process.get() != 1
+            && !is_init()
     }
 }

@@ -12,7 +12,7 @@ use zerocopy::IntoBytes;
 
 use super::row::Call;
 use crate::host::files::{self, Fcntl};
-use crate::host::ids::Id;
+use crate::host::ids::is_init;
 use crate::host::outcome::Outcome;
 use crate::state::{Deadline, Suspended, Task};
 
@@ -54,8 +54,7 @@ pub fn suspend(
     outcome: Outcome,
     deadline: Option<Deadline>,
 ) -> Outcome {
-    // The first process of a namespace never sees a signal that it has no handler for.
-    let may_vanish = || task.space.process.is_traced() || Id::Process.get() == 1;
+    let may_vanish = || task.space.process.is_traced() || is_init();
     if task.thread.mailbox.ordinary_signal().is_some() && !may_vanish() {
         return outcome;
     }
