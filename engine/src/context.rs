@@ -50,6 +50,8 @@ pub(crate) struct SharedAccess {
     pub frame: u64,
     /// The addresses of the [`Lookup`](crate::memory::Lookup), and of [`Routines::leave`].
     pub lookup: u64,
+    /// The span that was last found there, in bytes from the first.
+    pub last_span: u64,
     pub leave: u64,
     pub guest_stack: u64,
     pub open: u64,

@@ -81,9 +81,10 @@ impl Listener for Finder {
             // A simulator must see the instruction, so the executable runs it.
             Kind::Transcendental { .. } => return Ok(()),
             Kind::Exec { .. } | Kind::PartialRepeat { .. } => Some(ALL_MEMORY),
-            Kind::Map { range, .. } | Kind::Discard(range) | Kind::Load { range, .. } => {
-                Some(range.range())
-            }
+            Kind::Map { range, .. }
+            | Kind::Discard(range)
+            | Kind::Load { range, .. }
+            | Kind::Copy { range, .. } => Some(range.range()),
             Kind::Move { range, to } => Some(to..to.saturating_add(range.length)),
             Kind::Write { address, data } => {
                 Some(address..address.saturating_add(data.len() as u64))

@@ -218,6 +218,7 @@ fn describe(kind: &Kind) -> (&'static str, Fields) {
             ("write", span(range, [("first_bytes", preview.into())]))
         }
         Kind::Load { range, source: from } => ("load", span(range, source(from))),
+        Kind::Copy { range, from } => ("copy", span(range, [("from", hex(from))])),
         Kind::Syscall(ref call) => ("syscall", syscall(call)),
         Kind::Waiting(call) => ("waiting", call_fields(call.number, &call.arguments)),
         Kind::Instruction { name, results, .. } => {

@@ -235,6 +235,13 @@ pub enum Kind<'a> {
         /// The instruction.
         code: u64,
     },
+    /// As [`Kind::Write`], with bytes that the guest has elsewhere: it has written them to a mapped file.
+    Copy {
+        /// Where they go. It has at most [`MAX_EVENT_DATA`] bytes.
+        range: Span,
+        /// Where they are.
+        from: u64,
+    },
 }
 
 impl Kind<'_> {

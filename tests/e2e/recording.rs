@@ -177,6 +177,39 @@ fn a_database_shared_with_an_unrecorded_process_replays() {
 }
 
 #[test]
+fn what_a_process_writes_to_a_file_that_it_has_mapped_is_not_logged_again() {
+    let scratch = Scratch::new();
+    let source = r#"#include "guest.h"
+        static uint64_t buffer[1024], seed = 1;
+        NOINLINE void round_of(int fd, int appends, const uint64_t *file, int number) {
+            for (int at = 0; at < 1024; at++) buffer[at] = seed = seed * 6364136223846793005 + 1;
+            struct iovec halves[] = {{buffer + 512, PAGE}, {buffer, PAGE}};
+            if (number % 3 == 0) CHECK(pwrite(fd, buffer, 2 * PAGE, 8) > 0);
+            if (number % 3 == 1) CHECK(lseek(fd, 16, SEEK_SET) == 16 && writev(fd, halves, 2) > 0);
+            if (number % 3 == 2) CHECK(pwrite(appends, buffer, PAGE, 0) > 0);
+            uint64_t sum = 0;
+            for (int at = 0; at < 3 * 512; at++) sum = sum * 31 + file[at];
+            SAY("%lx", sum);
+        }
+        int main(void) {
+            int fd = open("data", O_RDWR | O_CREAT | O_TRUNC, 0600), appends = open("data", O_WRONLY | O_APPEND);
+            CHECK(ftruncate(fd, 3 * PAGE) == 0);
+            const uint64_t *file = (void *)map(3 * PAGE, PROT_READ, MAP_SHARED, fd);
+            for (int number = 0; number < 300; number++) round_of(fd, appends, file, number);
+        }"#;
+    let guest = scratch.compile("store", "-O1", source);
+    let output = scratch.round_trip(&[&guest], 0);
+    assert_eq!(output, scratch.run(&guest, &[]).stdout());
+    let logged = std::fs::metadata(scratch.path("run/0.events")).unwrap().len();
+    assert!(logged < 100_000, "{logged} bytes for 1.6 MB that cannot be compressed");
+
+    let region = "$PINBALL slice run --start round_of:100 --end round_of:110 -o part &&
+        $PINBALL export part --format elf -o out && ./out && $PINBALL replay part";
+    let expected = String::from_iter(output.split_inclusive('\n').skip(99).take(10));
+    assert_eq!(scratch.shell(region).assert_exit(0).stdout(), expected);
+}
+
+#[test]
 fn system_v_memory_is_shared_with_a_child() {
     let scratch = Scratch::new();
     let source = r#"#include "guest.h"

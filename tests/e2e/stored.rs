@@ -2,13 +2,14 @@
 //! ones beside them. Each needs no more than `x86-64-v2`, and its output lies beside it.
 //!
 //! Those of format 2 have what is new in it: `timeout` its waiting threads, `window` two roots, a
-//! prologue and a thread's name, `lanes` the stretches of racing threads, and the packed `inexact.tar` an AMD CPU's estimates and transcendentals.
+//! prologue and a thread's name, `lanes` the stretches of racing threads, `copies` writes to a
+//! mapped file, and the packed `inexact.tar` an AMD CPU's estimates and transcendentals.
 
 use crate::support::{Scratch, tests_dir};
 
 #[test]
 fn stored_pinballs_replay_to_their_output() {
-    for (format, number) in [(1, 7), (2, 5)] {
+    for (format, number) in [(1, 7), (2, 6)] {
         let entries = std::fs::read_dir(tests_dir().join(format!("pinballs/v{format}"))).unwrap();
         let paths = entries.map(|entry| entry.unwrap().path());
         let pinballs = Vec::from_iter(paths.filter(|it| it.extension() != Some("out".as_ref())));

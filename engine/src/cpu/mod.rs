@@ -56,7 +56,7 @@ pub struct Cpu {
     /// The last plain load that has found its shadow out of date, and the count before it.
     pub stale_load: Option<(Count, Range<GuestAddr>)>,
     /// Where the sites of the last such instructions were found, by a hash of their host address.
-    pub(crate) site_hints: [[u32; 2]; 64],
+    pub(crate) site_hints: [[u32; 2]; 256],
     /// `pause` instructions since the last [`Stop::Spinning`].
     pub(crate) pauses: u32,
     /// A signal handler has asked for the run to end.
@@ -110,7 +110,7 @@ impl Cpu {
             remarks: Vec::new(),
             detours: Detours::default(),
             stale_load: None,
-            site_hints: [[0; 2]; 64],
+            site_hints: [[0; 2]; 256],
             pauses: 0,
             is_preempted: false,
             shadow_stack,

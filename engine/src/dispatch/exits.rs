@@ -215,7 +215,7 @@ fn after_shared(cpu: &mut Cpu, view: View, exit: u32) -> GuestAddr {
         let _ = unsafe { copy_or_fault(shared.copy, sys::input(&shared.old), size.into()) };
     }
     let host = *fault_host as Host;
-    let hints = &mut cpu.site_hints[(host.wrapping_mul(0x9e37_79b1) >> 26) as usize];
+    let hints = &mut cpu.site_hints[(host.wrapping_mul(0x9e37_79b1) >> 24) as usize];
     let (rip, site) = view.site_with_hints(host, hints);
     recover(cpu, rip, site.unpack().0, site.pending);
     cpu.stale_load = (usage == READS).then(|| (cpu.count, address.span(size.into())));

@@ -43,7 +43,8 @@ pub(crate) struct Lookup {
     /// By bits 16 to 31 of an address: whether a span may hold it.
     pub filter: [bool; 1 << 16],
     pub count: usize,
-    /// In order. The first is empty, so that a search always finds one.
+    /// In order. The first is empty, so that a search always finds one. So are the unused ones,
+    /// since translated code first tries the place of its last find.
     pub spans: [Span; 1 + MOST_SPANS],
 }
 
@@ -56,7 +57,7 @@ impl Lookup {
         lanes.stop_all();
         self.remove(&(span.start..span.end), lanes);
         if self.count == MOST_SPANS {
-            self.count = 0;
+            self.truncate(0);
             self.filter.fill(false);
         }
         let at = 1 + self.used().partition_point(|other| other.start < span.start);
@@ -73,8 +74,14 @@ impl Lookup {
         if first < after {
             lanes.stop_all();
             self.spans.copy_within(1 + after..=self.count, 1 + first);
-            self.count -= after - first;
+            self.truncate(self.count - (after - first));
         }
+    }
+
+    fn truncate(&mut self, count: usize) {
+        let empty = self.spans[0];
+        self.spans[1 + count..=self.count].fill(empty);
+        self.count = count;
     }
 
     fn holds(&self, address: GuestAddr) -> bool {

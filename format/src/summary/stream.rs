@@ -299,6 +299,10 @@ fn check_fields(kind: &Kind) -> Result<(), Disorder> {
         | Kind::Protect { range, .. }
         | Kind::Move { range, .. } => check_pages(range),
         Kind::Load { range, .. } => check_span(range),
+        Kind::Copy { range, from } => {
+            require(range.length <= MAX_EVENT_DATA as u64, "copies too many bytes")?;
+            check_span(range).and(check_span(Span { start: from, ..range }))
+        }
         Kind::Output { data: OutputData::Scattered(pairs), .. } => {
             require(pairs.len().is_multiple_of(16), "has a broken list of ranges")
         }

@@ -84,7 +84,7 @@ impl Control {
 }
 
 /// A hash of a file's identity. Two files with one slot cost some needless checks, and nothing else.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct FileSlot(u16);
 
 impl FileSlot {

@@ -138,7 +138,7 @@ impl Replay {
         loop {
             match self.machine.memory.read(GuestAddr(span.start), &mut bytes[start..]) {
                 Err(Denied::Hidden(address)) => self.space.touch(address, &mut self.machine.memory),
-                result => return result.map_err(impossible("reading an output")),
+                result => return result.map_err(impossible("reading memory")),
             }
         }
     }
@@ -251,6 +251,10 @@ impl Replay {
                 self.change_mapping(kind)?
             }
             Kind::Load { range, source } => self.load(range.addresses(), source)?,
+            Kind::Copy { range, from } => {
+                let bytes = self.gather(OutputData::Memory(Span { start: from, ..range }))?;
+                self.write(GuestAddr(range.start), &bytes)?
+            }
             Kind::PartialRepeat { remaining } => self.repeat_partly(remaining)?,
             Kind::Signal { number, .. } if goal.signals => return Err(Reason::Signal(number)),
             Kind::Waiting(call) => self.check_waiting(call)?,

@@ -233,7 +233,10 @@ impl<'a, T: Tool + ?Sized> Feed<'a, T> {
             Kind::Write { address, data } => {
                 self.tool.memory_changed(address..address.saturating_add(data.len() as u64));
             }
-            Kind::Load { range, .. } | Kind::Map { range, .. } | Kind::Discard(range) => {
+            Kind::Load { range, .. }
+            | Kind::Copy { range, .. }
+            | Kind::Map { range, .. }
+            | Kind::Discard(range) => {
                 self.tool.memory_changed(range.range());
             }
             Kind::Move { range, to } => {

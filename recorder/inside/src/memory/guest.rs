@@ -1,6 +1,6 @@
 //! The guest's machine, its map and its log. They change together, so they are borrowed together.
 
-use alloc::collections::BTreeSet;
+use alloc::collections::{BTreeMap, BTreeSet};
 use alloc::string::String;
 use core::ops::Range;
 
@@ -8,7 +8,7 @@ use pinball_engine::vector::VectorState;
 use pinball_engine::{Lanes, Machine};
 use pinball_format::event::{self, Assignment, Kind, MAX_EVENT_DATA, Source, Topic};
 use pinball_guest::{Count, GuestAddr, Registers};
-use pinball_link::Identity;
+use pinball_link::{FileSlot, Identity};
 use pinball_runtime::convert::name_vectors;
 use rangemap::RangeSet;
 
@@ -42,6 +42,8 @@ pub struct Guest {
     pub(super) watch_list: WatchList,
     /// Files that this process has mapped shared and writable, at some time.
     pub(super) written_files: BTreeSet<Identity>,
+    /// For each file, where it was last shadowed. That mapping may have gone since.
+    pub(super) shadowed_files: BTreeMap<FileSlot, GuestAddr>,
     /// How often a page of a data file was first used that did not follow a used page.
     pub(super) scattered_touches: u32,
     pub(super) read_ahead: ReadAhead,
@@ -68,6 +70,7 @@ impl Guest {
             has_new_mappings: false,
             breakpoints: BTreeSet::new(),
             written_files: BTreeSet::new(),
+            shadowed_files: BTreeMap::new(),
             scattered_touches: 0,
             read_ahead: ReadAhead::default(),
             small_mappings: SmallMappings::default(),

@@ -45,6 +45,8 @@ pub mod buffers;
 
 pub mod inputs;
 
+pub mod own_writes;
+
 pub mod message;
 
 mod read_ahead;

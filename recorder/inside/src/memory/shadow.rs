@@ -1,19 +1,21 @@
 //! Makes the shadows of memory that others write, keeps them up to date, and logs each difference.
 
+use core::arch::x86_64::{_mm_cmpeq_epi8, _mm_loadu_si128, _mm_movemask_epi8};
 use core::ops::Range;
 
 use pinball_engine::Machine;
 use pinball_engine::memory::{Denied, Shadow};
 use pinball_engine::sys::{self, Errno};
 use pinball_guest::{GuestAddr, GuestRange, PAGE, overlap};
+use pinball_link::FileSlot;
 
 use super::alias::{Alias, Reservation, read_into};
 use super::guest::Guest;
 use super::read_ahead::LINE;
 use crate::host::procfs::Pagemap;
 
-/// Differences that are at most this far apart make one event, which costs less than two.
-const LONGEST_GAP: usize = 48;
+/// Differences in neighbouring blocks of this size make one event, which costs less than two.
+const BLOCK: usize = 32;
 
 /// Zeros for the shadow of a range.
 pub(super) fn allocate(guest: &mut Guest, range: &Range<GuestAddr>) -> sys::Result<Reservation> {
@@ -33,6 +35,9 @@ pub(super) unsafe fn install(
 ) {
     // The new mapping may be one through which code can be changed.
     guest.machine.memory.stop_running(&GuestAddr::USER);
+    if let Some(mapping) = guest.map.get(range.start) {
+        guest.shadowed_files.insert(FileSlot::of(mapping.file), range.start);
+    }
     let shadow = Shadow { real: alias.distance(), copy: copy.into_alias(range.start).distance() };
     // SAFETY: the caller's promise, and the copy stays reserved until the engine releases it.
     unsafe { guest.machine.memory.shadows.insert(range, shadow) };
@@ -147,30 +152,34 @@ pub fn differing_runs<'a>(
 ) -> impl Iterator<Item = Range<usize>> + use<'a> {
     let mut next = 0;
     core::iter::from_fn(move || {
-        let start = next + first_difference(&one[next..], &other[next..])?;
-        next = start + 1;
-        loop {
-            let near = next..one.len().min(next + LONGEST_GAP + 1);
-            let Some(last) = last_difference(&one[near.clone()], &other[near]) else { break };
-            next += last + 1;
-        }
-        Some(start..next)
+        let first = next_block(one, other, next, |bytes| bytes != 0)?;
+        next = next_block(one, other, first, |bytes| bytes == 0).unwrap_or(one.len());
+        let last = (next - 1) / BLOCK * BLOCK;
+        let start = first + differing_bytes(one, other, first).trailing_zeros() as usize;
+        Some(start..last + BLOCK - differing_bytes(one, other, last).leading_zeros() as usize)
     })
 }
 
-/// Both compare a word at a time, which is most of the cost of a refresh.
-#[inline]
-fn first_difference(one: &[u8], other: &[u8]) -> Option<usize> {
-    let words = one.as_chunks::<8>().0.iter().zip(other.as_chunks::<8>().0);
-    let equal = 8 * words.take_while(|(one, other)| one == other).count();
-    (equal..one.len()).find(|&at| one[at] != other[at])
+/// The offset of the first block, from `start` on, whose [`differing_bytes`] pass a test.
+#[inline(always)]
+fn next_block(one: &[u8], other: &[u8], start: usize, test: impl Fn(u32) -> bool) -> Option<usize> {
+    (start..one.len()).step_by(BLOCK).find(|&at| test(differing_bytes(one, other, at)))
 }
 
-#[inline]
-fn last_difference(one: &[u8], other: &[u8]) -> Option<usize> {
-    let words = one.as_rchunks::<8>().1.iter().rev().zip(other.as_rchunks::<8>().1.iter().rev());
-    let equal = 8 * words.take_while(|(one, other)| one == other).count();
-    (0..one.len() - equal).rfind(|&at| one[at] != other[at])
+/// A bit for each byte of the block at `start`. This is most of the cost of a refresh.
+#[inline(always)]
+fn differing_bytes(one: &[u8], other: &[u8], start: usize) -> u32 {
+    let (one, other) = (&one[start..], &other[start..]);
+    let (Some(one), Some(other)) = (one.first_chunk::<BLOCK>(), other.first_chunk::<BLOCK>())
+    else {
+        return one.iter().zip(other).rfold(0, |bits, (a, b)| bits << 1 | u32::from(a != b));
+    };
+    // SAFETY: each load lies inside its block, and every x86-64 has SSE2.
+    let [low, high] = [0, 16].map(|at| unsafe {
+        let [one, other] = [one, other].map(|it| _mm_loadu_si128(it[at..].as_ptr().cast()));
+        _mm_movemask_epi8(_mm_cmpeq_epi8(one, other)) as u32
+    });
+    !(high << 16 | low)
 }
 
 /// Whether a page lies inside its file, and the guest's page has the same contents.
@@ -193,7 +202,7 @@ mod tests {
             let new: Vec<u8> = (0..600).map(|at| changed.contains(&at).into()).collect();
             let runs: Vec<_> = differing_runs(&new, &[0; 600]).collect();
             let changed = Vec::from_iter(changed);
-            let groups = changed.chunk_by(|one, next| next - one <= LONGEST_GAP + 1);
+            let groups = changed.chunk_by(|one, next| next / BLOCK - one / BLOCK <= 1);
             assert_eq!(runs, groups.map(|it| it[0]..it[it.len() - 1] + 1).collect::<Vec<_>>());
         }
     }

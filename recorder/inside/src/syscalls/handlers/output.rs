@@ -9,14 +9,17 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use pinball_engine::sys::{self, Errno, Sysno};
 use pinball_format::event::{Kind, OutputData, Span, Standard};
+use pinball_link::FileSlot;
 use zerocopy::IntoBytes;
 
 use super::proc_files;
+use crate::host::files;
 use crate::host::outcome::Outcome;
 use crate::log::output_lock::OutputLock;
 use crate::memory::Guest;
 use crate::memory::buffers::{Vector, read_vectors};
 use crate::memory::inputs::{read_gathered, slice};
+use crate::memory::own_writes::ShadowedFile;
 use crate::state::Task;
 use crate::state::descriptors::{ProcEntry, Target};
 use crate::syscalls::perform::{Overlap, inputs, make, perform};
@@ -134,31 +137,53 @@ pub fn output_vectors(
 /// The `write` family, and `sendto`.
 pub fn write(task: &mut Task, call: &Call) -> Reply {
     let (target, mut arguments) = (task.thread.descriptors().target(call.fd(0)), call.arguments);
-    if !matches!(target, Target::Standard(_) | Target::Proc(ProcEntry::Memory, _)) {
-        return perform(task, call);
+    match target {
+        Target::Standard(_) | Target::Proc(ProcEntry::Memory, _) => {}
+        Target::File(file) => return write_file(task, call, file),
+        _ => return perform(task, call),
     }
-    let [_, _, count, offset, _, address_length] = arguments;
-    let vectors = match call.row.gathers {
-        Some(_) => read_vectors(task.guest(), call.address(1), count)?,
-        None => alloc::vec![Vector { start: call.address(1), length: count }],
-    };
-    let is_positioned = matches!(call.row.number, Sysno::pwrite64 | Sysno::pwritev)
-        || call.row.number == Sysno::pwritev2 && offset != u64::MAX;
+    let (vectors, address_length) = (buffers_of(task.guest(), call)?, arguments[5]);
     let number = match call.row.number {
         Sysno::sendto => {
             arguments[4] = inputs(task).pointer_to(call.address(4).span(address_length & 0xff));
             Sysno::sendto
         }
-        _ if is_positioned => Sysno::pwrite64,
+        _ if offset_of(call).is_some() => Sysno::pwrite64,
         _ => Sysno::write,
     };
     match target {
         Target::Standard(stream) => {
             output_vectors(task, stream, &vectors, Writer::Plain(number, arguments))
         }
-        Target::Proc(_, id) => {
-            proc_files::write_memory(task, call, id, &vectors, is_positioned.then_some(offset))
-        }
+        Target::Proc(_, id) => proc_files::write_memory(task, call, id, &vectors, offset_of(call)),
         _ => perform(task, call),
     }
+}
+
+fn write_file(task: &mut Task, call: &Call, file: FileSlot) -> Reply {
+    let (outcome, guest) = (perform(task, call)?, task.guest());
+    if let Some(length) = outcome.value()
+        && let Some(shadowed) = ShadowedFile::find(guest, file)
+        && let Ok(buffers) = buffers_of(guest, call)
+        && let Some(offset) =
+            offset_of(call).or_else(|| files::advance(call.fd(0), 0).ok()?.checked_sub(length))
+    {
+        shadowed.follow_write(guest, &slice(&buffers, 0, length), offset);
+    }
+    Ok(outcome)
+}
+
+fn buffers_of(guest: &mut Guest, call: &Call) -> sys::Result<Vec<Vector>> {
+    match call.row.gathers {
+        Some(_) => read_vectors(guest, call.address(1), call.arguments[2]),
+        None => Ok(alloc::vec![Vector { start: call.address(1), length: call.arguments[2] }]),
+    }
+}
+
+/// `None` for a call that writes at its descriptor's position.
+fn offset_of(call: &Call) -> Option<u64> {
+    let offset = call.arguments[3];
+    let is_positioned = matches!(call.row.number, Sysno::pwrite64 | Sysno::pwritev)
+        || call.row.number == Sysno::pwritev2 && offset != u64::MAX;
+    is_positioned.then_some(offset)
 }
