@@ -203,7 +203,7 @@ fn what_a_process_writes_to_a_file_that_it_has_mapped_is_not_logged_again() {
     let logged = std::fs::metadata(scratch.path("run/0.events")).unwrap().len();
     assert!(logged < 100_000, "{logged} bytes for 1.6 MB that cannot be compressed");
 
-    let region = "$PINBALL slice run --start round_of:100 --end round_of:110 -o part &&
+    let region = "$PINBALL slice run --start round_of:100 --end round_of:10 -o part &&
         $PINBALL export part --format elf -o out && ./out && $PINBALL replay part";
     let expected = String::from_iter(output.split_inclusive('\n').skip(99).take(10));
     assert_eq!(scratch.shell(region).assert_exit(0).stdout(), expected);

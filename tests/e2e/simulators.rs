@@ -44,19 +44,24 @@ fn drmemtrace_has_each_instruction_with_its_kind_encoding_and_accesses() {
     assert_eq!(all[first - 1..=first], [[47, 5, 0x5000_00be], [10, 5, 0x40_1000]]);
 }
 
+/// The barrier keeps both threads in every slice, however busy the machine is.
 const TWO_THREADS: &str = r#"
 #include <pthread.h>
 #include <signal.h>
 static volatile long sum;
+static pthread_barrier_t both;
 static void handle(int number) { sum++; }
 static void *work(void *rounds) {
-    for (long at = 0; at < (long)rounds; at++)
-        if (sum += at, at % 20000 == 0) raise(SIGUSR1), sched_yield();
+    for (long at = 0; at < (long)rounds; at++) {
+        if (sum += at, at % 20000 == 0) raise(SIGUSR1);
+        if (at % 5000 == 0) pthread_barrier_wait(&both);
+    }
     return 0;
 }
 int main(void) {
     pthread_t other;
     signal(SIGUSR1, handle);
+    pthread_barrier_init(&both, 0, 2);
     pthread_create(&other, 0, work, (void *)400000);
     work((void *)400000);
     return pthread_join(other, 0);
