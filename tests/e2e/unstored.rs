@@ -71,6 +71,9 @@ fn the_unused_parts_of_a_large_program_and_of_a_data_file_cannot_be_read() {
         int main(void) {
             mapped = mmap(0, 16 << 20, PROT_READ, MAP_PRIVATE, open("data", O_RDONLY), 0);
             CHECK(mapped[1] == 'E');
+            // Probes such as those of Rust's runtime do not use the table either.
+            CHECK(syscall(SYS_statx, 0, 0, 0, 0xfff, 0) == -1 && syscall(SYS_stat, "/", 0) == -1);
+            CHECK(write(open("other", O_WRONLY | O_CREAT, 0600), (void *)(1L << 40), 1) == -1);
             __builtin_trap();
         }"#;
     let program = scratch.compile("large", "", source);

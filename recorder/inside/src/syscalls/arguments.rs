@@ -1,5 +1,6 @@
 //! Points the arguments of a call at the memory that the kernel must read for them.
 
+use pinball_engine::memory::READ;
 use pinball_guest::{GuestAddr, PAGE};
 
 use super::row::Row;
@@ -36,10 +37,20 @@ pub fn prepare(inputs: &mut Inputs, row: &Row, arguments: &mut [u64; 6], has_fau
     }
 }
 
-/// After `EFAULT`: returns whether hidden memory may have been the cause.
+/// After `EFAULT`: returns whether hidden memory may have been the cause. `given` are the guest's arguments.
 #[cold]
-pub fn prepare_retry(inputs: &mut Inputs, row: &Row, arguments: &mut [u64; 6]) -> bool {
+pub fn prepare_retry(
+    inputs: &mut Inputs,
+    row: &Row,
+    given: &[u64; 6],
+    arguments: &mut [u64; 6],
+) -> bool {
     let tried = *arguments;
     prepare(inputs, row, arguments, true);
-    snapshot::reveal_all_objects(inputs.guest) || tried != *arguments
+    // Revealing stores every library whole, and runtimes probe calls with bad pointers all the time. It
+    // can help only if the kernel has read a structure, which may hold further pointers.
+    let mut unknown = (0..row.arity).filter(|&at| ![row.path, row.gathers].contains(&Some(at)));
+    let has_structure =
+        unknown.any(|at| inputs.guest.can_use(&GuestAddr(given[usize::from(at)]).span(1), READ));
+    has_structure && snapshot::reveal_all_objects(inputs.guest) || tried != *arguments
 }

@@ -160,7 +160,7 @@ pub fn perform_with(task: &mut Task, row: &Row, given: [u64; 6]) -> Reply {
         || row.outputs().any(|it| matches!(it.length, Len::Returned(..) | Len::Scattered));
     if outcome.is(Errno::EFAULT)
         && !(matches!(row.blocks, Blocks::OnStreams | Blocks::Perhaps) && delivers())
-        && prepare_retry(&mut inputs(task), row, &mut arguments)
+        && prepare_retry(&mut inputs(task), row, &given, &mut arguments)
     {
         // SAFETY: as above.
         outcome = unsafe { make(task, row.number, &arguments, overlap) };
