@@ -116,10 +116,11 @@ impl StreamsWriter {
 
     /// Parents go first, so that a child on disk finds its fork there.
     pub fn flush(&mut self, sink: &mut Sink) -> Result<(), Stop> {
+        // There may be thousands of streams, so only the busy ones keep their memory.
+        self.open.values_mut().for_each(|open| open.pending.shrink_to(4 * open.pending.len()));
         for stream in self.open.keys().copied().collect::<Vec<_>>() {
             self.write_frame(sink, stream, None)?;
         }
-        self.open.values_mut().for_each(|open| open.pending = Vec::new());
         Ok(())
     }
 

@@ -36,17 +36,14 @@ impl ShadowedFile {
         Some(Self { range: range.clone(), alias, origin: mapping.address_of(0) })
     }
 
-    /// The guest has just written these buffers to the file, from `offset` on.
-    pub fn follow_write(&self, guest: &mut Guest, buffers: &[Vector], offset: u64) {
-        let mut start = self.origin.wrapping_add(offset);
-        for buffer in buffers {
-            let mut rest = overlap(&start.span(buffer.length), &self.range);
-            while !rest.is_empty() {
-                let chunk = overlap(&rest, &rest.start.page());
-                self.copy(guest, &chunk, buffer.start.wrapping_add(chunk.start - start));
-                rest.start = chunk.end;
-            }
-            start = start.wrapping_add(buffer.length);
+    /// The guest has just written a buffer to the file, at `offset`.
+    pub fn follow_write(&self, guest: &mut Guest, buffer: Vector, offset: u64) {
+        let start = self.origin.wrapping_add(offset);
+        let mut rest = overlap(&start.span(buffer.length), &self.range);
+        while !rest.is_empty() {
+            let chunk = overlap(&rest, &rest.start.page());
+            self.copy(guest, &chunk, buffer.start.wrapping_add(chunk.start - start));
+            rest.start = chunk.end;
         }
     }
 

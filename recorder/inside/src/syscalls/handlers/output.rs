@@ -164,11 +164,17 @@ fn write_file(task: &mut Task, call: &Call, file: FileSlot) -> Reply {
     let (outcome, guest) = (perform(task, call)?, task.guest());
     if let Some(length) = outcome.value()
         && let Some(shadowed) = ShadowedFile::find(guest, file)
-        && let Ok(buffers) = buffers_of(guest, call)
-        && let Some(offset) =
+        && let Some(mut offset) =
             offset_of(call).or_else(|| files::advance(call.fd(0), 0).ok()?.checked_sub(length))
     {
-        shadowed.follow_write(guest, &slice(&buffers, 0, length), offset);
+        if call.row.gathers.is_none() {
+            shadowed.follow_write(guest, Vector { start: call.address(1), length }, offset);
+        } else if let Ok(buffers) = buffers_of(guest, call) {
+            for buffer in slice(&buffers, 0, length) {
+                shadowed.follow_write(guest, buffer, offset);
+                offset += buffer.length;
+            }
+        }
     }
     Ok(outcome)
 }
