@@ -81,15 +81,7 @@ impl Listener for Finder {
             // A simulator must see the instruction, so the executable runs it.
             Kind::Transcendental { .. } => return Ok(()),
             Kind::Exec { .. } | Kind::PartialRepeat { .. } => Some(ALL_MEMORY),
-            Kind::Map { range, .. }
-            | Kind::Discard(range)
-            | Kind::Load { range, .. }
-            | Kind::Copy { range, .. } => Some(range.range()),
-            Kind::Move { range, to } => Some(to..to.saturating_add(range.length)),
-            Kind::Write { address, data } => {
-                Some(address..address.saturating_add(data.len() as u64))
-            }
-            _ => None,
+            ref other => other.changed_range(),
         };
         // A trap comes after its cause: `int3`, or a `popf` and the instruction that it steps.
         let causes = if matches!(event.kind, Kind::Signal { number: SIGTRAP, .. }) { 2 } else { 0 };

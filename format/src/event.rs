@@ -245,6 +245,20 @@ pub enum Kind<'a> {
 }
 
 impl Kind<'_> {
+    /// The addresses to which it gives new contents.
+    pub fn changed_range(&self) -> Option<core::ops::Range<u64>> {
+        let span = match *self {
+            Self::Write { address, data } => Span { start: address, length: data.len() as u64 },
+            Self::Move { range, to } => Span { start: to, ..range },
+            Self::Load { range, .. }
+            | Self::Copy { range, .. }
+            | Self::Map { range, .. }
+            | Self::Discard(range) => range,
+            _ => return None,
+        };
+        Some(span.range())
+    }
+
     /// The task that a switch of either kind makes current.
     #[inline]
     pub fn switches_to(&self) -> Option<Task> {

@@ -230,19 +230,8 @@ impl<'a, T: Tool + ?Sized> Feed<'a, T> {
                 self.tool.interrupted(self.task.thread, at.rip.0);
                 self.tool.signal(number, at.count.0);
             }
-            Kind::Write { address, data } => {
-                self.tool.memory_changed(address..address.saturating_add(data.len() as u64));
-            }
-            Kind::Load { range, .. }
-            | Kind::Copy { range, .. }
-            | Kind::Map { range, .. }
-            | Kind::Discard(range) => {
-                self.tool.memory_changed(range.range());
-            }
-            Kind::Move { range, to } => {
-                self.tool.memory_changed(to..to.saturating_add(range.length))
-            }
             Kind::Syscall(ref call) if self.is_ours() => self.syscall(at, call),
+            _ if let Some(range) = kind.changed_range() => self.tool.memory_changed(range),
             _ => {}
         }
     }
