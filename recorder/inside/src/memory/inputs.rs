@@ -60,7 +60,7 @@ impl Inputs<'_> {
     /// An alias has other neighbours than the guest's mapping, so what runs over its edge is copied.
     #[inline]
     pub fn copy_if_scattered(&mut self, range: Range<GuestAddr>) -> Option<u64> {
-        if !self.guest.map.is_scattered(&range) || self.guest.extent(&range, READ).end < range.end {
+        if !self.guest.map.is_scattered(&range) || !self.guest.can_use(&range, READ) {
             return None;
         }
         let length = range.length() as usize;

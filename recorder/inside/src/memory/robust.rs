@@ -120,7 +120,7 @@ impl RobustList {
 /// Must come before memory becomes shared, since a thread on a lane may have taken a mutex in it.
 pub(super) fn publish_for_lanes(guest: &mut Guest) {
     guest.machine.memory.lanes.stop_all();
-    for list in Vec::from_iter(guest.robust_lists_on_lanes.iter().flatten().copied()) {
+    for list in guest.robust_lists_on_lanes.into_iter().flatten() {
         list.publish(guest);
     }
 }

@@ -136,28 +136,29 @@ pub fn output_vectors(
 
 /// The `write` family, and `sendto`.
 pub fn write(task: &mut Task, call: &Call) -> Reply {
-    let (target, mut arguments) = (task.thread.descriptors().target(call.fd(0)), call.arguments);
+    let target = task.thread.descriptors().target(call.fd(0));
     match target {
-        Target::Standard(_) | Target::Proc(ProcEntry::Memory, _) => {}
-        Target::File(file) => return write_file(task, call, file),
-        _ => return perform(task, call),
+        Target::Standard(stream) => write_standard(task, call, stream),
+        Target::File(file) => write_file(task, call, file),
+        Target::Proc(ProcEntry::Memory, id) => {
+            let vectors = buffers_of(task.guest(), call)?;
+            proc_files::write_memory(task, call, id, &vectors, offset_of(call))
+        }
+        _ => perform(task, call),
     }
-    let (vectors, address_length) = (buffers_of(task.guest(), call)?, arguments[5]);
+}
+
+fn write_standard(task: &mut Task, call: &Call, stream: Standard) -> Reply {
+    let (vectors, mut arguments) = (buffers_of(task.guest(), call)?, call.arguments);
     let number = match call.row.number {
         Sysno::sendto => {
-            arguments[4] = inputs(task).pointer_to(call.address(4).span(address_length & 0xff));
+            arguments[4] = inputs(task).pointer_to(call.address(4).span(arguments[5] & 0xff));
             Sysno::sendto
         }
         _ if offset_of(call).is_some() => Sysno::pwrite64,
         _ => Sysno::write,
     };
-    match target {
-        Target::Standard(stream) => {
-            output_vectors(task, stream, &vectors, Writer::Plain(number, arguments))
-        }
-        Target::Proc(_, id) => proc_files::write_memory(task, call, id, &vectors, offset_of(call)),
-        _ => perform(task, call),
-    }
+    output_vectors(task, stream, &vectors, Writer::Plain(number, arguments))
 }
 
 fn write_file(task: &mut Task, call: &Call, file: FileSlot) -> Reply {
