@@ -58,6 +58,10 @@ impl Class {
         !matches!(self, Self::Syscall | Self::Unrepeatable | Self::Emulated | Self::Refused)
     }
 
+    pub fn is_call(self) -> bool {
+        matches!(self, Self::Call | Self::IndirectCall)
+    }
+
     pub fn falls_through(self) -> bool {
         !matches!(self, Self::Jump | Self::IndirectJump | Self::Return)
     }

@@ -3,10 +3,10 @@
 
 use core::ops::{Deref, DerefMut, Range};
 
-use linux_raw_sys::general::PROT_EXEC;
+use linux_raw_sys::general::{MADV_POPULATE_WRITE, PROT_EXEC};
 use zerocopy::FromBytes;
 
-use crate::layout::pages_of;
+use crate::layout::{PAGE, pages_of};
 use crate::sys;
 
 pub(crate) struct Table<T> {
@@ -14,12 +14,18 @@ pub(crate) struct Table<T> {
     length: usize,
     /// How many elements lie in memory that can be accessed.
     accessible: usize,
+    /// How many have been mapped in, which costs half as much as a fault for each page.
+    populated: usize,
+    /// How many have come from a snapshot.
+    adopted: usize,
     capacity: usize,
     protection: u32,
 }
 
 /// Memory is made accessible in multiples of this.
 const LEAST_STEP: usize = 256 << 10;
+/// A table that grows is populated ahead by this share of its growth, and at most by [`LEAST_STEP`].
+const POPULATED_SHARE: usize = 8;
 const HUGE_PAGE: usize = 2 << 20;
 
 impl<T: Copy + FromBytes> Table<T> {
@@ -29,7 +35,15 @@ impl<T: Copy + FromBytes> Table<T> {
     pub unsafe fn new(memory: Range<u64>) -> Self {
         let capacity = (memory.end - memory.start) as usize / size_of::<T>();
         let start = memory.start as *mut T;
-        Self { start, length: 0, accessible: 0, capacity, protection: sys::READ_WRITE }
+        Self {
+            start,
+            length: 0,
+            accessible: 0,
+            populated: 0,
+            adopted: 0,
+            capacity,
+            protection: sys::READ_WRITE,
+        }
     }
 
     /// # Safety
@@ -75,10 +89,25 @@ impl<T: Copy + FromBytes> Table<T> {
     /// New elements hold whatever the memory does.
     #[inline]
     pub fn set_length(&mut self, length: usize) {
+        if length > self.populated {
+            self.populate(length);
+        }
+        self.length = length;
+    }
+
+    #[cold]
+    fn populate(&mut self, length: usize) {
         if length > self.accessible {
             self.make_accessible(length);
         }
-        self.length = length;
+        let ahead = (length.saturating_sub(self.adopted) / POPULATED_SHARE)
+            .min(LEAST_STEP / size_of::<T>());
+        let address_of = |index: usize| self.address() + (index * size_of::<T>()) as u64;
+        let end = pages_of(&(0..address_of(self.accessible.min(length + ahead)))).end;
+        let start = address_of(self.populated).next_multiple_of(PAGE);
+        // SAFETY: the contents stay as they are. Before Linux 5.14 it fails, and the pages fault.
+        let _ = unsafe { sys::advise(&(start..end), MADV_POPULATE_WRITE) };
+        self.populated = self.accessible.min((end - self.address()) as usize / size_of::<T>());
     }
 
     pub fn room(&self) -> usize {
@@ -125,7 +154,12 @@ impl<T: Copy + FromBytes> RawTable for Table<T> {
         let length = bytes as usize / size_of::<T>();
         let fits = length <= self.capacity;
         if fits {
-            self.set_length(length);
+            // A snapshot is about to be mapped there.
+            if length > self.accessible {
+                self.make_accessible(length);
+            }
+            (self.length, self.adopted, self.populated) =
+                (length, length, self.populated.max(length));
         }
         fits
     }

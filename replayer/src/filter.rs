@@ -44,7 +44,10 @@ fn program() -> Result<BpfProgram, BackendError> {
     rules.insert(libc::SYS_clone, vec![only(0, copy)?, only(0, worker)?]);
     let private = |operation| only(1, operation | libc::FUTEX_PRIVATE_FLAG);
     rules.insert(libc::SYS_futex, vec![private(libc::FUTEX_WAIT)?, private(libc::FUTEX_WAKE)?]);
-    rules.insert(libc::SYS_madvise, vec![only(2, libc::MADV_DONTNEED)?]);
+    rules.insert(
+        libc::SYS_madvise,
+        vec![only(2, libc::MADV_DONTNEED)?, only(2, libc::MADV_POPULATE_WRITE)?],
+    );
     SeccompFilter::new(rules, SeccompAction::KillProcess, SeccompAction::Allow, TargetArch::x86_64)?
         .try_into()
 }

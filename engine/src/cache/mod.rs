@@ -12,7 +12,7 @@ use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
 use core::ops::Range;
 
-use linux_raw_sys::general::{MADV_DONTNEED, MADV_HUGEPAGE, MADV_POPULATE_WRITE, PROT_READ};
+use linux_raw_sys::general::{MADV_DONTNEED, MADV_HUGEPAGE, PROT_READ};
 use pinball_guest::{GuestAddr, PAGE};
 
 use self::feature_sites::FeatureSites;
@@ -77,13 +77,11 @@ impl CodeCache {
         let mut cache = unsafe {
             sys::map_over(&area, 0, sys::FRESH, None)?;
             sys::map_over(&layout.in_high(high::SHADOW_STACK), sys::READ_WRITE, sys::FRESH, None)?;
-            let tables = part(low::BRANCH_TABLES);
-            for open in [&part(low::CONTEXT..low::GUARD), &part(low::SHADOW_LOOKUP), &tables] {
-                sys::protect(open, sys::READ_WRITE)?;
+            for open in [low::CONTEXT..low::GUARD, low::SHADOW_LOOKUP] {
+                sys::protect(&part(open), sys::READ_WRITE)?;
             }
             // Huge pages pay only for a large program, so the start of the code does without.
             let _ = sys::advise(&part(low::CODE.start * 2..low::CODE.end), MADV_HUGEPAGE);
-            let _ = sys::advise(&tables, MADV_POPULATE_WRITE);
             Self {
                 layout,
                 routines: Default::default(),
@@ -95,7 +93,8 @@ impl CodeCache {
                 fragments: Table::new(part(low::FRAGMENTS)),
                 sites: Table::new(part(low::SITES)),
                 feature_sites: FeatureSites(Table::new(part(low::FEATURE_SITES))),
-                branch_tables: [Table::new(tables), Table::new(part(low::LANE_BRANCH_TABLES))],
+                branch_tables: [low::BRANCH_TABLES, low::LANE_BRANCH_TABLES]
+                    .map(|it| Table::new(part(it))),
                 publications: 0,
                 pages: BTreeMap::new(),
                 foreign_links: Vec::new(),

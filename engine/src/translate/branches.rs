@@ -275,7 +275,7 @@ fn emit_unlinked_transfer(writer: &mut Writer, item: &Item) {
     } else {
         load_target(writer, item);
     }
-    if matches!(item.class, Class::Call | Class::IndirectCall) {
+    if item.class.is_call() {
         writer.out().store(routines.target(), R10);
         writer.out().set(R10, item.instruction.next_ip());
         writer.mark(item, Fixup::None);

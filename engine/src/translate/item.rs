@@ -26,7 +26,7 @@ pub(super) struct Item {
     pub features: Features,
     /// How it uses shadowed memory, if it has been seen to.
     pub shared: Option<Usage>,
-    /// A branch of this fragment leads here.
+    /// A branch of this fragment leads here, or a call returns.
     pub is_label: bool,
     /// It is a branch to a label that comes before it.
     pub goes_back: bool,

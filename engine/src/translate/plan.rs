@@ -209,6 +209,8 @@ impl Plan {
                 _ => constraints.sharing.contains(&instruction.pc()),
             };
             let shared = is_sharing.then(|| Usage::of(&instruction, &mut self.factory)).flatten();
+            // A label costs nothing after a call, and lets later fragments join this one there.
+            let follows_call = self.items.last().is_some_and(|it| it.class.is_call());
             self.items.push(Item {
                 shared,
                 instruction,
@@ -217,15 +219,14 @@ impl Plan {
                 writes_r10: named >> R10 & 1 != 0,
                 displacement_at,
                 features: needed,
-                is_label: false,
+                is_label: follows_call,
                 goes_back: false,
                 is_followed: false,
                 exit_odds: None,
             });
             self.end = instruction.next_pc();
-            is_usual &= named & (1 << R10 | 1 << R11) == 0;
-
-            let is_call = matches!(class, Class::Call | Class::IndirectCall);
+            let is_call = class.is_call();
+            is_usual = is_call || is_usual && named & (1 << R10 | 1 << R11) == 0;
             let is_turn = self.is_guided && matches!(class, Class::Jump | Class::Branch);
             if is_turn && self.follows_target(constraints) {
                 self.end = instruction.target();

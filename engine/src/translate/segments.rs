@@ -95,10 +95,7 @@ fn can_loop(items: &[Item], segment: &Segment, zone: u64) -> bool {
 pub(super) fn place_tests(items: &[Item], segments: &mut [Segment], is_called: bool, zone: u64) {
     let (mut stretch_start, mut is_covered) = (0, false);
     for index in 0..segments.len() {
-        let first = segments[index].items.start;
-        let follows_call =
-            first > 0 && matches!(items[first - 1].class, Class::Call | Class::IndirectCall);
-        if items[first].is_label || follows_call {
+        if items[segments[index].items.start].is_label {
             (stretch_start, is_covered) = (index, false);
         }
         if !is_covered && (index == 0 && is_called || can_loop(items, &segments[index], zone)) {
