@@ -69,6 +69,8 @@ pub struct MappedFile {
     pub next_compared: Cell<GuestAddr>,
     /// How many more checks are cheaper than hiding its pages and revealing them again.
     pub checks_left: Cell<u64>,
+    /// It has been among the files that are checked each time.
+    pub was_eager: Cell<bool>,
     /// It is among the files that take turns to be checked.
     pub is_paced: Cell<bool>,
     path: CString,
@@ -104,6 +106,7 @@ impl MappedFile {
             revealed: RefCell::default(),
             next_compared: Cell::default(),
             checks_left: Cell::default(),
+            was_eager: false.into(),
             is_paced: false.into(),
             path: files::c_string(path),
             version: version_of(status).into(),

@@ -20,6 +20,8 @@ use crate::host::files;
 
 /// Revealing a page again costs about as much as this many checks.
 const CHECKS_PER_PAGE: u64 = 16;
+/// After this many files in a row that were not needed again once hidden, a new one is hidden at once.
+const LEAST_USED_ONCE: u32 = 32;
 /// Time that has not been used for checks is saved up to this many cycles, about 30 ms.
 const MOST_SAVED: u64 = 1 << 26;
 const MOST_AT_ONCE: usize = 64;
@@ -50,6 +52,8 @@ pub struct WatchList {
     /// The size at which `all` is next rid of files that are no longer mapped.
     prune_at: usize,
     eager: Vec<Weak<MappedFile>>,
+    /// How many files have joined that list since one came back to it.
+    used_once: u32,
     paced: [Paced; PACED_LISTS],
     /// The value of [`Control::library_writes`] at the last check.
     library_writes: u64,
@@ -69,6 +73,7 @@ impl WatchList {
             all: BTreeMap::new(),
             prune_at: 0,
             eager: Vec::new(),
+            used_once: 0,
             paced: [paced(32, 0), paced(128, cycles())],
             library_writes: control.library_writes.load(Acquire),
         }
@@ -112,11 +117,16 @@ impl WatchList {
     /// Notes that the guest has been given more pages of a file.
     pub fn note_revealed(&mut self, file: &Rc<MappedFile>, pages: u64) {
         if file.role == Role::Data && (file.is_meant_to_change || file.is_volatile.get()) {
-            let left = file.checks_left.get();
-            file.checks_left.set(left + pages * CHECKS_PER_PAGE);
+            let (left, mut checks) = (file.checks_left.get(), pages * CHECKS_PER_PAGE);
             if left == 0 {
                 self.eager.push(Rc::downgrade(file));
+                let is_back = file.was_eager.replace(true);
+                self.used_once = if is_back { 0 } else { self.used_once.saturating_add(1) };
+                if self.used_once > LEAST_USED_ONCE && file.can_be_hidden() {
+                    checks = 1;
+                }
             }
+            file.checks_left.set(left + checks);
         }
     }
 
