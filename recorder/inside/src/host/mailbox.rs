@@ -3,9 +3,9 @@
 //!
 //! A mailbox is all atomics, so it needs no turn. It is never freed.
 
-use core::arch::global_asm;
+use core::arch::{asm, global_asm};
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use core::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64};
+use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64};
 
 use linux_raw_sys::general::{FUTEX_WAIT, SIG_SETMASK};
 use pinball_engine::fault::{SYNCHRONOUS, SignalInfo, UserContext};
@@ -40,6 +40,8 @@ pub struct Mailbox {
     pub occupied: AtomicU32,
     /// The thread's id, for as long as it must be told to detach; otherwise 0.
     pub tid: AtomicU32,
+    /// It has let go of the turn to wait for the guest's sake. Any other sleep of its is ours.
+    pub is_blocked: AtomicBool,
     /// The head of the robust list that the kernel knows: first node, offset and pending node.
     pub robust: [AtomicU64; 3],
     /// Where the thread keeps its general and `xmm` registers while it is not the current one.
@@ -50,37 +52,41 @@ pub struct Mailbox {
 const NOT_STARTED: i64 = -513;
 const RESTARTED: i64 = -512;
 
-// Tests for a waiting signal, and then makes the call. A signal that arrives between the two is
-// dealt with by `cancel_call`.
+// Makes the call in `rax` unless the word at `r11` shows a waiting signal, and goes on at `r12`. A
+// signal that arrives between the two is dealt with by `cancel_call`. It is no function, since the
+// kernel spoils the prediction of returns.
 global_asm!(
     ".globl pinball_call, pinball_call_instruction, pinball_call_done",
     ".hidden pinball_call, pinball_call_instruction, pinball_call_done",
     "pinball_call:",
-    "    mov rax, {not_started}",
-    "    cmp dword ptr [rdx], 0",
-    "    jne pinball_call_done",
-    "    mov rax, rdi",
-    "    mov rdi, [rsi]",
-    "    mov rdx, [rsi + 16]",
-    "    mov r10, [rsi + 24]",
-    "    mov r8, [rsi + 32]",
-    "    mov r9, [rsi + 40]",
-    "    mov rsi, [rsi + 8]",
+    "    cmp dword ptr [r11], 0",
+    "    jne 2f",
     "    xor ecx, ecx",
     "pinball_call_instruction:",
     "    syscall",
     "pinball_call_done:",
-    "    ret",
+    "    jmp r12",
+    "2:  mov rax, {not_started}",
+    "    jmp r12",
     not_started = const NOT_STARTED,
 );
 
 unsafe extern "C" {
-    fn pinball_call(number: u64, arguments: &[u64; 6], full: &AtomicU32) -> i64;
+    fn pinball_call();
     fn pinball_call_instruction();
     fn pinball_call_done();
 }
 
 impl Mailbox {
+    /// Sets [`Self::is_blocked`] for the time of `work`.
+    #[inline]
+    pub fn blocked_in<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.is_blocked.store(true, Relaxed);
+        let result = work();
+        self.is_blocked.store(false, Relaxed);
+        result
+    }
+
     /// Whether a signal, a request to detach or the doorbell is waiting.
     #[inline]
     pub fn has_mail(&self) -> bool {
@@ -168,10 +174,22 @@ impl Mailbox {
     ///
     /// # Safety
     /// As for [`sys::raw`].
-    #[inline]
-    pub unsafe fn call(&self, number: Sysno, arguments: &[u64; 6]) -> Outcome {
-        // SAFETY: the caller's promise.
-        match unsafe { pinball_call(number as u64, arguments, &self.full) } {
+    #[inline(always)]
+    pub unsafe fn call(&self, number: Sysno, &[a, b, c, d, e, f]: &[u64; 6]) -> Outcome {
+        let result: i64;
+        // SAFETY: the caller's promise. The routine comes back to the label.
+        unsafe {
+            asm!(
+                "lea r12, [rip + 2f]",
+                "jmp pinball_call",
+                "2:",
+                inout("rax") number as i64 => result,
+                in("rdi") a, in("rsi") b, in("rdx") c, in("r10") d, in("r8") e, in("r9") f,
+                inout("r11") self.full.as_ptr() => _, out("rcx") _, out("r12") _,
+                options(nostack),
+            );
+        }
+        match result {
             NOT_STARTED => Outcome::NotStarted,
             RESTARTED => Outcome::Restarted,
             result => Outcome::Returned(result),

@@ -93,6 +93,7 @@ impl Stacks {
         mailbox.take_doorbell();
         mailbox.granted.store(0, Relaxed);
         mailbox.tid.store(0, Relaxed);
+        mailbox.is_blocked.store(false, Relaxed);
         mailbox.robust.iter().for_each(|word| word.store(0, Relaxed));
         mailbox.occupied.store(1, Relaxed);
         Ok(mailbox)

@@ -57,9 +57,20 @@ fn lines(text: &[u8]) -> impl Iterator<Item = &[u8]> {
     text.split_inclusive(|&byte| byte == b'\n')
 }
 
-/// Corrects the kernel's `stat`, `statm` or `status` of a process that has `card`.
-pub fn correct(entry: ProcEntry, text: &[u8], card: &Card, link: Option<&Link>) -> Vec<u8> {
+/// Corrects the kernel's `stat`, `statm` or `status` of a process that has `card`. A thread that
+/// `is_ready` sleeps only to wait for the turn or a lane, where natively it would run.
+pub fn correct(
+    entry: ProcEntry,
+    text: &[u8],
+    card: &Card,
+    link: Option<&Link>,
+    is_ready: bool,
+) -> Vec<u8> {
     let is_stopped = link.is_some_and(Link::is_stopped);
+    let state = |shown: &str| match is_stopped {
+        true => Some("t (tracing stop)"),
+        false => (is_ready && shown.starts_with('S')).then_some("R (running)"),
+    };
     let at_most = |field: &str, most: u64| field.parse().map_or(most, |it: u64| it.min(most));
     // A name in the text may hold any bytes, and comes before all that we change.
     let after_name = text.iter().rposition(|&byte| byte == b')').map_or(0, |at| at + 1);
@@ -73,7 +84,7 @@ pub fn correct(entry: ProcEntry, text: &[u8], card: &Card, link: Option<&Link>) 
         let (key, value) = str::from_utf8(line).ok()?.split_once(':')?;
         let kilobytes = value.trim().trim_end_matches(" kB");
         let value = match key {
-            "State" if is_stopped => "t (tracing stop)".into(),
+            "State" => state(value.trim())?.into(),
             "TracerPid" => format!("{}", link?.tracer.get().pid),
             "VmPeak" | "VmSize" | "VmData" | "VmHWM" | "VmRSS" | "RssAnon" | "RssFile"
             | "RssShmem" => {
@@ -87,7 +98,7 @@ pub fn correct(entry: ProcEntry, text: &[u8], card: &Card, link: Option<&Link>) 
     };
     match entry {
         ProcEntry::Stat => change_fields(&|at, field| match at {
-            1 if is_stopped => Some("t".into()),
+            1 => Some(state(field)?[..1].into()),
             21 => Some(format!("{}", card.size)),
             22 => Some(format!("{}", at_most(field, card.size / PAGE))),
             31 => Some(format!("{}", card.ignored & 0x7fff_ffff)),
@@ -253,11 +264,11 @@ mod tests {
             format!("7 (a) b) S{} {size} {resident} 0\n", " 1".repeat(19))
         };
         assert_eq!(
-            correct(ProcEntry::Stat, stat(1 << 33, 99).as_bytes(), &card, None),
+            correct(ProcEntry::Stat, stat(1 << 33, 99).as_bytes(), &card, None, false),
             stat(10 * PAGE, 10).as_bytes()
         );
         assert_eq!(
-            correct(ProcEntry::Sizes, b"999 5 2 1 0 900 0\n", &card, None),
+            correct(ProcEntry::Sizes, b"999 5 2 1 0 900 0\n", &card, None, false),
             b"10 5 2 1 0 10 0\n"
         );
         let status = correct(
@@ -265,6 +276,7 @@ mod tests {
             b"Name:\t\xff\nVmSize:\t  999999 kB\nSigCgt:\tffff\n",
             &card,
             None,
+            false,
         );
         assert_eq!(status, b"Name:\t\xff\nVmSize:\t      40 kB\nSigCgt:\t0000000000000002\n");
     }

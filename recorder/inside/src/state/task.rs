@@ -172,8 +172,9 @@ impl Task<'_> {
     #[inline]
     pub unsafe fn without_turn<T>(&mut self, work: impl FnOnce() -> T) -> T {
         self.space.lanes.offer_vacancy();
+        let mailbox = self.thread.mailbox;
         // SAFETY: the caller's promise.
-        unsafe { self.wait_without_turn(work) }
+        unsafe { self.wait_without_turn(|| mailbox.blocked_in(work)) }
     }
 
     /// The same, with no other thread woken to use a lane.
@@ -195,6 +196,8 @@ impl Task<'_> {
     /// `work` must not use the heap.
     #[inline]
     pub unsafe fn with_turn_lent<T>(&mut self, work: impl FnOnce() -> T) -> T {
+        let mailbox = self.thread.mailbox;
+        let work = || mailbox.blocked_in(work);
         if self.space.guest.tasks == 1 {
             return work();
         } else if self.space.uses_lanes() {

@@ -58,7 +58,7 @@ pub fn run(task: &mut Task) -> Outcome {
     outcome
 }
 
-#[inline]
+#[inline(always)]
 fn make(task: &mut Task, call: &Call) -> Outcome {
     let reply = dispatch(task, call);
     outcome_of(task, reply)
@@ -87,7 +87,7 @@ pub fn begin(task: &mut Task) -> Call {
     Call { number, row, arguments, path: path.unwrap_or_default() }
 }
 
-#[inline]
+#[inline(always)]
 pub fn dispatch(task: &mut Task, call: &Call) -> Reply {
     let row = call.row;
     if seccomp::binds(task)

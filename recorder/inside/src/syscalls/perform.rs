@@ -154,7 +154,16 @@ pub fn perform_with(task: &mut Task, row: &Row, given: [u64; 6]) -> Reply {
     }
 
     // SAFETY: the row lists all that the call writes, and each of those has been lent.
-    let mut outcome = unsafe { make(task, row.number, &arguments, overlap) };
+    let mut outcome = unsafe {
+        // Inlined, the usual case saves a return, which is slow after a system call.
+        match overlap == Overlap::No && task.thread.held.is_empty() {
+            true => {
+                task.guest().note_arrival();
+                task.thread.mailbox.call(row.number, &arguments)
+            }
+            false => make(task, row.number, &arguments, overlap),
+        }
+    };
     // A call that has faulted while it delivered data has used that data up.
     let delivers =
         || row.outputs().any(|it| matches!(it.length, Len::Returned(..) | Len::Scattered));

@@ -143,7 +143,7 @@ pub fn arch_prctl(task: &mut Task, call: &Call) -> Reply {
         ARCH_GET_FS => return zero_or_error(guest.put(address, &registers.fs_base)),
         ARCH_GET_GS => return zero_or_error(guest.put(address, &registers.gs_base)),
         ARCH_GET_CPUID => return Ok(Outcome::Returned(1)),
-        ARCH_SET_CPUID => return deny("ARCH_SET_CPUID", Errno::EINVAL, "the engine answers cpuid"),
+        ARCH_SET_CPUID => return deny("ARCH_SET_CPUID", Errno::ENODEV, "the engine answers cpuid"),
         ARCH_GET_XCOMP_SUPP | ARCH_GET_XCOMP_PERM => {
             return zero_or_error(guest.put(address, &components));
         }

@@ -2,6 +2,7 @@
 //! descriptor stays the kernel's own, and keeps the position.
 
 use alloc::vec::Vec;
+use core::sync::atomic::Ordering::Relaxed;
 
 use linux_raw_sys::general::O_WRONLY;
 use pinball_engine::sys::{Errno, Sysno};
@@ -99,7 +100,11 @@ fn text_of(task: &mut Task, fd: i32, entry: ProcEntry, id: u32) -> Option<Vec<u8
     match entry {
         ProcEntry::Stat | ProcEntry::Sizes | ProcEntry::Status => {
             let link = Exchange::links(&task.space).and_then(|links| links.of_thread(id));
-            Some(entries::correct(entry, &entries::read_whole(fd).ok()?, &peer.card, link))
+            let text = entries::read_whole(fd).ok()?;
+            let mut threads = task.space.stacks.occupied();
+            let is_ready = peer.is_in_this_space(task)
+                && threads.any(|it| it.tid.load(Relaxed) == id && !it.is_blocked.load(Relaxed));
+            Some(entries::correct(entry, &text, &peer.card, link, is_ready))
         }
         _ if peer.is_in_this_space(task) => entries::own_text(&mut task.space, entry),
         // The loader has told the kernel where these lie, so the other need not be disturbed.

@@ -38,6 +38,8 @@ pub fn process_vm(task: &mut Task, call: &Call) -> Reply {
     let local = read_vectors(task.guest(), call.address(1), local_count)?;
     if local.iter().all(|vector| vector.length == 0) {
         return Ok(Outcome::ZERO);
+    } else if local.iter().any(|it| it.length.cast_signed() < 0) {
+        return Err(Errno::EINVAL.into());
     } else if local.iter().any(|it| it.start.saturating_add(it.length) > GuestAddr::USER_END) {
         return Err(Errno::EFAULT.into());
     }
