@@ -17,9 +17,9 @@ use super::map::Map;
 use super::mapping::Mapping;
 use super::objects::Objects;
 use super::read_ahead::ReadAhead;
-use super::robust::RobustList;
 use super::small_mappings::SmallMappings;
 use super::watch_list::WatchList;
+use crate::host::mailbox::Mailbox;
 use crate::log::Log;
 
 pub struct Guest {
@@ -50,8 +50,8 @@ pub struct Guest {
     pub(super) small_mappings: SmallMappings,
     /// The pages that are mapped for the nodes of our robust lists.
     pub(super) robust_nodes: RangeSet<u64>,
-    /// For each lane, the list of the thread that is running a stretch on it.
-    pub robust_lists_on_lanes: [Option<RobustList>; Lanes::MOST],
+    /// For each lane, the head of the robust list and the mailbox of the thread that is running on it.
+    pub robust_lists_on_lanes: [Option<(GuestAddr, &'static Mailbox)>; Lanes::MOST],
 }
 
 impl Guest {

@@ -23,7 +23,11 @@ mod watch_list;
 
 mod small_mappings;
 
+mod read_ahead;
+
 mod guest;
+
+pub mod robust;
 
 mod shadow;
 
@@ -48,9 +52,6 @@ pub mod inputs;
 pub mod own_writes;
 
 pub mod message;
-
-mod read_ahead;
-pub mod robust;
 
 pub mod shared_access;
 

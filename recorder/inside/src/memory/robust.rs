@@ -120,8 +120,8 @@ impl RobustList {
 /// Must come before memory becomes shared, since a thread on a lane may have taken a mutex in it.
 pub(super) fn publish_for_lanes(guest: &mut Guest) {
     guest.machine.memory.lanes.stop_all();
-    for list in guest.robust_lists_on_lanes.into_iter().flatten() {
-        list.publish(guest);
+    for (head, mailbox) in guest.robust_lists_on_lanes.into_iter().flatten() {
+        RobustList { head, mailbox }.publish(guest);
     }
 }
 

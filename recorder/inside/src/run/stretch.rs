@@ -63,7 +63,7 @@ impl Stretcher {
     fn run_begun(&mut self, task: &mut Task, lane: &mut Lane, budget: u64) -> LaneExit {
         let (thread, began) = (&mut *task.thread, cycles());
         let AddressSpace { guest, lanes, .. } = &mut *task.space;
-        guest.robust_lists_on_lanes[lane.number()] = Some(thread.robust_list());
+        guest.robust_lists_on_lanes[lane.number()] = Some((thread.robust_head, thread.mailbox));
         guest.log_event(Kind::Stretch);
         lanes.note_begin(lane, budget, began);
         // SAFETY: the lane has begun its stretch, and fills the report as it stops.
