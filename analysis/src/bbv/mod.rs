@@ -9,7 +9,8 @@ use std::io;
 use pinball_replayer::{Count, Error, Listener, SliceCounts};
 
 use crate::bb::{self, BlockCount};
-use crate::regions::markers::{Counter, Ledger, Runs};
+use crate::regions::markers::{Counter, Ledger};
+use crate::regions::runs::Runs;
 use crate::subject::Subject;
 
 pub const DEFAULT_SLICE_SIZE: u64 = 30_000_000;

@@ -14,6 +14,7 @@ use pinball_replayer::{
 use rustc_hash::FxHashMap;
 
 use super::region::{Marker, Span, plain_field};
+use super::runs::Runs;
 
 /// The image of code that is in no file. Its offsets are addresses.
 const ANONYMOUS: &str = "anonymous";
@@ -30,43 +31,28 @@ struct File {
     addresses: Range<u64>,
 }
 
-/// How often each range of offsets in each image has run. The ranges may overlap.
-#[derive(Clone, Default)]
-pub(crate) struct Runs(FxHashMap<Arc<str>, FxHashMap<Range<u64>, u64>>);
-
-impl Runs {
-    fn of(&self, marker: &Marker) -> u64 {
-        let offset = if marker.image == ANONYMOUS { marker.address } else { marker.offset };
-        let stretches = self.0.get(&*marker.image).into_iter().flatten();
-        let holding = stretches.filter(|(stretch, _)| stretch.contains(&offset));
-        holding.map(|(_, &runs)| runs).fold(0, u64::saturating_add)
-    }
-
-    fn add(&mut self, image: &Arc<str>, more: impl IntoIterator<Item = (Range<u64>, u64)>) {
-        let stretches = self.0.entry(Arc::clone(image)).or_default();
-        for (stretch, runs) in more {
-            let total = stretches.entry(stretch).or_default();
-            *total = total.saturating_add(runs);
-        }
-    }
+/// How often a marker's instruction has run in some parts of a replay.
+fn runs_of<'a>(marker: &Marker, parts: impl IntoIterator<Item = &'a Runs>) -> u64 {
+    let offset = if marker.image == ANONYMOUS { marker.address } else { marker.offset };
+    parts.into_iter().map(|runs| runs.at(&marker.image, offset)).fold(0, u64::saturating_add)
 }
 
 /// The runs between *stations*: rising counts, each soon after a checkpoint. A search for markers can
 /// start at any of them.
 #[derive(Default)]
-pub struct Ledger(Vec<(u64, Runs)>);
+pub struct Ledger(Vec<(u64, Arc<Runs>)>);
 
 impl Ledger {
     /// `runs` are those since the last station.
     pub(crate) fn add(&mut self, station: u64, runs: Runs) {
-        self.0.push((station, runs));
+        self.0.push((station, runs.into()));
     }
 
     pub(crate) fn append(&mut self, later: Self) {
         self.0.extend(later.0);
     }
 
-    fn up_to(&self, count: u64) -> &[(u64, Runs)] {
+    fn up_to(&self, count: u64) -> &[(u64, Arc<Runs>)] {
         &self.0[..self.0.partition_point(|&(station, _)| station <= count)]
     }
 
@@ -202,7 +188,7 @@ fn bisect(
     while counts.end.saturating_sub(counts.start) > 1 {
         let middle = counts.start.midpoint(counts.end);
         let mut ahead = Counter::restore(checkpoints, counts.start)?;
-        match left.checked_sub(ahead.run_to(middle)?.of(marker)) {
+        match left.checked_sub(runs_of(marker, [&ahead.run_to(middle)?])) {
             Some(rest @ 1..) => {
                 checkpoints.add(&mut ahead.session)?;
                 (counts.start, left) = (middle, rest);
@@ -228,7 +214,7 @@ pub fn resolve(
         let start = counter.count();
         let runs = counter.run_to(start.saturating_add(STRIDE))?;
         for ((marker, left), found) in markers.iter().zip(&mut left).zip(&mut found) {
-            let before = std::mem::replace(left, left.saturating_sub(runs.of(marker)));
+            let before = std::mem::replace(left, left.saturating_sub(runs_of(marker, [&runs])));
             if before != 0 && *left == 0 {
                 *found = Some(bisect(&mut checkpoints, marker, before, start..counter.count())?);
             }
@@ -241,15 +227,16 @@ pub fn resolve(
 pub struct MarkedCount {
     count: u64,
     marker: Marker,
-    before: Runs,
+    before: Vec<Arc<Runs>>,
 }
 
 impl MarkedCount {
     pub fn until(&self, end: &Self) -> Span {
+        let before = self.before.iter().map(Arc::as_ref);
         Span {
             start: self.marker.clone(),
             end: end.marker.clone(),
-            end_relative_count: end.marker.count.saturating_sub(self.before.of(&end.marker)),
+            end_relative_count: end.marker.count.saturating_sub(runs_of(&end.marker, before)),
             length: end.count - self.count,
         }
     }
@@ -258,6 +245,8 @@ impl MarkedCount {
 /// A replay that finds the markers of counts, in rising order.
 pub struct Marking {
     counter: Counter,
+    /// The runs up to the last mark, and since.
+    earlier: Vec<Arc<Runs>>,
     runs: Runs,
 }
 
@@ -270,11 +259,8 @@ impl Marking {
         count: u64,
     ) -> Result<Self, Error> {
         let counter = Counter::open_at(recording, (process, None), ledger.station_for(count))?;
-        let mut runs = Runs::default();
-        for (image, stretches) in ledger.up_to(count).iter().flat_map(|(_, runs)| &runs.0) {
-            runs.add(image, stretches.iter().map(|(stretch, &runs)| (stretch.clone(), runs)));
-        }
-        Ok(Self { counter, runs })
+        let earlier = ledger.up_to(count).iter().map(|(_, runs)| Arc::clone(runs)).collect();
+        Ok(Self { counter, earlier, runs: Runs::default() })
     }
 
     /// Replays to `count`. The caller may look at the session and fork it.
@@ -286,10 +272,12 @@ impl Marking {
     /// Runs one instruction to see which it is, since a switch or a signal may come before it.
     /// At the end of the process, the marker is one that is never reached.
     pub fn mark(&mut self) -> Result<MarkedCount, Error> {
-        let (count, before) = (self.counter.count(), self.runs.clone());
+        self.earlier.push(std::mem::take(&mut self.runs).into());
+        let (count, before) = (self.counter.count(), self.earlier.clone());
         let rip = self.counter.session.position().map_or(0, |halt| halt.registers.pc().0);
         let next = self.counter.run_adding(count + 1, &mut self.runs, &mut ())?;
         let next = next.unwrap_or_else(|| self.counter.marker_at(rip));
-        Ok(MarkedCount { count, marker: Marker { count: before.of(&next) + 1, ..next }, before })
+        let marker = Marker { count: runs_of(&next, before.iter().map(Arc::as_ref)) + 1, ..next };
+        Ok(MarkedCount { count, marker, before })
     }
 }

@@ -4,6 +4,7 @@ mod cuts;
 pub mod markers;
 mod read;
 mod region;
+pub(crate) mod runs;
 mod write;
 
 pub use self::cuts::{CutsError, cuts};
