@@ -28,6 +28,7 @@ mod terminal;
 pub mod tool;
 mod translations;
 mod tree;
+mod unpacked;
 mod waiting;
 
 pub use pinball_guest::{Count, GuestAddr};

@@ -10,16 +10,16 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use pinball_engine::layout::{Layout, PAGE};
+use pinball_engine::layout::Layout;
 use pinball_engine::{Estimates, cpuid};
 use pinball_format::event::{ObjectId, Topic};
 use pinball_format::{Code, Pinball, Problem, check_needed_files};
 use pinball_guest::Count;
 
 use crate::Error;
-use crate::sealed::{memory_file, seal};
 use crate::stream::StreamIndex;
 use crate::translations::Translations;
+use crate::unpacked::Unpacked;
 
 /// A list of this many pieces fits one message, and has room for two million ranges.
 const MOST_LEFT_OUT_PIECES: usize = 36;
@@ -29,9 +29,6 @@ pub(crate) fn left_out_object() -> ObjectId {
     ObjectId::of(b"left out")
 }
 
-/// An object as a sealed file, and its size in whole pages.
-pub(crate) type Unpacked = Arc<(File, u64)>;
-
 /// A pinball that this machine can replay.
 pub struct Recording {
     pinball: Pinball,
@@ -40,7 +37,7 @@ pub struct Recording {
     pub(crate) image: File,
     /// The recording CPU's tables for `rcpps` and `rsqrtps`, if they are needed and not this CPU's.
     pub(crate) foreign_estimates: Vec<u8>,
-    objects: Mutex<HashMap<ObjectId, Arc<Mutex<Option<Unpacked>>>>>,
+    objects: Mutex<HashMap<ObjectId, Arc<Unpacked>>>,
     pub(crate) translations: Translations,
     indices: Mutex<HashMap<u32, Arc<StreamIndex>>>,
 }
@@ -148,15 +145,26 @@ impl Recording {
     }
 
     /// An object's contents, unpacked once for all sandboxes.
-    pub(crate) fn object(&self, id: ObjectId) -> Result<Unpacked, Error> {
-        let slot = Arc::clone(
-            self.objects.lock().unwrap_or_else(PoisonError::into_inner).entry(id).or_default(),
-        );
-        let mut slot = slot.lock().unwrap_or_else(PoisonError::into_inner);
-        match &*slot {
-            Some(unpacked) => Ok(Arc::clone(unpacked)),
-            None => Ok(Arc::clone(slot.insert(self.unpack(id)?))),
-        }
+    pub(crate) fn object(&self, id: ObjectId) -> Result<Arc<Unpacked>, Error> {
+        let pages = self.pinball.pages()?;
+        let mut objects = self.objects.lock().unwrap_or_else(PoisonError::into_inner);
+        let object = Arc::clone(match objects.entry(id) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(_) if !pages.contains(id) => return Err(self.not_stored(id)),
+            Entry::Vacant(new) => {
+                new.insert(Unpacked::begin(pages, id, self.object_size(id)?)?.into())
+            }
+        });
+        drop(objects);
+        object.complete(pages).map(|()| object)
+    }
+
+    /// Unpacks the programs and libraries in the order of their first use, while `goes_on` holds. A
+    /// failure is left for the replay to find.
+    pub(crate) fn unpack_ahead(&self, goes_on: impl Fn() -> bool) {
+        let files = self.pinball.pages().map_or(&[][..], |pages| pages.files_in_order());
+        let _ =
+            files.iter().take_while(|_| goes_on()).try_for_each(|&id| self.object(id).map(drop));
     }
 
     /// As `PageStore::read`. A file is unpacked once, so scattered reads of it are cheap.
@@ -165,24 +173,10 @@ impl Recording {
         if pages.object(id).is_none() || pages.damage().is_some() {
             return Ok(pages.read(id, offset, into)?);
         }
-        let (file, size) = &*self.object(id)?;
+        let Unpacked { file, size, .. } = &*self.object(id)?;
         let stored = size.saturating_sub(offset).min(into.len() as u64) as usize;
         into[stored..].fill(0);
         file.read_exact_at(&mut into[..stored], offset).map_err(Error::sandbox)
-    }
-
-    fn unpack(&self, id: ObjectId) -> Result<Unpacked, Error> {
-        let pages = self.pinball.pages()?;
-        if !pages.contains(id) {
-            return Err(self.not_stored(id));
-        }
-        let file = memory_file("pinball-object").map_err(Error::sandbox)?;
-        for (offset, _) in pages.nonzero_pieces(id) {
-            file.write_all_at(&pages.read_piece(id, offset)?, offset).map_err(Error::sandbox)?;
-        }
-        let size = self.object_size(id)?.checked_next_multiple_of(PAGE).unwrap_or(u64::MAX);
-        file.set_len(size).and_then(|()| seal(&file)).map_err(Error::sandbox)?;
-        Ok(Arc::new((file, size)))
     }
 
     /// The size of an object's file, or else the end of its last piece.

@@ -4,8 +4,10 @@
 //! failure ends them all.
 
 use std::collections::BTreeSet;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
-use std::thread::{self, Scope};
+use std::thread::{self, Builder, Scope};
 
 use pinball_protocol::{Goal, Halt, Output, Reason};
 
@@ -14,6 +16,8 @@ use crate::{Error, Listener, Recording, Session};
 
 /// A process that is this far ahead with its output waits for the others.
 const MOST_HELD_OUTPUT: usize = 32 << 20;
+/// Threads that unpack files ahead. More would wait for each other to write.
+const MOST_UNPACKERS: usize = 3;
 
 /// Passes on the output of one process.
 struct Only<'a>(u32, Sink<'a>);
@@ -49,12 +53,20 @@ pub fn replay_all(recording: &Arc<Recording>, jobs: usize, sink: Sink) -> Result
     started.iter().for_each(|&root| merger.open(root));
     let state = State { merger, running: started.len(), started, failure: None };
     let tree = Tree { recording, jobs, state: Mutex::new(state), changed: Condvar::new() };
+    let is_over = AtomicBool::new(false);
     let end = thread::scope(|scope| {
+        for _ in 1..jobs.min(MOST_UNPACKERS + 1) {
+            // Without the thread, each file is unpacked when it is needed.
+            let _ = Builder::new()
+                .spawn_scoped(scope, || recording.unpack_ahead(|| !is_over.load(Relaxed)));
+        }
         for root in others {
             let tree = &tree;
             scope.spawn(move || tree.follow_root(scope, root));
         }
-        tree.follow_root(scope, first)
+        let end = tree.follow_root(scope, first);
+        is_over.store(true, Relaxed);
+        end
     });
     let failure = tree.lock().failure.take();
     failure.map_or_else(|| end.ok_or_else(|| Error::sandbox("the first process did not end")), Err)

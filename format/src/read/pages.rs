@@ -43,6 +43,7 @@ fn affordable_bytes() -> u64 {
 pub struct PageStore {
     file: FramedFile,
     files: BTreeMap<ObjectId, ObjectInfo>,
+    files_in_order: Vec<ObjectId>,
     pieces: BTreeMap<(ObjectId, u64), Piece>,
     /// The length of the body of each `Piece` frame, by its position.
     bodies: HashMap<u64, u32>,
@@ -60,6 +61,7 @@ impl PageStore {
         let mut store = Self {
             file,
             files: BTreeMap::new(),
+            files_in_order: Vec::new(),
             pieces: BTreeMap::new(),
             bodies: HashMap::new(),
             piece_bytes: 0,
@@ -95,6 +97,7 @@ impl PageStore {
         match wire::decode(&frame.label).map_err(|_| "has a garbled label")?.0 {
             Entry::File { path, .. } if path.len() > MAX_PATH_BYTES => Err("has too long a path"),
             Entry::File { object, size, path } => {
+                self.files_in_order.push(object);
                 let earlier = self.files.insert(object, ObjectInfo { path: path.to_vec(), size });
                 earlier.map_or(Ok(()), |_| Err("describes an object again"))
             }
@@ -158,6 +161,11 @@ impl PageStore {
     /// All objects that were files.
     pub fn objects(&self) -> impl Iterator<Item = (ObjectId, &ObjectInfo)> {
         self.files.iter().map(|(&id, info)| (id, info))
+    }
+
+    /// The same, in the order in which they were stored.
+    pub fn files_in_order(&self) -> &[ObjectId] {
+        &self.files_in_order
     }
 
     /// The offset and length of each stored piece of an object, in order.

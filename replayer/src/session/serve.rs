@@ -54,8 +54,9 @@ impl Session {
                 }
                 Reply::NeedLeftOut => sender.send(&Request::Supply(&recording.left_out()), None)?,
                 Reply::NeedObject(id) => {
-                    let (file, size) = &*recording.object(id)?;
-                    sender.send(&Request::Supply(&size.to_le_bytes()), Some(file.as_fd()))?;
+                    let object = recording.object(id)?;
+                    let size = object.size.to_le_bytes();
+                    sender.send(&Request::Supply(&size), Some(object.file.as_fd()))?;
                 }
                 Reply::NeedBytes(Source { object, offset }, length) => {
                     let pages = recording.pinball().pages()?;
