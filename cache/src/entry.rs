@@ -1,7 +1,7 @@
 //! One file of the cache: its contents, and then a checksum of its name and contents.
 
 use std::fs::File;
-use std::io::{self, BufReader, Read, Write};
+use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
 use std::time::{Duration, SystemTime};
 
@@ -41,70 +41,76 @@ impl Kind {
     }
 }
 
-/// Passes bytes on, and adds them to a checksum.
-struct Summed<W>(W, XxHash3_128);
+fn name_and_sum(kind: Kind, key: u128) -> (String, XxHash3_128) {
+    let (name, mut sum) = (format!("{}{key:032x}", kind.prefix()), XxHash3_128::new());
+    sum.write(name.as_bytes());
+    (name, sum)
+}
 
-impl<W: Write> Write for Summed<W> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.write(bytes).inspect(|&written| self.1.write(&bytes[..written]))
+/// An entry that is open for reading. Its bytes are worthless unless [`Reader::check`] passes.
+pub struct Reader {
+    file: File,
+    pub length: u64,
+    sum: XxHash3_128,
+    modified: SystemTime,
+}
+
+impl Reader {
+    pub fn open(dir: &OwnedFd, kind: Kind, key: u128) -> io::Result<Self> {
+        let (name, sum) = name_and_sum(kind, key);
+        let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        let file = File::from(rustix::fs::openat(dir, &name, flags, Mode::empty())?);
+        let status = rustix::fs::fstat(&file)?;
+        let length =
+            (status.st_size as u64).checked_sub(CHECKSUM_BYTES).filter(|_| is_private(&status));
+        let modified = SystemTime::UNIX_EPOCH + Duration::from_secs(status.st_mtime.max(0) as u64);
+        Ok(Self { file, length: length.ok_or(io::ErrorKind::InvalidData)?, sum, modified })
     }
 
-    fn flush(&mut self) -> io::Result<()> {
-        self.0.flush()
+    pub fn read_all(mut self) -> io::Result<Vec<u8>> {
+        let mut contents = vec![0; self.length as usize];
+        self.read(&mut contents)?;
+        self.check().map(|()| contents)
+    }
+
+    pub fn copy_to(mut self, mut out: impl Write) -> io::Result<()> {
+        let mut buffer = vec![0; self.length.min(BUFFER_BYTES) as usize];
+        for start in (0..self.length).step_by(BUFFER_BYTES as usize) {
+            let chunk = &mut buffer[..(self.length - start).min(BUFFER_BYTES) as usize];
+            self.read(chunk)?;
+            out.write_all(chunk)?;
+        }
+        self.check()
+    }
+
+    fn read(&mut self, into: &mut [u8]) -> io::Result<()> {
+        self.file.read_exact(into).map(|()| self.sum.write(into))
+    }
+
+    fn check(mut self) -> io::Result<()> {
+        let mut stored = [0; CHECKSUM_BYTES as usize];
+        self.file.read_exact(&mut stored)?;
+        if self.sum.finish_128().to_le_bytes() != stored {
+            return Err(io::ErrorKind::InvalidData.into());
+        } else if self.modified.elapsed().is_ok_and(|age| age > STAMP_PRECISION) {
+            // The cache may be read-only.
+            let _ = self.file.set_modified(SystemTime::now());
+        }
+        Ok(())
     }
 }
 
-/// Returns the checksum.
-fn copy(name: &str, from: io::Take<impl Read>, to: impl Write) -> io::Result<[u8; 16]> {
-    let (length, mut summed) = (from.limit(), Summed(to, XxHash3_128::new()));
-    summed.1.write(name.as_bytes());
-    let mut from = BufReader::with_capacity(length.min(BUFFER_BYTES) as usize, from);
-    if io::copy(&mut from, &mut summed)? != length {
-        return Err(io::ErrorKind::UnexpectedEof.into());
-    }
-    Ok(summed.1.finish_128().to_le_bytes())
-}
-
-pub fn read<W: Write>(
-    dir: &OwnedFd,
-    kind: Kind,
-    key: u128,
-    place: impl FnOnce(u64) -> Option<W>,
-) -> io::Result<u64> {
-    let name = format!("{}{key:032x}", kind.prefix());
-    let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
-    let mut file = File::from(rustix::fs::openat(dir, &name, flags, Mode::empty())?);
-    let status = rustix::fs::fstat(&file)?;
-    let length =
-        (status.st_size as u64).checked_sub(CHECKSUM_BYTES).filter(|_| is_private(&status));
-    let length = length.ok_or(io::ErrorKind::InvalidData)?;
-    let out = place(length).ok_or(io::ErrorKind::StorageFull)?;
-    let (found, mut stored) = (copy(&name, (&file).take(length), out)?, [0; 16]);
-    file.read_exact(&mut stored)?;
-    if found != stored {
-        return Err(io::ErrorKind::InvalidData.into());
-    }
-    let used = SystemTime::UNIX_EPOCH + Duration::from_secs(status.st_mtime.max(0) as u64);
-    if used.elapsed().is_ok_and(|age| age > STAMP_PRECISION) {
-        // The cache may be read-only.
-        let _ = file.set_modified(SystemTime::now());
-    }
-    Ok(length)
-}
-
-pub fn write(
-    dir: &OwnedFd,
-    kind: Kind,
-    key: u128,
-    contents: io::Take<impl Read>,
-) -> io::Result<()> {
-    let name = format!("{}{key:032x}", kind.prefix());
+pub fn write(dir: &OwnedFd, kind: Kind, key: u128, contents: &[u8]) -> io::Result<()> {
+    let (name, mut sum) = name_and_sum(kind, key);
     let unfinished = format!("{name}.{}", std::process::id());
     let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
     let mut file =
         File::from(rustix::fs::openat(dir, &unfinished, flags, Mode::RUSR | Mode::WUSR)?);
-    copy(&name, contents, &file)
-        .and_then(|checksum| file.write_all(&checksum))
+    // One large write would take huge pages, which a virtual machine is slow to supply.
+    let mut chunks = contents.chunks(BUFFER_BYTES as usize).inspect(|chunk| sum.write(chunk));
+    let written = chunks.try_for_each(|chunk| file.write_all(chunk));
+    written
+        .and_then(|()| file.write_all(&sum.finish_128().to_le_bytes()))
         .and_then(|()| Ok(rustix::fs::renameat(dir, &unfinished, dir, &name)?))
         .inspect_err(|_| _ = rustix::fs::unlinkat(dir, &unfinished, AtFlags::empty()))
 }

@@ -10,13 +10,14 @@ mod directory;
 mod entry;
 mod size;
 
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 pub use self::directory::{Settings, Unusable};
 pub use self::entry::Kind;
+use self::entry::Reader;
 pub use self::size::Usage;
 
 /// Nothing is added once the disk has less than this free, since a pinball may need it.
@@ -42,30 +43,33 @@ impl Cache {
         Ok(Self { dir, limit: settings.limit, added: AtomicU64::new(0) })
     }
 
-    /// Copies an entry to `out`, and returns its length. After `None`, what `out` has is worthless.
-    pub fn read(&self, kind: Kind, key: u128, out: &mut impl Write) -> Option<u64> {
-        self.read_with(kind, key, |_| Some(out))
+    /// An entry of at most `most` bytes.
+    pub fn read(&self, kind: Kind, key: u128, most: u64) -> Option<Vec<u8>> {
+        Reader::open(&self.dir, kind, key).ok().filter(|it| it.length <= most)?.read_all().ok()
     }
 
-    /// The same, where the place for it depends on its length.
-    pub fn read_with<W: Write>(
+    /// Copies an entry to the place that is chosen for its length, and returns that length. After
+    /// `None`, what the place has is worthless.
+    pub fn copy<W: Write>(
         &self,
         kind: Kind,
         key: u128,
         place: impl FnOnce(u64) -> Option<W>,
     ) -> Option<u64> {
-        entry::read(&self.dir, kind, key, place).ok()
+        let entry = Reader::open(&self.dir, kind, key).ok()?;
+        let length = entry.length;
+        entry.copy_to(place(length)?).ok().map(|()| length)
     }
 
     /// Adds or replaces an entry, if there is room for it.
-    pub fn write(&self, kind: Kind, key: u128, contents: impl Read, length: u64) {
+    pub fn write(&self, kind: Kind, key: u128, contents: &[u8]) {
         let free =
             rustix::fs::fstatvfs(&self.dir).map(|it| it.f_bavail.saturating_mul(it.f_frsize));
-        let size = size::on_disk(length);
+        let size = size::on_disk(contents.len() as u64);
         // One run must not push out all that the others have left.
         if free.is_ok_and(|free| free >= LEAST_FREE_BYTES + size)
             && self.added.load(Relaxed) + size <= self.limit / 2
-            && entry::write(&self.dir, kind, key, contents.take(length)).is_ok()
+            && entry::write(&self.dir, kind, key, contents).is_ok()
         {
             self.added.fetch_add(size, Relaxed);
         }
@@ -103,12 +107,15 @@ mod tests {
     }
 
     fn add(settings: &Settings, key: u128, bytes: &[u8]) {
-        Cache::open(settings, true).unwrap().write(Kind::Piece, key, bytes, bytes.len() as u64);
+        Cache::open(settings, true).unwrap().write(Kind::Piece, key, bytes);
     }
 
     fn find(settings: &Settings, key: u128) -> Option<Vec<u8>> {
-        let mut bytes = Vec::new();
-        Cache::open(settings, false).ok()?.read(Kind::Piece, key, &mut bytes).map(|_| bytes)
+        let (cache, mut copied) = (Cache::open(settings, false).ok()?, Vec::new());
+        let length = cache.copy(Kind::Piece, key, |_| Some(&mut copied));
+        let read = cache.read(Kind::Piece, key, 1 << 20);
+        assert_eq!(read, length.map(|_| copied));
+        read
     }
 
     #[test]

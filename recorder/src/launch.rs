@@ -5,6 +5,7 @@ use std::io::{self, IsTerminal};
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::{env, ptr};
 
@@ -36,10 +37,12 @@ const LIMITS: [Resource; 4] =
 pub struct Launch {
     pub pid: Pid,
     pub program: String,
+    /// Where that was found; empty for a running process.
+    pub path: PathBuf,
     /// The symbol at which the log begins, if any.
     pub symbol: String,
     pub socket: OwnedFd,
-    pub control: ControlPage,
+    pub control: Arc<ControlPage>,
 }
 
 /// Searches `PATH` as a shell does.
@@ -150,7 +153,7 @@ impl Launch {
         let destinations = [destination(io::stdout()), destination(io::stderr())];
         let closed = inherited::closed_standard_descriptors();
         let mut handoff = Handoff {
-            path: path.into_os_string().into_vec(),
+            path: path.as_os_str().as_bytes().into(),
             ..handoff(descriptors, destinations, options)?
         };
         handoff.standard.retain(|(fd, _)| !closed.contains(fd));
@@ -183,7 +186,14 @@ impl Launch {
                 libc::write(2, why.as_ptr().cast(), why.count_bytes());
                 libc::_exit(125)
             };
-            Ok(Self { pid, program, symbol: options.symbol.clone(), socket, control })
+            Ok(Self {
+                pid,
+                program,
+                path,
+                symbol: options.symbol.clone(),
+                socket,
+                control: control.into(),
+            })
         }
     }
 

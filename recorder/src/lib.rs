@@ -26,6 +26,7 @@ mod writing;
 use std::ffi::OsString;
 use std::os::fd::{OwnedFd, RawFd};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
@@ -164,7 +165,6 @@ pub struct Run {
     outcome: Outcome,
     had_symbol: bool,
     hits: u64,
-    _keeper: Option<Keeper>,
 }
 
 impl Recorder {
@@ -190,18 +190,19 @@ impl Recorder {
         let signals = self.blocked.signals()?;
         let launch = Launch::start(command, options, self.blocked.inherited, inputs)?;
         let path = with_process_id(dir, launch.pid.as_raw());
+        let cache = Cache::of_user(true).map(Arc::new);
+        // Under `--chaos`, no other run has its code at the same addresses.
+        let translations = cache.as_ref().filter(|_| options.chaos.is_none());
+        translations.inspect(|it| caching::offer_translations(it, &launch, options.level));
         let writer =
             launch.begin(|| Ok(Writer::create(&path, header(words, options), options.write)?))?;
         let subject = Subject::Children(options, &self.is_cancelled);
-        let cache = Cache::of_user(true);
         let (writer, outcome) =
             supervise(&launch, subject, signals, writer, cache.as_ref(), notify)?;
         let exit = outcome.exit.expect("the supervisor waits for its child");
         let (had_symbol, hits) =
             (launch.control.has_places.load(Relaxed), launch.control.hits.load(Relaxed));
-        let cache = cache.filter(|_| outcome.trusts_translations);
-        let _keeper = cache.map(|cache| Keeper::start(cache, launch.control));
-        Ok(Run { writer, path, exit, outcome, had_symbol, hits, _keeper })
+        Ok(Run { writer, path, exit, outcome, had_symbol, hits })
     }
 
     /// Kills the programs that are running, and any that is started later. Returns false if that
@@ -229,9 +230,10 @@ impl Run {
     /// Finishes the pinball.
     pub fn keep(self) -> Recorded {
         let timed_out = self.timed_out();
-        let Self { mut writer, path, exit, outcome, had_symbol, hits, _keeper } = self;
+        let Self { mut writer, path, exit, outcome, had_symbol, hits } = self;
         outcome.cutoff.into_iter().for_each(|cutoff| writer.set_cutoff(cutoff));
         let (manifest, was_interrupted) = (writer.finish(Some(exit)), outcome.was_interrupted);
+        outcome.keeper.into_iter().for_each(Keeper::finish);
         Recorded { path, exit, manifest, was_interrupted, timed_out, had_symbol, hits }
     }
 
@@ -258,7 +260,7 @@ pub fn attach(
     let header = Header { region: Some(region), ..header(attachment.command(), options) };
     let create = || Ok(Writer::create(&path, header, options.write)?);
     let writer = attachment.begin(&launch, &mut signals, notify, create)?;
-    let (subject, cache) = (Subject::Attached(&mut attachment), Cache::of_user(true));
+    let (subject, cache) = (Subject::Attached(&mut attachment), Cache::of_user(true).map(Arc::new));
     let (mut writer, _) = supervise(&launch, subject, signals, writer, cache.as_ref(), notify)?;
     // `finish` reports a failure.
     let _ = writer.flush();
@@ -284,23 +286,24 @@ fn supervise(
     subject: Subject,
     signals: Signals,
     writer: Writer,
-    cache: Option<&Cache>,
+    cache: Option<&Arc<Cache>>,
     notify: &(dyn Fn(Notice) + Sync),
 ) -> Result<(Writer, Outcome), Error> {
     let (jobs, queue) = crossbeam::channel::bounded(writing::QUEUE_LENGTH);
     let control = &launch.control;
-    // Under `--chaos`, no other run has its code at the same addresses.
-    let is_plain = matches!(subject, Subject::Children(options, _) if options.chaos.is_none());
-    let translations = cache.filter(|_| is_plain);
-    control.has_cache.store(translations.is_some(), Relaxed);
-    let pieces = cache.map(Pieces);
+    let translations = cache.filter(|_| control.has_cache.load(Relaxed));
+    let pieces = cache.map(|it| Pieces(it));
+    let is_over = &AtomicBool::new(false);
     thread::scope(|scope| {
         let pieces = pieces.as_ref().map(|it| it as _);
         let writing = scope.spawn(move || {
-            let packing = Packing::new(scope, pieces, writer.piece_compression());
+            let backlog = queue.clone();
+            let is_program_idle = move || is_over.load(Relaxed) || backlog.is_full();
+            let packing = Packing::new(scope, pieces, writer.piece_compression(), is_program_idle);
             writing::run(writer, &queue, control, packing, notify)
         });
         let supervised = Supervisor::new(launch, signals, jobs, translations, notify).run(subject);
+        is_over.store(true, Relaxed);
         let writer = writing.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
         match supervised {
             Ok(outcome) => Ok((writer, outcome)),

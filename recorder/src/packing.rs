@@ -5,7 +5,7 @@ use std::thread::{Builder, Scope};
 
 use crossbeam::channel::{Receiver, Sender, bounded, unbounded};
 use pinball_format::event::Source;
-use pinball_format::{Compression, PackedPiece, PieceCache, PiecePacker};
+use pinball_format::{Compression, PackedPiece, PieceCache, PiecePacker, RawPiece};
 
 /// The one thread that reads and writes the pieces cannot feed more.
 const MOST_THREADS: usize = 4;
@@ -14,7 +14,7 @@ const PENDING_PER_THREAD: usize = 2;
 
 struct Order<'env> {
     at: Source,
-    bytes: Vec<u8>,
+    bytes: RawPiece,
     cache: Option<&'env dyn PieceCache>,
     packed: Sender<PackedPiece>,
 }
@@ -32,9 +32,11 @@ pub struct Packing<'scope, 'env> {
     cache: Option<&'env dyn PieceCache>,
     compression: Compression,
     own_packer: PiecePacker,
-    /// How many more threads may be started.
-    unstarted: usize,
-    most_pending: usize,
+    cores: usize,
+    /// Whether the program needs no core now. Otherwise one is left to it.
+    is_program_idle: Box<dyn Fn() -> bool + 'scope>,
+    /// With the owner's.
+    threads: usize,
     orders: (Sender<Order<'env>>, Receiver<Order<'env>>),
     /// The oldest first.
     pending: VecDeque<(Source, Receiver<PackedPiece>)>,
@@ -45,16 +47,16 @@ impl<'scope, 'env> Packing<'scope, 'env> {
         scope: &'scope Scope<'scope, 'env>,
         cache: Option<&'env dyn PieceCache>,
         compression: Compression,
+        is_program_idle: impl Fn() -> bool + 'scope,
     ) -> Self {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let threads = cores.clamp(1, MOST_THREADS);
         Self {
             scope,
             cache,
             compression,
             own_packer: PiecePacker::new(compression),
-            unstarted: threads - 1,
-            most_pending: threads * PENDING_PER_THREAD,
+            cores: std::thread::available_parallelism().map_or(1, usize::from),
+            is_program_idle: Box::new(is_program_idle),
+            threads: 1,
             orders: unbounded(),
             pending: VecDeque::new(),
         }
@@ -65,16 +67,24 @@ impl<'scope, 'env> Packing<'scope, 'env> {
     }
 
     pub fn is_full(&self) -> bool {
-        self.pending.len() >= self.most_pending
+        self.pending.len() + 1 >= self.most_threads() * PENDING_PER_THREAD
     }
 
     /// `is_common` if other pinballs are likely to have the piece too.
-    pub fn add(&mut self, at: Source, bytes: Vec<u8>, is_common: bool) {
+    pub fn add(&mut self, at: Source, bytes: RawPiece, is_common: bool) {
         let ((packed, result), cache) = (bounded(1), self.cache.filter(|_| is_common));
         self.pending.push_back((at, result));
         self.orders.0.send(Order { at, bytes, cache, packed }).expect("we have a receiver");
-        if self.unstarted > 0 && self.orders.0.len() > 1 {
-            self.unstarted -= 1;
+        self.start_thread_if_useful();
+    }
+
+    fn most_threads(&self) -> usize {
+        (self.cores - usize::from(!(self.is_program_idle)())).clamp(self.threads, MOST_THREADS)
+    }
+
+    fn start_thread_if_useful(&mut self) {
+        if self.threads < self.most_threads() && self.orders.0.len() > 1 {
+            self.threads += 1;
             let (orders, compression) = (self.orders.1.clone(), self.compression);
             // Without the thread, the others do its share.
             let _ = Builder::new().spawn_scoped(self.scope, move || {

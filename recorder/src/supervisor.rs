@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::IoSliceMut;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd};
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -21,6 +22,7 @@ use pinball_link::ring::{BLOB, EVENT, Records};
 use pinball_link::{Message, Refusal};
 
 use crate::attach::Attachment;
+use crate::caching::Keeper;
 use crate::launch::Launch;
 use crate::shared::RingView;
 use crate::signals::Signals;
@@ -49,8 +51,8 @@ pub struct Outcome {
     pub cutoff: Option<Cutoff>,
     /// We were asked to end.
     pub was_interrupted: bool,
-    /// No process is left, and none can have spoilt the translations in the control file.
-    pub trusts_translations: bool,
+    /// `None` if a process is left, or can have spoilt the translations in the control file.
+    pub keeper: Option<Keeper>,
 }
 
 /// An address space that logs.
@@ -65,7 +67,8 @@ pub struct Supervisor<'a> {
     signals: Signals,
     jobs: Sender<Job>,
     /// Where translations come from and go to.
-    cache: Option<&'a Cache>,
+    cache: Option<&'a Arc<Cache>>,
+    keeper: Option<Keeper>,
     /// Some process has given up rights.
     has_confined: bool,
     notify: &'a dyn Fn(Notice),
@@ -84,7 +87,7 @@ impl<'a> Supervisor<'a> {
         launch: &'a Launch,
         signals: Signals,
         jobs: Sender<Job>,
-        cache: Option<&'a Cache>,
+        cache: Option<&'a Arc<Cache>>,
         notify: &'a dyn Fn(Notice),
     ) -> Self {
         Self {
@@ -92,6 +95,7 @@ impl<'a> Supervisor<'a> {
             signals,
             jobs,
             cache,
+            keeper: None,
             has_confined: false,
             notify,
             streams: BTreeMap::new(),
@@ -112,13 +116,18 @@ impl<'a> Supervisor<'a> {
         }
         let open: Vec<_> = self.streams.keys().copied().collect();
         open.into_iter().for_each(|process| self.close(process));
-        let trusts_translations = self.cache.is_some()
-            && !self.has_confined
-            && !self.launch.control.abandoned.load(Relaxed);
+        self.start_keeper();
         let (exit, cutoff, was_interrupted) = (self.exit, self.cutoff, self.signals.wants_end);
         match self.refusal {
-            None => Ok(Outcome { exit, cutoff, was_interrupted, trusts_translations }),
+            None => Ok(Outcome { exit, cutoff, was_interrupted, keeper: self.keeper }),
             Some(refusal) => Err(Error::Refused { program: self.launch.program.clone(), refusal }),
+        }
+    }
+
+    fn start_keeper(&mut self) {
+        let control = &self.launch.control;
+        if self.keeper.is_none() && !self.has_confined && !control.abandoned.load(Relaxed) {
+            self.keeper = self.cache.map(|cache| Keeper::start(cache, control));
         }
     }
 
@@ -382,10 +391,11 @@ impl<'a> Supervisor<'a> {
                 self.streams.get(&process).inspect(|stream| stream.ring.answer());
             }
             (Message::LoadTranslations(process, key), _) => {
-                caching::load_translations(self.cache, &self.launch.control, key);
+                caching::load_translations(self.cache.map(Arc::as_ref), &self.launch.control, key);
                 self.streams.get(&process).inspect(|stream| stream.ring.answer());
             }
             (Message::Confined, _) => self.has_confined = true,
+            (Message::LastSave, _) => self.start_keeper(),
             (Message::Slow { cause, address, place }, _) => {
                 let place = place.map(|(path, offset)| (path.into(), offset));
                 self.send(Job::Slow(SlowPath { cause: cause.into(), address, place }))

@@ -11,9 +11,9 @@ use crossbeam::channel::{Receiver, Sender, TryRecvError};
 use pinball_engine::Features;
 use pinball_engine::cpuid::{self, Level};
 use pinball_format::event::{self, ObjectId, Topic};
-use pinball_format::{WriteError, Writer};
-use pinball_link::PIECE;
+use pinball_format::{Compression, WriteError, Writer};
 use pinball_link::ring::ESTIMATES;
+use pinball_link::{LARGE_PIECE, PIECE, WHOLE_FILE};
 
 use crate::checkpoints::Backlog;
 use crate::packing::Packing;
@@ -234,8 +234,16 @@ impl Writing<'_, '_, '_> {
                         .map(|offset| offset..offset.saturating_add(1)),
                 );
             }
-            let loaded_end = elf::loaded_end(&file, first_seen.len()).unwrap_or(0);
-            self.sources.insert(id, Some(Source { path, first_seen, copy, loaded_end }));
+            let loaded_end = match whole && first_seen.len() <= WHOLE_FILE {
+                true => first_seen.len(),
+                false => elf::loaded_end(&file, first_seen.len()).unwrap_or(0),
+            };
+            let is_all_wanted = whole || wanted.contains(&(0..first_seen.len()));
+            // A window, which does not compress pieces here, may store a file twice. Both must be cut alike.
+            let is_cached = self.writer.piece_compression() == Compression::Zstd;
+            let piece_bytes = if is_all_wanted && is_cached { LARGE_PIECE } else { PIECE };
+            self.sources
+                .insert(id, Some(Source { path, first_seen, copy, loaded_end, piece_bytes }));
         }
         wanted.into_iter().try_for_each(|range| self.store(id, Some(&file), range))?;
         if whole {
@@ -254,8 +262,8 @@ impl Writing<'_, '_, '_> {
     ) -> Result<(), WriteError> {
         let Some(Some(source)) = self.sources.get(&id) else { return Ok(()) };
         let size = source.copy.map_or(source.first_seen.len(), |it| it.size);
-        let is_common = !source.is_new();
-        for offset in (range.start / PIECE * PIECE..range.end.min(size)).step_by(PIECE as usize) {
+        let (is_common, step) = (!source.is_new(), source.piece_bytes);
+        for offset in (range.start / step * step..range.end.min(size)).step_by(step as usize) {
             let at = event::Source { object: id, offset };
             if self.writer.has_piece(id, offset) || self.packing.has(at) {
                 continue;
@@ -265,10 +273,9 @@ impl Writing<'_, '_, '_> {
             {
                 self.writer.store_packed(&piece)?;
             }
-            let mut piece = vec![0; PIECE.min(size - offset) as usize];
-            match source.read(self.control, file, offset, &mut piece) {
-                Ok(true) => self.packing.add(at, piece, is_common),
-                Ok(false) => {}
+            match source.read(self.control, file, offset..size.min(offset + step)) {
+                Ok(Some(piece)) => self.packing.add(at, piece, is_common),
+                Ok(None) => {}
                 Err(error) => return self.handle(unreadable(&source.path, &error)),
             }
         }

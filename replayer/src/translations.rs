@@ -67,7 +67,7 @@ impl Translations {
     fn load(&self, program: &[u8]) -> Option<Saved> {
         let key = pinball_images::cache_key(Snapshot::key(program, self.layout, self.level?));
         let file = memory_file("pinball-translations").ok()?;
-        let size = Cache::of_user(false)?.read(Kind::Translations, key, &mut &file)?;
+        let size = Cache::of_user(false)?.copy(Kind::Translations, key, |_| Some(&file))?;
         seal(&file).ok()?;
         Some(Saved {
             file: file.into(),

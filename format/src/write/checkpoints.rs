@@ -33,7 +33,7 @@ impl CheckpointsWriter {
         self.has_stopped = sink.frame(file, &encoded, body).is_err();
         self.bytes += sink.written - before;
         if let Part::End { .. } = label.part {
-            sink.hasten(file, 1);
+            sink.disk.hasten(file.name);
         }
         !self.has_stopped
     }

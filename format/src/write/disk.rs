@@ -2,12 +2,12 @@
 
 use std::fs::{File, TryLockError};
 use std::io;
-use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use rustix::fs::{AtFlags, Mode, OFlags};
 
+use super::early_sync::EarlySync;
 use crate::name::FileName;
 
 /// Up to this many files are synced one by one, which spares us other programs' dirty pages.
@@ -21,24 +21,27 @@ pub trait Disk: Send {
     fn sync(&mut self, files: &[FileName]) -> io::Result<()>;
     fn rename(&mut self, from: FileName, to: FileName) -> io::Result<()>;
     fn free_space(&self) -> io::Result<u64>;
-    /// Begins to write a range out, so that a later sync has less to wait for.
-    fn hasten(&mut self, _file: FileName, _range: Range<u64>) {}
+    /// Begins to sync a file, so that a later sync has less to wait for.
+    fn hasten(&mut self, _file: FileName) {}
     /// Deletes files of a spool, once no reader holds that. Returns false if it would have to wait,
     /// and may not.
     fn delete(&mut self, files: &[FileName], may_wait: bool) -> bool;
 }
 
-/// Holds the directory open, so that it may be moved meanwhile, and no file: there may be thousands.
-pub struct Directory(File);
+/// Holds the directory open, so that it may be moved meanwhile, and no stream: there may be thousands.
+pub struct Directory {
+    dir: File,
+    early_sync: Option<EarlySync>,
+}
 
 impl Directory {
     pub fn open(path: &Path) -> io::Result<Self> {
-        File::open(path).map(Self)
+        Ok(Self { dir: File::open(path)?, early_sync: None })
     }
 
     fn file(&self, file: FileName, flags: OFlags) -> io::Result<File> {
         let flags = flags | OFlags::WRONLY | OFlags::CLOEXEC | OFlags::NOFOLLOW;
-        Ok(rustix::fs::openat(&self.0, file.to_string(), flags, Mode::RUSR | Mode::WUSR)?.into())
+        Ok(rustix::fs::openat(&self.dir, file.to_string(), flags, Mode::RUSR | Mode::WUSR)?.into())
     }
 }
 
@@ -53,12 +56,13 @@ impl Disk for Directory {
     }
 
     fn sync(&mut self, files: &[FileName]) -> io::Result<()> {
+        self.early_sync.take().map_or(Ok(()), EarlySync::finish)?;
         #[cfg(target_os = "linux")]
         if files.len() > FEW_FILES {
-            return Ok(rustix::fs::syncfs(&self.0)?);
+            return Ok(rustix::fs::syncfs(&self.dir)?);
         }
         files.iter().try_for_each(|&file| self.file(file, OFlags::empty())?.sync_data())?;
-        match self.0.sync_all() {
+        match self.dir.sync_all() {
             // Some network file systems cannot sync a directory.
             Err(error) if error.kind() == io::ErrorKind::InvalidInput => Ok(()),
             result => result,
@@ -66,17 +70,15 @@ impl Disk for Directory {
     }
 
     fn rename(&mut self, from: FileName, to: FileName) -> io::Result<()> {
-        Ok(rustix::fs::renameat(&self.0, from.to_string(), &self.0, to.to_string())?)
+        Ok(rustix::fs::renameat(&self.dir, from.to_string(), &self.dir, to.to_string())?)
     }
 
-    #[cfg(target_os = "linux")]
-    fn hasten(&mut self, file: FileName, range: Range<u64>) {
-        // This advice starts the write of dirty pages, and leaves them in the cache.
-        let (length, advice) =
-            ((range.end - range.start).try_into().ok(), rustix::fs::Advice::DontNeed);
-        let _ = self
-            .file(file, OFlags::empty())
-            .map(|it| rustix::fs::fadvise(it, range.start, length, advice));
+    fn hasten(&mut self, file: FileName) {
+        // If any of this fails, the last sync does the work.
+        self.early_sync = self.early_sync.take().or_else(|| EarlySync::start().ok());
+        if let (Some(early_sync), Ok(file)) = (&self.early_sync, self.file(file, OFlags::empty())) {
+            early_sync.request(file);
+        }
     }
 
     fn delete(&mut self, files: &[FileName], may_wait: bool) -> bool {
@@ -88,14 +90,14 @@ impl Disk for Directory {
             _ => {}
         }
         // A file that stays behind only takes room.
-        files
-            .iter()
-            .for_each(|file| _ = rustix::fs::unlinkat(&self.0, file.to_string(), AtFlags::empty()));
+        files.iter().for_each(|file| {
+            _ = rustix::fs::unlinkat(&self.dir, file.to_string(), AtFlags::empty())
+        });
         true
     }
 
     fn free_space(&self) -> io::Result<u64> {
-        let space = rustix::fs::fstatvfs(&self.0)?;
+        let space = rustix::fs::fstatvfs(&self.dir)?;
         Ok(space.f_bavail.saturating_mul(space.f_frsize))
     }
 }

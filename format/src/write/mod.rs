@@ -5,6 +5,7 @@ mod checkpoints;
 mod contents;
 mod destination;
 mod disk;
+mod early_sync;
 mod error;
 mod finish;
 mod piece;
@@ -26,7 +27,8 @@ pub(crate) use self::destination::is_being_written;
 pub use self::destination::{Destination, enclosing_pinball};
 use self::disk::{Directory, Disk};
 pub use self::error::WriteError;
-pub use self::piece::{PackedPiece, PieceCache, PiecePacker};
+use self::piece::Packed;
+pub use self::piece::{PackedPiece, PieceCache, PiecePacker, RawPiece};
 pub use self::scratch::{Scratch, parent_of};
 use self::sink::{Growing, Sink};
 use self::spool::Spool;
@@ -293,7 +295,7 @@ impl Writer {
 
     /// The same for a piece that a [`PiecePacker`] has made.
     pub fn store_packed(&mut self, piece: &PackedPiece) -> Result<(), WriteError> {
-        self.store(piece.at, &piece.raw, Some(piece))
+        self.store(piece.at, (*piece.raw).as_ref(), piece.packed.as_ref())
     }
 
     /// How a [`PiecePacker`] is to compress. A window does that in its own way.
@@ -305,7 +307,7 @@ impl Writer {
         &mut self,
         at: Source,
         bytes: &[u8],
-        packed: Option<&PackedPiece>,
+        packed: Option<&Packed>,
     ) -> Result<(), WriteError> {
         self.attempt(|this| match &mut this.spool {
             Some((spool, _)) => spool.store(&mut this.sink, at, bytes),

@@ -11,13 +11,21 @@ pub trait PieceCache: Sync {
     fn keep(&self, key: u128, stored: &[u8]);
 }
 
+/// The bytes of a piece, wherever they lie.
+pub type RawPiece = Box<dyn AsRef<[u8]> + Send>;
+
 /// A piece that is ready for [`Writer::store_packed`](super::Writer::store_packed).
 pub struct PackedPiece {
     pub(super) at: Source,
-    pub(super) raw: Vec<u8>,
-    pub(super) hash: blake3::Hash,
-    /// `None` leaves the compression to the writer.
-    pub(super) stored: Option<(Compression, Vec<u8>)>,
+    pub(super) raw: RawPiece,
+    /// `None` leaves the work to the writer.
+    pub(super) packed: Option<Packed>,
+}
+
+pub(super) struct Packed {
+    pub hash: blake3::Hash,
+    pub compression: Compression,
+    pub stored: Vec<u8>,
 }
 
 /// Packs pieces one after another, with the same memory.
@@ -33,20 +41,25 @@ impl PiecePacker {
     pub fn pack(
         &mut self,
         at: Source,
-        raw: Vec<u8>,
+        raw: RawPiece,
         cache: Option<&dyn PieceCache>,
     ) -> PackedPiece {
-        let hash = blake3::hash(&raw);
+        let compresses = self.0.compression != Compression::None;
+        let packed = compresses.then(|| self.compress((*raw).as_ref(), cache)).flatten();
+        PackedPiece { at, raw, packed }
+    }
+
+    fn compress(&mut self, raw: &[u8], cache: Option<&dyn PieceCache>) -> Option<Packed> {
+        let hash = blake3::hash(raw);
         let key = u128::from_le_bytes(hash.as_bytes().as_chunks().0[0]);
         let cache = cache.filter(|_| self.0.compression == Compression::Zstd);
-        let found = cache.and_then(|it| it.find(key)).map(|found| (Compression::Zstd, found));
-        let stored = found.or_else(|| {
-            let (compression, stored) = self.0.pack(&raw, false).ok()?;
-            if let (Some(cache), Compression::Zstd) = (cache, compression) {
-                cache.keep(key, stored);
-            }
-            Some((compression, stored.into()))
-        });
-        PackedPiece { at, raw, hash, stored }
+        if let Some(stored) = cache.and_then(|it| it.find(key)) {
+            return Some(Packed { hash, compression: Compression::Zstd, stored });
+        }
+        let (compression, stored) = self.0.pack(raw, false).ok()?;
+        if let (Some(cache), Compression::Zstd) = (cache, compression) {
+            cache.keep(key, stored);
+        }
+        Some(Packed { hash, compression, stored: stored.into() })
     }
 }

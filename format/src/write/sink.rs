@@ -12,16 +12,14 @@ use crate::units::show_size;
 
 /// A file that is still growing.
 pub struct Growing {
-    name: FileName,
+    pub name: FileName,
     pub length: u64,
     hasher: blake3::Hasher,
-    /// This much is on its way to the disk.
-    hastened: u64,
 }
 
 impl Growing {
     pub fn new(name: FileName) -> Self {
-        Self { name, length: 0, hasher: blake3::Hasher::new(), hastened: 0 }
+        Self { name, length: 0, hasher: blake3::Hasher::new() }
     }
 }
 
@@ -114,14 +112,6 @@ impl Sink {
         self.append(file, &frame)?;
         self.frame = frame;
         Ok(position)
-    }
-
-    /// Begins to write out what a file has gained, if that is `least` bytes, so that the last sync is short.
-    pub fn hasten(&mut self, file: &mut Growing, least: u64) {
-        if file.length - file.hastened >= least {
-            let start = std::mem::replace(&mut file.hastened, file.length);
-            self.disk.hasten(file.name, start..file.length);
-        }
     }
 
     pub fn close(&mut self, file: &Growing) {

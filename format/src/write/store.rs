@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use super::piece::PackedPiece;
+use super::piece::Packed;
 use super::sink::{Growing, Sink};
 use crate::event::{ObjectId, Source};
 use crate::frame::Entry;
@@ -11,9 +11,6 @@ use crate::limits::{MAX_PATH_BYTES, MAX_PIECE_BYTES, MAX_STORE_ENTRIES, most_pie
 use crate::manifest::{Cause, Stop};
 use crate::name::FileName;
 use crate::wire;
-
-/// A short run would otherwise end with a wait for all of its libraries to reach the disk.
-const HASTENED_BYTES: u64 = 384 << 10;
 
 pub struct StoreWriter {
     pub file: Growing,
@@ -69,7 +66,7 @@ impl StoreWriter {
         sink: &mut Sink,
         at: Source,
         bytes: &[u8],
-        packed: Option<&PackedPiece>,
+        packed: Option<&Packed>,
     ) -> Result<(), Stop> {
         if bytes.is_empty() || self.has_piece(at.object, at.offset) {
             return Ok(());
@@ -91,13 +88,13 @@ impl StoreWriter {
             if let Some(&frame) = self.frames.get(&hash).filter(|_| may_be_bodiless) {
                 self.write(sink, &Entry::Repeat { at, frame }, &[])?;
             } else {
-                let stored = packed.and_then(|it| it.stored.as_ref());
-                let stored = stored.map(|(compression, bytes)| (*compression, &bytes[..]));
+                let stored = packed.map(|it| (it.compression, &it.stored[..]));
                 let label = self.label(&Entry::Piece(at))?;
                 let frame = sink.packed_frame(&mut self.file, &label, bytes, stored)?;
                 self.frames.insert(hash, frame);
+                // A short run would otherwise end with a wait for all its libraries to reach the disk.
                 if packed.is_some() {
-                    sink.hasten(&mut self.file, HASTENED_BYTES);
+                    sink.disk.hasten(self.file.name);
                 }
             }
         }

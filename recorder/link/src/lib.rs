@@ -23,7 +23,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::attachment::{Attachment, Contents, Region, Restart, Resume, Rseq, Stubs, Thread};
 pub use self::control::{
-    Control, EXCHANGE, FileFlags, FileSlot, RUNNING_PROGRAMS, SNAPSHOTS, Table,
+    COPIES, Control, EXCHANGE, FileFlags, FileSlot, RUNNING_PROGRAMS, SNAPSHOTS, Table,
 };
 pub use self::handoff::{
     Checkpointing, Descriptors, EMULATED_LIMITS, Handoff, Identity, Logged, Resumed, Settings,
@@ -34,6 +34,10 @@ pub use self::snapshots::SnapshotPlace;
 
 /// Programs and libraries are stored, and noted as used, in pieces of this size.
 pub const PIECE: u64 = 128 << 10;
+/// The same for one that is stored whole. Each is a file in the user's cache, and takes time to make.
+pub const LARGE_PIECE: u64 = 4 * PIECE;
+/// A process's first programs and libraries are copied and stored whole, up to this size each.
+pub const WHOLE_FILE: u64 = 8 << 20;
 
 /// The state components that a running process may have in use: ours, and the rights of its
 /// protection keys.
@@ -82,6 +86,8 @@ pub enum Message<'a> {
     /// A process has given up rights. It can still write to the control file, so no code from there
     /// may be kept for later runs.
     Confined,
+    /// The only process that there has been has saved its translations, and is about to exit.
+    LastSave,
     /// A process has spent most of its time on a slow path.
     Slow {
         /// Which path.

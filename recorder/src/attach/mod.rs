@@ -10,6 +10,7 @@ mod tracee;
 
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::PathBuf;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -62,8 +63,14 @@ impl Attachment {
             };
             child
         };
-        let launch =
-            Launch { pid, program: pid.to_string(), symbol: String::new(), socket, control };
+        let launch = Launch {
+            pid,
+            program: pid.to_string(),
+            path: PathBuf::new(),
+            symbol: String::new(),
+            socket,
+            control: control.into(),
+        };
         Ok((
             launch,
             Self { process, injector, detach_pipe: Some(detach_pipe), duration, deadline: None },

@@ -182,7 +182,7 @@ fn view_of(
     }
     let object = opened
         .filter(|_| matches!(file.role, Role::Program | Role::Library))
-        .map(|opened| guest.objects.announce(&mut guest.log, &guest.pool, opened, &file));
+        .map(|opened| guest.objects.announce(&mut guest.log, opened, &file));
     View::new(file, object, protection & WRITE != 0)
 }
 

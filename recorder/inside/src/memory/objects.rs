@@ -5,23 +5,21 @@
 
 use alloc::collections::BTreeMap;
 use alloc::rc::Rc;
+use core::ops::Range;
 use core::sync::atomic::Ordering::Relaxed;
 
 use linux_raw_sys::general as k;
-use pinball_engine::sys;
+use pinball_engine::sys::{self, Errno};
 use pinball_format::event::ObjectId;
-use pinball_guest::PAGE;
 use pinball_link::copies::FileCopy;
-use pinball_link::{Message, Places};
+use pinball_link::{LARGE_PIECE, Message, PIECE, Places, WHOLE_FILE};
 
-use super::alias::Pool;
 use super::mapped_file::{MappedFile, version_of};
 use crate::host::hidden;
 use crate::host::limits::RaisedLimits;
 use crate::log::Log;
 
-/// A process's first programs and libraries are stored whole, up to these sizes each and in all.
-const WHOLE_FILE: u64 = 8 << 20;
+/// The most that one process has stored whole, in files of up to [`WHOLE_FILE`] bytes.
 const WHOLE_FILES: u64 = 12 << 20;
 
 pub struct Object {
@@ -52,7 +50,6 @@ impl Objects {
     pub fn announce(
         &mut self,
         log: &mut Log,
-        pool: &Pool,
         (fd, status, path): (i32, &k::stat, &[u8]),
         file: &MappedFile,
     ) -> Rc<Object> {
@@ -68,12 +65,16 @@ impl Objects {
         // Other processes may have a copy, whose bytes need not be those that we see.
         let id = if copy.is_some() { version } else { ObjectId(!version.0) };
         let is_small = size <= WHOLE_FILE && self.whole_bytes + size <= WHOLE_FILES;
-        let is_whole = is_small && copy.is_some_and(|copy| fill(copy, log, pool, fd).is_ok());
-        self.whole_bytes += if is_small { size } else { 0 };
+        let to_fill = copy.filter(|_| is_small);
+        // The supervisor compresses the first piece while the rest is copied.
+        let has_begun = to_fill.is_some_and(|it| fill(it, log, fd, 0..LARGE_PIECE).is_ok());
         if !self.is_unlogged {
             let whole = is_small || self.stores_all;
             log.channel.tell(&Message::File { id, path, whole, copy }, Some(fd));
         }
+        let is_whole =
+            has_begun && to_fill.is_some_and(|it| fill(it, log, fd, LARGE_PIECE..size).is_ok());
+        self.whole_bytes += if is_small { size } else { 0 };
         let places = if self.wants_places { log.channel.locate(fd, path) } else { Places::new() };
         log.control.has_places.fetch_or(!places.is_empty(), Relaxed);
         let object = Rc::new(Object { id, copy, is_whole, places });
@@ -82,12 +83,19 @@ impl Objects {
     }
 }
 
-fn fill(copy: FileCopy, log: &Log, pool: &Pool, fd: i32) -> sys::Result<()> {
-    let (control, all) = ((log.control, hidden::control()), 0..copy.size.next_multiple_of(PAGE));
-    if copy.has(control.1, &all) {
+/// Copies those of the offsets that the file has. Reading them is cheaper than mapping them.
+fn fill(copy: FileCopy, log: &Log, fd: i32, offsets: Range<u64>) -> sys::Result<()> {
+    let (control, end) = ((log.control, hidden::control()), offsets.end.min(copy.size));
+    if offsets.start >= end || copy.has(control.1, &(offsets.start..end)) {
         return Ok(());
     }
-    let mut file = pool.reserve(all.end)?;
-    file.map(all.end, k::PROT_READ, k::MAP_PRIVATE | k::MAP_POPULATE, Some((fd, 0)))?;
-    copy.fill(control, &all, file.range().start)
+    let mut buffer = alloc::vec![0; PIECE.min(end - offsets.start) as usize];
+    (offsets.start..end).step_by(PIECE as usize).try_for_each(|start| {
+        let piece = start..end.min(start + PIECE);
+        let bytes = &mut buffer[..(piece.end - start) as usize];
+        match sys::read_at(fd, bytes, start)? == bytes.len() {
+            true => copy.fill(control, &piece, sys::input(bytes)),
+            false => Err(Errno::ENODATA),
+        }
+    })
 }

@@ -9,6 +9,7 @@ use pinball_engine::fault::{SYNCHRONOUS, SignalInfo};
 use pinball_engine::sys::{self, Sysno};
 use pinball_format::event::{Ending, Kind, RAN_NATIVELY, Topic};
 use pinball_guest::GuestAddr;
+use pinball_link::Message;
 
 use super::core_file;
 use crate::host::{futex, signals};
@@ -65,6 +66,11 @@ pub fn note_survivors(space: &mut AddressSpace) {
 
 pub fn exit_process(task: &mut Task, status: u8) -> ! {
     log_end(task, Ending::Code(status));
+    let log = &mut task.guest().log;
+    // The kernel takes milliseconds to free our memory, in which the supervisor can fill the cache.
+    if log.control.last_process.load(Relaxed) == 0 {
+        log.channel.tell(&Message::LastSave, None);
+    }
     // SAFETY: the call does not use the heap.
     unsafe { leave(task, || sys::exit(status)) }
 }

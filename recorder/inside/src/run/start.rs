@@ -14,7 +14,7 @@ use pinball_format::event::{Kind, MAX_EVENT_DATA, Outcome, Syscall};
 use pinball_format::wire;
 use pinball_guest::GuestRange;
 use pinball_link::places::{ATTACHMENT, BLOCK, STACKS};
-use pinball_link::{Attachment, Handoff, Message, Refusal};
+use pinball_link::{Attachment, Handoff, Logged, Message, Refusal};
 use pinball_runtime::socket;
 use pinball_runtime::start::{Start, no_address_space};
 
@@ -65,10 +65,13 @@ pub unsafe fn start_program(host: Start) -> ! {
     busy::mark_running(program.fd.0);
     procfs::mark_program(program.fd.0);
 
+    let layout = layout_for(&program.elf, &host);
+    let mut pinball = handoff.resumed.is_none().then(PinballRequest::send);
     // SAFETY: the caller's promise.
-    let mut task = unsafe { create_first_task(&host, &handoff, &program.elf) };
-    if handoff.resumed.is_none() {
-        await_pinball();
+    let mut task = unsafe { create_first_task(&host, &handoff, layout) };
+    // The search for a symbol needs the socket for answers of its own.
+    if let Some(request) = pinball.take_if(|_| handoff.settings.logged != Logged::All) {
+        request.wait();
     }
     take_over_signals(&mut task, &handoff);
     let command = Command { path: &handoff.path, arguments: &arguments, environment: &environment };
@@ -82,6 +85,7 @@ pub unsafe fn start_program(host: Start) -> ! {
     };
     load_and_log(&mut task, &handoff, &launch);
     drop((interpreter, raised));
+    pinball.into_iter().for_each(PinballRequest::wait);
     let AddressSpace { guest, translations, layout, range, .. } = &mut *task.space;
     // The search's breakpoints decide whether translations can be shared.
     range.before_run(guest, task.thread.ids());
@@ -95,24 +99,34 @@ pub unsafe fn start_program(host: Start) -> ! {
     main_loop::run(&mut task)
 }
 
-/// No pinball is made for a program that cannot run, and no program runs without its pinball.
-fn await_pinball() {
-    let answer = log::send(&Message::Recordable, None)
-        .and_then(|_| socket::receive(hidden::socket(), &mut [0]));
-    if !matches!(answer, Ok((1, _))) {
-        sys::exit(125);
+/// No pinball is made for a program that cannot run, and no program runs without its pinball. It is
+/// loaded while the supervisor makes that.
+struct PinballRequest(sys::Result);
+
+impl PinballRequest {
+    fn send() -> Self {
+        Self(log::send(&Message::Recordable, None))
+    }
+
+    fn wait(self) {
+        if !matches!(self.0.and_then(|_| socket::receive(hidden::socket(), &mut [0])), Ok((1, _))) {
+            sys::exit(125);
+        }
     }
 }
 
-/// # Safety
-/// As for [`start_program`].
-unsafe fn create_first_task(host: &Start, handoff: &Handoff, program: &Elf) -> Task<'static> {
+fn layout_for(program: &Elf, host: &Start) -> Layout {
     let mut fixed: Vec<_> =
         program.ranges().filter(|_| program.is_fixed).map(|it| it.raw()).collect();
     fixed.sort_unstable_by_key(|range| range.start);
     let layout = Layout::avoiding(&fixed).filter(|it| it.high == host.base);
-    let (layout, vdso) =
-        (layout.unwrap_or_else(|| refuse(Refusal::NoRoom)), host.value(AT_SYSINFO_EHDR));
+    layout.unwrap_or_else(|| refuse(Refusal::NoRoom))
+}
+
+/// # Safety
+/// As for [`start_program`], and the layout must be the program's.
+unsafe fn create_first_task(host: &Start, handoff: &Handoff, layout: Layout) -> Task<'static> {
+    let vdso = host.value(AT_SYSINFO_EHDR);
     let kernels = [
         page_of(host.kernel_stack) - KERNELS_MARGIN..USER_END,
         vdso.saturating_sub(KERNELS_MARGIN)..vdso + KERNELS_MARGIN,
