@@ -18,8 +18,9 @@ use super::mapped_file::{MappedFile, Role, version_of};
 use crate::host::clock::cycles;
 use crate::host::files;
 
-/// Revealing a page again costs about as much as this many checks.
-const CHECKS_PER_PAGE: u64 = 16;
+/// Revealing a run of pages again costs about as much as this many checks, and so many for each page.
+const CHECKS_PER_RUN: u64 = 10;
+const CHECKS_PER_PAGE: u64 = 2;
 /// After this many files in a row that were not needed again once hidden, a new one is hidden at once.
 const LEAST_USED_ONCE: u32 = 32;
 /// Time that has not been used for checks is saved up to this many cycles, about 30 ms.
@@ -117,7 +118,8 @@ impl WatchList {
     /// Notes that the guest has been given more pages of a file.
     pub fn note_revealed(&mut self, file: &Rc<MappedFile>, pages: u64) {
         if file.role == Role::Data && (file.is_meant_to_change || file.is_volatile.get()) {
-            let (left, mut checks) = (file.checks_left.get(), pages * CHECKS_PER_PAGE);
+            let (left, mut checks) =
+                (file.checks_left.get(), CHECKS_PER_RUN + pages * CHECKS_PER_PAGE);
             if left == 0 {
                 self.eager.push(Rc::downgrade(file));
                 let is_back = file.was_eager.replace(true);
