@@ -113,7 +113,7 @@ impl Routines {
 
     /// Emits them all. `tables` is the address of the two tables.
     pub fn emit(out: &mut Emitter, context: Mem, tables: Host) -> Self {
-        let (jump_table, call_table) = (tables, tables + 8 * Self::TABLE_LENGTH as Host);
+        let (jump_table, call_table) = (tables, tables + 4 * Self::TABLE_LENGTH as Host);
         let leave = out.here();
         let mut routines = Self { context, jump_table, call_table, leave, ..Self::default() };
         routines.emit_leave(out);
@@ -133,7 +133,8 @@ impl Routines {
     /// return_missed:  mov   [spill], r10
     ///                 mov   r10, [rsp - 8]
     ///                 movzx ecx, r10w
-    ///                 jmp   [jump_table + rcx * 8]
+    ///                 mov   ecx, [jump_table + rcx * 4]
+    ///                 jmp   rcx
     /// ```
     fn emit_any_landing(&mut self, out: &mut Emitter) {
         self.any_landing = out.here();
@@ -141,8 +142,14 @@ impl Routines {
         self.return_missed = out.here();
         out.store(self.spill(), R10);
         out.load(R10, Mem::based(RSP, -8));
+        Self::emit_look_up(out, self.jump_table);
+        out.with_register(Size::Default, &[0xff], 4, RCX);
+    }
+
+    /// Loads into `rcx` what one of the two tables has for the target in `r10`.
+    pub fn emit_look_up(out: &mut Emitter, table: Host) {
         out.with_register(Size::Default, MOVZX_WORD, RCX, R10);
-        out.with_memory(Size::Default, &[0xff], 4, Mem::at(self.jump_table).plus(RCX, 3));
+        out.with_memory(Size::Default, &[0x8b], RCX, Mem::at(table).plus(RCX, 2));
     }
 
     /// Runs translated code until it leaves. Both directions use jumps: a call would put

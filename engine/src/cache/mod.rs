@@ -52,7 +52,7 @@ pub struct CodeCache {
     pub(crate) sites: Table<Site>,
     pub(crate) feature_sites: FeatureSites,
     /// The jump table and the call table of each of the `routines`. The lanes' are empty until one opens.
-    branch_tables: [Table<u64>; 2],
+    branch_tables: [Table<Host>; 2],
     /// How many entries have been put there.
     pub(crate) publications: u64,
     pages: BTreeMap<GuestAddr, CodePage>,
@@ -137,8 +137,8 @@ impl CodeCache {
     fn forget_branches(&mut self, at: usize, shadow_stack: Range<u64>) {
         let (table, routines) = (&mut self.branch_tables[at], &self.routines[at]);
         table.set_length(2 * Routines::TABLE_LENGTH);
-        table[..Routines::TABLE_LENGTH].fill(routines.jump_missed.into());
-        table[Routines::TABLE_LENGTH..].fill(routines.call_missed.into());
+        table[..Routines::TABLE_LENGTH].fill(routines.jump_missed);
+        table[Routines::TABLE_LENGTH..].fill(routines.call_missed);
         // SAFETY: the shadow stack holds only hints, and an empty slot is handled.
         let _ = unsafe { sys::advise(&self.layout.in_high(shadow_stack), MADV_DONTNEED) };
     }
@@ -303,7 +303,7 @@ impl CodeCache {
 
     /// The slot for an entry of an indirect branch, and what it holds when it is empty. A snapshot
     /// can have such entries for lanes before they have tables.
-    fn table_slot(&mut self, entry: &Entry) -> Option<(&mut u64, Host)> {
+    fn table_slot(&mut self, entry: &Entry) -> Option<(&mut Host, Host)> {
         let ((kind, mode), slot) = (entry.kind.split(), usize::from(entry.pc.0 as u16));
         let (slot, missed) = match kind {
             EntryKind::INDIRECT_JUMP => (slot, self.routines(mode).jump_missed),
@@ -322,10 +322,10 @@ impl CodeCache {
         let Some((&mut older, _)) = self.table_slot(&entry) else { return };
         // Adopted code is mapped copy-on-write, so a needless write would copy a page of it.
         let end = entry.host + Host::from(entry.check_end);
-        if self.code.target(end) != older as Host {
-            self.code.patch_branch(end, &(older as Host).wrapping_sub(end).to_le_bytes());
+        if self.code.target(end) != older {
+            self.code.patch_branch(end, &older.wrapping_sub(end).to_le_bytes());
         }
-        self.table_slot(&entry).into_iter().for_each(|(slot, _)| *slot = entry.host.into());
+        self.table_slot(&entry).into_iter().for_each(|(slot, _)| *slot = entry.host);
         self.publications += 1;
     }
 
@@ -368,7 +368,7 @@ impl CodeCache {
             return;
         } else if let Some((slot, missed)) = self.table_slot(&entry) {
             // Live entries of the same slot are published again when they are missed.
-            *slot = missed.into();
+            *slot = missed;
         }
         let bucket = self.bucket(entry.pc);
         let is_before = |other: &u32| self.entries[*other as usize].next_in_bucket == index;

@@ -13,9 +13,9 @@ use super::shared::emit_choice;
 use super::writer::Writer;
 use crate::cache::{Allocation, Entry, EntryKind, ExitReason, Fixup};
 use crate::classify::{Addresses, Class, general_number};
+use crate::context::Routines;
 use crate::emit::{
-    ADDRESS_32, CALL, FS, GS, Host, JMP, JRCXZ, MOVZX_BYTE, MOVZX_WORD, Mem, R10, RCX, RSP, Reg,
-    Size, XCHG,
+    ADDRESS_32, CALL, FS, GS, Host, JMP, JRCXZ, MOVZX_BYTE, Mem, R10, RCX, RSP, Reg, Size, XCHG,
 };
 
 /// `mov qword gs:[esp], imm32`. A `pop gs:[esp]` in the callee would be shorter, and far slower.
@@ -195,22 +195,23 @@ fn load_from_operand(writer: &mut Writer, Item { instruction, .. }: &Item) {
 /// mov   r10, operand
 /// mov   [spill], rcx
 /// movzx ecx, r10w
-/// jmp   [jump_table + rcx * 8]
+/// mov   ecx, [jump_table + rcx * 4]
+/// jmp   rcx
 /// ```
 fn emit_indirect_jump(writer: &mut Writer, item: &Item) {
     load_target(writer, item);
-    let slot = emit_table_index(writer, writer.routines.jump_table);
-    writer.out().with_memory(Size::Default, &[0xff], 4, slot);
+    emit_look_up(writer, writer.routines.jump_table);
+    writer.out().with_register(Size::Default, &[0xff], 4, RCX);
 }
 
 /// As a jump, and before it `mov [target], r10`.
 fn emit_indirect_call(writer: &mut Writer, item: &Item) {
     load_target(writer, item);
-    let slot = emit_table_index(writer, writer.routines.call_table);
+    emit_look_up(writer, writer.routines.call_table);
     let target = writer.routines.target();
     writer.out().store(target, R10);
     emit_call(writer, item, Fixup::Spilled(RCX), |it| {
-        it.out().with_memory(Size::Default, &[0xff], 2, slot)
+        it.out().with_register(Size::Default, &[0xff], 2, RCX)
     });
 }
 
@@ -231,11 +232,10 @@ fn emit_call(writer: &mut Writer, item: &Item, fixup: Fixup, call: impl FnOnce(&
     emit_landing(writer, item.instruction.next_pc());
 }
 
-fn emit_table_index(writer: &mut Writer, table: Host) -> Mem {
+fn emit_look_up(writer: &mut Writer, table: Host) {
     let spill = writer.routines.spill();
     writer.out().store(spill, RCX);
-    writer.out().with_register(Size::Default, MOVZX_WORD, RCX, R10);
-    Mem::at(table).plus(RCX, 3)
+    Routines::emit_look_up(writer.out(), table);
 }
 
 /// ```text

@@ -3,12 +3,15 @@
 use core::alloc::{GlobalAlloc, Layout};
 use core::ops::Range;
 
+use linux_raw_sys::general::MADV_POPULATE_WRITE;
 use pinball_engine::sys;
 use talc::TalcCell;
 use talc::source::Manual;
 
 /// Address space, not memory: pages count once they are used.
 const SIZE: u64 = 1 << 30;
+/// The decoder's tables alone take this much. Populating it costs half as much as its faults.
+const SURELY_USED: u64 = 512 << 10;
 
 struct Heap(TalcCell<Manual>);
 
@@ -42,6 +45,8 @@ pub unsafe fn create(room: Range<u64>) -> sys::Result<()> {
     // SAFETY: the caller's promise.
     unsafe {
         sys::map_over(&(room.start..room.start + SIZE), sys::READ_WRITE, sys::FRESH, None)?;
+        // Before Linux 5.14 it fails, and the pages fault.
+        let _ = sys::advise(&(room.start..room.start + SURELY_USED), MADV_POPULATE_WRITE);
         HEAP.0.claim(room.start as *mut u8, SIZE as usize).map(drop).ok_or(sys::Errno::ENOMEM)
     }
 }
