@@ -256,6 +256,12 @@ def growth(root: Path, _: bytes) -> Iterator[Workload]:
         for size in (count * 10, count * 100):
             yield workload(here, f"./growth {kind} {size}") | {"name": f"{kind}-{size}"}
 
+    here = folder(root, "small", "growth.c")
+    build(here, "gcc -O2 -pthread growth.c -o growth")
+    build(here, "./growth small 30000")
+    for size in (30_000, 300_000):
+        yield workload(here, f"./growth small {size}") | {"name": f"small-{size}"}
+
 
 def startup(root: Path, text: bytes) -> Iterator[Workload]:
     """Programs that end almost at once: all their code is cold."""

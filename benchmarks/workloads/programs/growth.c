@@ -42,6 +42,26 @@ static long mappings(long count, int file) {
     return sum;
 }
 
+// As `mappings`, each of a small file of its own. Those that are missing are made.
+static long small_files(long count) {
+    static char *alive[MOST_ALIVE];
+    long sum = 0;
+    for (long number = 0; number < count; number++) {
+        char name[32] = "", **slot = &alive[number % MOST_ALIVE];
+        snprintf(name, sizeof name, "%ld.small", number % MOST_ALIVE);
+        int file = open(name, O_RDONLY);
+        if (file < 0 && write(file = open(name, O_RDWR | O_CREAT, 0600), name, sizeof name) < 0)
+            err(1, "%s", name);
+        if (*slot)
+            munmap(*slot, PAGE);
+        if ((*slot = mmap(0, PAGE, PROT_READ, MAP_PRIVATE, file, 0)) == MAP_FAILED)
+            err(1, "mmap %ld", number);
+        close(file);
+        sum += **slot;
+    }
+    return sum;
+}
+
 static void *same(void *argument) { return argument; }
 
 static long threads(long count) {
@@ -84,10 +104,11 @@ static long reads(long megabytes, int file, long shift) {
 
 int main(int argc, char **argv) {
     if (argc != 3)
-        errx(2, "usage: growth shared|files|threads|processes|reads|rereads COUNT");
+        errx(2, "usage: growth shared|files|small|threads|processes|reads|rereads COUNT");
     long count = atol(argv[2]);
     printf("%ld\n", !strcmp(argv[1], "shared")      ? mappings(count, -1)
                     : !strcmp(argv[1], "files")     ? mappings(count, data_file())
+                    : !strcmp(argv[1], "small")     ? small_files(count)
                     : !strcmp(argv[1], "threads")   ? threads(count)
                     : !strcmp(argv[1], "processes") ? processes(count)
                                                     : reads(count, data_file(), strcmp(argv[1], "reads") ? 0 : 64));
