@@ -119,14 +119,28 @@ impl<'a> Wait<'a> {
         let mut arguments = self.call.arguments;
         arguments[self.options_at] |= u64::from(k::WNOHANG);
         let outcome = perform_with(task, &self.call.row.never_blocks(), arguments)?;
-        let child = match outcome.value() {
-            Some(_) if !self.is_wait4() => {
-                task.guest().get(GuestAddr(arguments[2].wrapping_add(PID_AT))).ok()
-            }
-            result => result.map(|pid| pid as u32),
-        };
-        Ok((outcome, child.filter(|&pid| pid != 0)))
+        Ok((outcome, note_reported(task, self.call, outcome)))
     }
+}
+
+/// Returns the child that the kernel has reported, and frees its link if that has reaped it.
+fn note_reported(task: &mut Task, call: &Call, outcome: Outcome) -> Option<u32> {
+    let links = Exchange::links(&task.space)?;
+    let child = match outcome.value()? {
+        pid if call.row.number == Sysno::wait4 => Some(pid as u32),
+        _ => task.guest().get(GuestAddr(call.arguments[2].wrapping_add(PID_AT))).ok(),
+    };
+    let pid = child.filter(|&pid| pid != 0)?;
+    let is_reaped =
+        |link: &&Link| link.tracee.get().tid == pid && procfs::status_of(pid, "").is_err();
+    let own = links.of_tracer(task.thread.id.process);
+    own.filter(is_reaped).for_each(|link| link.set_state(State::Free));
+    Some(pid)
+}
+
+/// For a wait with no tracee. A child can still ask to be traced meanwhile, and then be killed.
+fn wait_in_kernel(task: &mut Task, call: &Call) -> Reply {
+    perform(task, call).inspect(|&outcome| _ = note_reported(task, call, outcome))
 }
 
 /// A thread that is killed cannot report that itself.
@@ -147,16 +161,15 @@ fn note_killed(links: &Links, link: &Link) {
 
 pub fn wait(task: &mut Task, call: &Call) -> Reply {
     let (Some(links), Some(wait)) = (Exchange::links(&task.space), Wait::of(call)) else {
-        return perform(task, call);
+        return wait_in_kernel(task, call);
     };
-    let own = links.of_tracer(task.thread.id.process);
-    let wanted = own.clone().filter(|link| wait.is_for(link));
+    let wanted = links.of_tracer(task.thread.id.process).filter(|link| wait.is_for(link));
     let wants_exits = wait.is_wait4() || wait.has(k::WEXITED);
     let mut looks_for_killed = wait.has(k::WNOHANG);
     loop {
         let changes = links.changes.load(Acquire);
         if wanted.clone().next().is_none() {
-            return perform(task, call);
+            return wait_in_kernel(task, call);
         }
         let is_main = |link: &&Link| link.tracee.get().tid == link.tracee.get().pid;
         let ready = || {
@@ -175,13 +188,7 @@ pub fn wait(task: &mut Task, call: &Call) -> Reply {
             return wait.report(task, link);
         }
         match wait.poll(task)? {
-            (outcome, Some(pid)) => {
-                let is_reaped = |link: &&Link| {
-                    link.tracee.get().tid == pid && procfs::status_of(pid, "").is_err()
-                };
-                own.filter(is_reaped).for_each(|link| link.set_state(State::Free));
-                return Ok(outcome);
-            }
+            (outcome, Some(_)) => return Ok(outcome),
             (outcome, None) if outcome != Outcome::ZERO && !outcome.is(Errno::ECHILD) => {
                 return Ok(outcome);
             }
