@@ -1,7 +1,7 @@
 //! The context switch between the engine and translated code: the memory that the two share, and
 //! the routines that save and load the registers.
 //!
-//! Translated code names the context by absolute addresses, so it starts the low area. A lane has one
+//! Translated code names the context by absolute addresses, so it lies in the low area. A lane has one
 //! of its own, which its code names relative to GS.
 
 use core::mem::offset_of;

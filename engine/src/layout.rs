@@ -72,13 +72,15 @@ pub(crate) mod low {
 
     use super::{MIB, PAGE};
 
-    pub const CONTEXT: u64 = 0;
-    /// A page that cannot be read, after one that can.
-    pub const GUARD: u64 = 2 * PAGE;
-    /// Lanes need a readable page after it too.
-    pub const AFTER_GUARD: Range<u64> = 3 * PAGE..4 * PAGE;
     pub const WATCH_FILTERS: Range<u64> = 0x1_0000..0x3_0000;
     pub const SHADOW_LOOKUP: Range<u64> = 0x3_0000..0x5_0000;
+    /// AMD's first-level cache holds only one of two lines whose pages have the same hash. Pages next
+    /// to a round address, such as the top of the stack, all hash alike, so this one is far from round.
+    pub const CONTEXT: u64 = 0xb_5000;
+    /// A page that cannot be read, after one that can.
+    pub const GUARD: u64 = CONTEXT + 2 * PAGE;
+    /// Lanes need a readable page after it too.
+    pub const AFTER_GUARD: Range<u64> = GUARD + PAGE..GUARD + 2 * PAGE;
     /// The tables for indirect jumps and for indirect calls.
     pub const BRANCH_TABLES: Range<u64> = MIB..2 * MIB;
     pub const CODE: Range<u64> = 2 * MIB..82 * MIB;
