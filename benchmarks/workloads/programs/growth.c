@@ -25,38 +25,46 @@ static int data_file(void) {
     return open("data", O_RDONLY);
 }
 
+static char *checked(char *mapped) {
+    if (mapped == MAP_FAILED)
+        err(1, "mmap");
+    return mapped;
+}
+
+static char *map_shared(long number) {
+    char *page = checked(mmap(0, PAGE, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
+    *page = number % 100;
+    return page;
+}
+
+static char *map_part_of_file(long number) {
+    static int file;
+    if (number == 0)
+        file = data_file();
+    return checked(mmap(0, PAGE, PROT_READ, MAP_PRIVATE, file, number * 2 * PAGE % FILE_BYTES));
+}
+
+// Makes the file if it is missing.
+static char *map_small_file(long number) {
+    char name[32] = "";
+    snprintf(name, sizeof name, "%ld.small", number % MOST_ALIVE);
+    int file = open(name, O_RDONLY);
+    if (file < 0 && write(file = open(name, O_RDWR | O_CREAT, 0600), name, sizeof name) < 0)
+        err(1, "%s", name);
+    char *page = checked(mmap(0, PAGE, PROT_READ, MAP_PRIVATE, file, 0));
+    close(file);
+    return page;
+}
+
 // The kernel allows 65,530 mappings, so old ones are unmapped.
-static long mappings(long count, int file) {
+static long mappings(long count, char *(*map)(long number)) {
     static char *alive[MOST_ALIVE];
     long sum = 0;
     for (long number = 0; number < count; number++) {
         char **slot = &alive[number % MOST_ALIVE];
         if (*slot)
             munmap(*slot, PAGE);
-        *slot = file < 0 ? mmap(0, PAGE, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0)
-                         : mmap(0, PAGE, PROT_READ, MAP_PRIVATE, file, number * 2 * PAGE % FILE_BYTES);
-        if (*slot == MAP_FAILED)
-            err(1, "mmap %ld", number);
-        sum += file < 0 ? ++**slot : **slot;
-    }
-    return sum;
-}
-
-// As `mappings`, each of a small file of its own. Those that are missing are made.
-static long small_files(long count) {
-    static char *alive[MOST_ALIVE];
-    long sum = 0;
-    for (long number = 0; number < count; number++) {
-        char name[32] = "", **slot = &alive[number % MOST_ALIVE];
-        snprintf(name, sizeof name, "%ld.small", number % MOST_ALIVE);
-        int file = open(name, O_RDONLY);
-        if (file < 0 && write(file = open(name, O_RDWR | O_CREAT, 0600), name, sizeof name) < 0)
-            err(1, "%s", name);
-        if (*slot)
-            munmap(*slot, PAGE);
-        if ((*slot = mmap(0, PAGE, PROT_READ, MAP_PRIVATE, file, 0)) == MAP_FAILED)
-            err(1, "mmap %ld", number);
-        close(file);
+        *slot = map(number);
         sum += **slot;
     }
     return sum;
@@ -106,9 +114,9 @@ int main(int argc, char **argv) {
     if (argc != 3)
         errx(2, "usage: growth shared|files|small|threads|processes|reads|rereads COUNT");
     long count = atol(argv[2]);
-    printf("%ld\n", !strcmp(argv[1], "shared")      ? mappings(count, -1)
-                    : !strcmp(argv[1], "files")     ? mappings(count, data_file())
-                    : !strcmp(argv[1], "small")     ? small_files(count)
+    printf("%ld\n", !strcmp(argv[1], "shared")      ? mappings(count, map_shared)
+                    : !strcmp(argv[1], "files")     ? mappings(count, map_part_of_file)
+                    : !strcmp(argv[1], "small")     ? mappings(count, map_small_file)
                     : !strcmp(argv[1], "threads")   ? threads(count)
                     : !strcmp(argv[1], "processes") ? processes(count)
                                                     : reads(count, data_file(), strcmp(argv[1], "reads") ? 0 : 64));
