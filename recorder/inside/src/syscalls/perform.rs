@@ -74,15 +74,36 @@ pub fn may_discard(row: &Row, given: &[u64; 6]) -> bool {
 ///
 /// # Safety
 /// The call must write only to [`Buffer`]s that were lent for such a use, and to the caller's memory.
-#[inline]
+#[inline(always)]
 pub unsafe fn make(
     task: &mut Task,
     number: Sysno,
     arguments: &[u64; 6],
     overlap: Overlap,
 ) -> Outcome {
-    let mailbox = task.thread.mailbox;
     task.guest().note_arrival();
+    // SAFETY: the caller's promise.
+    unsafe {
+        // Inlined, the usual case saves a return, which is slow after a system call.
+        match overlap == Overlap::No && task.thread.held.is_empty() {
+            true => task.thread.mailbox.call(number, arguments),
+            false => make_unusual(task, number, arguments, overlap),
+        }
+    }
+}
+
+/// The same for a call that other threads may overlap, or that must find held signals pending.
+///
+/// # Safety
+/// As for [`make`].
+#[inline(never)]
+unsafe fn make_unusual(
+    task: &mut Task,
+    number: Sysno,
+    arguments: &[u64; 6],
+    overlap: Overlap,
+) -> Outcome {
+    let mailbox = task.thread.mailbox;
     let held = if task.thread.held.is_empty() { Vec::new() } else { take_blocked_faults(task) };
     // SAFETY: the caller's promise, and the call does not use the heap.
     unsafe {
@@ -154,16 +175,7 @@ pub fn perform_with(task: &mut Task, row: &Row, given: [u64; 6]) -> Reply {
     }
 
     // SAFETY: the row lists all that the call writes, and each of those has been lent.
-    let mut outcome = unsafe {
-        // Inlined, the usual case saves a return, which is slow after a system call.
-        match overlap == Overlap::No && task.thread.held.is_empty() {
-            true => {
-                task.guest().note_arrival();
-                task.thread.mailbox.call(row.number, &arguments)
-            }
-            false => make(task, row.number, &arguments, overlap),
-        }
-    };
+    let mut outcome = unsafe { make(task, row.number, &arguments, overlap) };
     // A call that has faulted while it delivered data has used that data up.
     let delivers =
         || row.outputs().any(|it| matches!(it.length, Len::Returned(..) | Len::Scattered));
