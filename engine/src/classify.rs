@@ -89,6 +89,12 @@ pub(crate) fn classify(instruction: &Instruction) -> Class {
     }
 }
 
+/// Whether two instructions with this code can be of different classes.
+pub(crate) fn is_classified_by_operands(code: Code) -> bool {
+    use Code::*;
+    matches!(code, Syscall | Int_imm8 | Mov_Sreg_rm16 | Mov_Sreg_r32m16 | Mov_Sreg_r64m16)
+}
+
 fn classify_transfer(instruction: &Instruction) -> Class {
     match instruction.code() {
         Code::Jmp_rel8_64 | Code::Jmp_rel32_64 => Class::Jump,

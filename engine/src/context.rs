@@ -235,7 +235,7 @@ impl Routines {
         let start = out.here();
         out.store_value(Size::Default, self.field(offset_of!(Context, exit)), number);
         let end = out.branch(JMP, self.leave);
-        out.extend(&[0xcc][..(start + Self::EXIT_SIZE - end) as usize]);
+        out.extend_with_first((start + Self::EXIT_SIZE - end) as usize, &[0xcc]);
         start
     }
 

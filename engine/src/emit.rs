@@ -19,20 +19,37 @@ pub(crate) const RDI: Reg = registers::RDI as Reg;
 pub(crate) const R10: Reg = registers::R10 as Reg;
 pub(crate) const R11: Reg = registers::R11 as Reg;
 
-/// A memory operand.
-#[derive(Clone, Copy, Default)]
+/// What a SIB byte has in place of a missing base, with a bit that no register has, and of a missing index.
+const NO_BASE: Reg = 16 | 5;
+const NO_INDEX: Reg = RSP;
+
+/// A memory operand. It is small enough to be passed in a register.
+#[derive(Clone, Copy)]
 pub(crate) struct Mem {
-    pub base: Option<Reg>,
-    /// The register, and the logarithm of its scale.
-    pub index: Option<(Reg, u8)>,
-    pub displacement: i32,
+    base: Reg,
+    index: Reg,
+    scale_log: u8,
     /// It lies in the area of the lane that runs the code, which GS points to.
-    pub is_in_lane: bool,
+    is_in_lane: bool,
+    pub displacement: i32,
+}
+
+impl Default for Mem {
+    fn default() -> Self {
+        Self::at(0)
+    }
 }
 
 impl Mem {
     pub fn at(address: Host) -> Self {
-        Self { base: None, index: None, displacement: address as i32, is_in_lane: false }
+        let displacement = address as i32;
+        Self { base: NO_BASE, index: NO_INDEX, scale_log: 0, is_in_lane: false, displacement }
+    }
+
+    /// Any of the forms. The index comes with the logarithm of its scale.
+    pub fn new(base: Option<Reg>, index: Option<(Reg, u8)>, displacement: i32) -> Self {
+        let (index, scale_log) = index.unwrap_or((NO_INDEX, 0));
+        Self { base: base.unwrap_or(NO_BASE), index, scale_log, is_in_lane: false, displacement }
     }
 
     pub fn in_lane(part: u64) -> Self {
@@ -40,7 +57,11 @@ impl Mem {
     }
 
     pub fn based(base: Reg, displacement: i32) -> Self {
-        Self { base: Some(base), displacement, ..Self::at(0) }
+        Self { base, displacement, ..Self::at(0) }
+    }
+
+    pub fn with_base(self, base: Reg) -> Self {
+        Self { base, ..self }
     }
 
     pub fn offset(self, bytes: usize) -> Self {
@@ -48,7 +69,7 @@ impl Mem {
     }
 
     pub fn plus(self, index: Reg, scale_log: u8) -> Self {
-        Self { index: Some((index, scale_log)), ..self }
+        Self { index, scale_log, ..self }
     }
 }
 
@@ -127,48 +148,52 @@ impl Emitter {
         self.patch(end - 4, &target.wrapping_sub(end).to_le_bytes());
     }
 
-    #[inline]
-    fn rex(&mut self, size: Size, reg: Reg, index: Reg, base: Reg) {
-        let bits = u8::from(size == Size::Wide) << 3 | reg >> 3 << 2 | index >> 3 << 1 | base >> 3;
-        if bits != 0 {
-            self.push(0x40 | bits);
-        }
+    /// Appends the lowest `length` bytes of a word.
+    #[inline(always)]
+    fn put(&mut self, length: usize, word: u64) {
+        self.extend_with_first(length, &word.to_le_bytes());
+    }
+
+    /// An opcode and the `length` bytes that follow it, after a REX prefix if the operands need one.
+    #[inline(always)]
+    fn encode(&mut self, size: Size, operands: [Reg; 3], opcode: &[u8], length: usize, rest: u64) {
+        let [reg, index, base] = operands.map(|it| it >> 3 & 1);
+        let bits = u8::from(size == Size::Wide) << 3 | reg << 2 | index << 1 | base;
+        let word = opcode.iter().rfold(rest, |word, &byte| word << 8 | u64::from(byte));
+        let word = if bits == 0 { word } else { word << 8 | u64::from(0x40 | bits) };
+        self.put(usize::from(bits != 0) + opcode.len() + length, word);
     }
 
     /// An instruction with a memory operand; `reg` is a register or the opcode's extension.
     #[inline]
     pub fn with_memory(&mut self, size: Size, opcode: &[u8], reg: Reg, memory: Mem) {
-        let (index, scale) = memory.index.unwrap_or((RSP, 0));
-        if memory.is_in_lane {
+        let Mem { base, index, scale_log, is_in_lane, displacement } = memory;
+        if is_in_lane {
             self.push(GS);
         }
-        self.rex(size, reg, index, memory.base.unwrap_or(0));
-        self.extend(opcode);
-        let (field, scaled) = ((reg & 7) << 3, scale << 6 | (index & 7) << 3);
-        let Some(base) = memory.base else {
-            self.extend(&[field | 4, scaled | 5]);
-            return self.extend(&memory.displacement.to_le_bytes());
+        let (mode, displacement_bytes) = match i8::try_from(displacement) {
+            _ if base == NO_BASE => (0, 4),
+            Ok(_) => (0x40, 1),
+            Err(_) => (0x80, 4),
         };
-        let short = i8::try_from(memory.displacement).is_ok();
-        let mode = if short { 0x40 } else { 0x80 };
-        if memory.index.is_some() || base & 7 == RSP {
-            self.extend(&[mode | field | 4, scaled | base & 7]);
-        } else {
-            self.push(mode | field | base & 7);
-        }
-        if short {
-            self.push(memory.displacement as u8);
-        } else {
-            self.extend(&memory.displacement.to_le_bytes());
-        }
+        let has_sib = (base == NO_BASE) | (index != NO_INDEX) | (base & 7 == RSP);
+        let modrm = mode | (reg & 7) << 3 | if has_sib { 4 } else { base & 7 };
+        let rest = u16::from_le_bytes([modrm, scale_log << 6 | (index & 7) << 3 | base & 7]);
+        self.encode(size, [reg, index, base], opcode, 1 + usize::from(has_sib), rest.into());
+        self.put(displacement_bytes, displacement as u64);
     }
 
     /// An instruction with two registers, or with an extension and a register.
     #[inline]
     pub fn with_register(&mut self, size: Size, opcode: &[u8], reg: Reg, operand: Reg) {
-        self.rex(size, reg, 0, operand);
-        self.extend(opcode);
-        self.push(0xc0 | (reg & 7) << 3 | operand & 7);
+        let modrm = 0xc0 | (reg & 7) << 3 | operand & 7;
+        self.encode(size, [reg, 0, operand], opcode, 1, modrm.into());
+    }
+
+    /// An instruction whose opcode ends with its register.
+    #[inline]
+    fn with_opcode_register(&mut self, size: Size, escape: &[u8], opcode: u8, register: Reg) {
+        self.encode(size, [0, 0, register], escape, 1, (opcode | register & 7).into());
     }
 
     pub fn load(&mut self, to: Reg, from: Mem) {
@@ -195,24 +220,20 @@ impl Emitter {
     /// `mov`, which leaves the flags alone.
     pub fn set(&mut self, to: Reg, value: u64) {
         let size = if value >> 32 == 0 { Size::Default } else { Size::Wide };
-        self.rex(size, 0, 0, to);
-        self.push(0xb8 | to & 7);
-        self.extend(&value.to_le_bytes()[..if size == Size::Wide { 8 } else { 4 }]);
+        self.with_opcode_register(size, &[], 0xb8, to);
+        self.put(if size == Size::Wide { 8 } else { 4 }, value);
     }
 
     pub fn push_register(&mut self, register: Reg) {
-        self.rex(Size::Default, 0, 0, register);
-        self.push(0x50 | register & 7);
+        self.with_opcode_register(Size::Default, &[], 0x50, register);
     }
 
     pub fn pop_register(&mut self, register: Reg) {
-        self.rex(Size::Default, 0, 0, register);
-        self.push(0x58 | register & 7);
+        self.with_opcode_register(Size::Default, &[], 0x58, register);
     }
 
     pub fn swap_bytes(&mut self, register: Reg) {
-        self.rex(Size::Wide, 0, 0, register);
-        self.extend(&[0x0f, 0xc8 | register & 7]);
+        self.with_opcode_register(Size::Wide, &[0x0f], 0xc8, register);
     }
 
     /// `rorx`, which leaves the flags alone.
@@ -224,9 +245,8 @@ impl Emitter {
     /// A branch with a 32-bit displacement. Returns where it ends.
     #[inline]
     pub fn branch(&mut self, opcode: &[u8], target: Host) -> Host {
-        self.extend(opcode);
-        let end = self.here() + 4;
-        self.extend(&target.wrapping_sub(end).to_le_bytes());
+        let end = self.here() + opcode.len() as Host + 4;
+        self.encode(Size::Default, [0; 3], opcode, 4, target.wrapping_sub(end).into());
         end
     }
 }

@@ -82,7 +82,8 @@ pub(crate) mod low {
     /// Lanes need a readable page after it too.
     pub const AFTER_GUARD: Range<u64> = GUARD + PAGE..GUARD + 2 * PAGE;
     /// The tables for indirect jumps and for indirect calls.
-    pub const BRANCH_TABLES: Range<u64> = MIB..2 * MIB;
+    pub const BRANCH_TABLES: Range<u64> = MIB..MIB + MIB / 2;
+    pub const LANE_BRANCH_TABLES: Range<u64> = MIB + MIB / 2..2 * MIB;
     pub const CODE: Range<u64> = 2 * MIB..82 * MIB;
     pub const STUBS: Range<u64> = 82 * MIB..106 * MIB;
     pub const EXITS: Range<u64> = 106 * MIB..142 * MIB;
@@ -92,7 +93,6 @@ pub(crate) mod low {
     pub const SITES: Range<u64> = 182 * MIB..226 * MIB;
     pub const FEATURE_SITES: Range<u64> = 226 * MIB..242 * MIB;
     pub const COUNTERS: Range<u64> = 242 * MIB..246 * MIB;
-    pub const LANE_BRANCH_TABLES: Range<u64> = 246 * MIB..247 * MIB;
     pub const TRACE: Range<u64> = 250 * MIB..254 * MIB;
 }
 

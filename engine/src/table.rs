@@ -86,6 +86,15 @@ impl<T: Copy + FromBytes> Table<T> {
         self[start..].copy_from_slice(values);
     }
 
+    /// Appends the first `count` values. Copying all of them takes no branch and no call of `memcpy`.
+    #[inline(always)]
+    pub fn extend_with_first<const N: usize>(&mut self, count: usize, values: &[T; N]) {
+        let start = self.length;
+        self.set_length(start + N);
+        self[start..].copy_from_slice(values);
+        self.length = start + count.min(N);
+    }
+
     /// New elements hold whatever the memory does.
     #[inline]
     pub fn set_length(&mut self, length: usize) {

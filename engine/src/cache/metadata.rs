@@ -173,6 +173,17 @@ impl ExitReason {
     pub const MISS: Self = Self(9);
     /// A jump or a branch from one [`EntryKind::BLOCK`] to the next, that is not linked yet.
     pub const TO_BLOCK: Self = Self(10);
+
+    /// The kind of entry that such an exit is linked to, if any.
+    #[inline]
+    pub fn entry_kind(self, state: Allocation) -> Option<EntryKind> {
+        match self {
+            Self::JUMP | Self::BRANCH => Some(EntryKind(state.0)),
+            Self::CALL => Some(EntryKind::CALL),
+            Self::TO_BLOCK => Some(EntryKind::BLOCK),
+            _ => None,
+        }
+    }
 }
 
 /// What a test of rights was for.

@@ -4,6 +4,7 @@
 //! and their space comes back only when the whole cache is flushed.
 
 mod feature_sites;
+mod index;
 mod metadata;
 mod snapshot;
 mod view;
@@ -16,6 +17,7 @@ use linux_raw_sys::general::{MADV_DONTNEED, MADV_HUGEPAGE, PROT_READ};
 use pinball_guest::{GuestAddr, PAGE};
 
 use self::feature_sites::FeatureSites;
+use self::index::Index;
 pub use self::metadata::Mode;
 use self::metadata::NONE;
 pub(crate) use self::metadata::{
@@ -34,7 +36,6 @@ use crate::table::{RawTable, Table};
 /// No fragment needs more elements than this in any table.
 const FRAGMENT_RESERVE: usize = 1 << 12;
 const CODE_RESERVE: usize = 1 << 17;
-const FIRST_BUCKETS: usize = 1 << 12;
 const SHORT_JMP: u8 = 0xeb;
 const NOP_5: [u8; 5] = [0x0f, 0x1f, 0x44, 0, 0];
 
@@ -47,7 +48,7 @@ pub struct CodeCache {
     stubs: Emitter,
     pub(crate) exits: Table<Exit>,
     pub(crate) entries: Table<Entry>,
-    buckets: Table<u32>,
+    index: Index,
     pub(crate) fragments: Table<Fragment>,
     pub(crate) sites: Table<Site>,
     pub(crate) feature_sites: FeatureSites,
@@ -89,7 +90,7 @@ impl CodeCache {
                 stubs: Table::executable(part(low::STUBS)),
                 exits: Table::new(part(low::EXITS)),
                 entries: Table::new(part(low::ENTRIES)),
-                buckets: Table::new(part(low::BUCKETS)),
+                index: Index(Table::new(part(low::BUCKETS))),
                 fragments: Table::new(part(low::FRAGMENTS)),
                 sites: Table::new(part(low::SITES)),
                 feature_sites: FeatureSites(Table::new(part(low::FEATURE_SITES))),
@@ -108,9 +109,8 @@ impl CodeCache {
     }
 
     fn tables(&mut self) -> [&mut dyn RawTable; TABLES] {
-        let Self { code, stubs, exits, entries, buckets, fragments, sites, feature_sites, .. } =
-            self;
-        [code, stubs, exits, entries, buckets, fragments, sites, &mut feature_sites.0]
+        let Self { code, stubs, exits, entries, index, fragments, sites, feature_sites, .. } = self;
+        [code, stubs, exits, entries, &mut index.0, fragments, sites, &mut feature_sites.0]
     }
 
     /// Forgets every translation.
@@ -121,7 +121,7 @@ impl CodeCache {
         self.routines = [0, 1].map(|at| {
             Routines::emit(&mut self.code, contexts[at], self.branch_tables[at].address() as Host)
         });
-        self.rehash(FIRST_BUCKETS);
+        self.index.clear();
         self.pages.clear();
         self.foreign_links.clear();
         self.unconfirmed.clear();
@@ -179,37 +179,10 @@ impl CodeCache {
             && tables.iter().all(|&room| room > FRAGMENT_RESERVE)
     }
 
-    #[inline]
-    fn bucket(&self, pc: GuestAddr) -> usize {
-        (pc.0.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40) as usize & (self.buckets.len() - 1)
-    }
-
-    fn rehash(&mut self, size: usize) {
-        let live: Vec<u32> = self.buckets.iter().flat_map(|&first| self.chain(first)).collect();
-        self.buckets.set_length(size);
-        self.buckets.fill(NONE);
-        live.into_iter().for_each(|index| self.insert(index));
-    }
-
-    fn insert(&mut self, index: u32) {
-        let bucket = self.bucket(self.entries[index as usize].pc);
-        self.entries[index as usize].next_in_bucket = self.buckets[bucket];
-        self.buckets[bucket] = index;
-    }
-
-    #[inline]
-    fn chain(&self, first: u32) -> impl Iterator<Item = u32> {
-        let listed = |index: u32| (index != NONE).then_some(index);
-        core::iter::successors(listed(first), move |&index| {
-            listed(self.entries[index as usize].next_in_bucket)
-        })
-    }
-
     /// The indexes of all entries to a guest address.
     #[inline]
     pub(crate) fn entries_at(&self, pc: GuestAddr) -> impl Iterator<Item = u32> {
-        let chain = self.chain(self.buckets[self.bucket(pc)]);
-        chain.filter(move |&index| self.entries[index as usize].pc == pc)
+        self.index.find(&self.entries, pc)
     }
 
     #[inline]
@@ -237,11 +210,7 @@ impl CodeCache {
     pub(crate) fn add_entry(&mut self, entry: Entry) -> u32 {
         let index = self.entries.push(entry);
         if entry.kind.split().0 != EntryKind::LANDING {
-            self.insert(index);
-        }
-        if self.entries.len() > self.buckets.len() && self.buckets.room() >= self.buckets.len() * 3
-        {
-            self.rehash(self.buckets.len() * 4);
+            self.index.add(&mut self.entries, index);
         }
         index
     }
@@ -262,8 +231,8 @@ impl CodeCache {
         let (next_incoming, fragment) = (NONE, self.fragments.len() as u32 - 1);
         let index =
             self.exits.push(Exit { pc, branch, next_incoming, fragment, reason, state, pending });
-        let routines = *self.routines(mode);
-        let stub = routines.emit_exit(&mut self.stubs, index);
+        let stub =
+            self.routines[usize::from(mode != Mode::Plain)].emit_exit(&mut self.stubs, index);
         self.code.retarget(branch, stub);
         index
     }
@@ -281,6 +250,23 @@ impl CodeCache {
             self.code.patch_branch(from.branch, &NOP_5);
         } else {
             self.code.patch_branch(from.branch, &to.host.wrapping_sub(from.branch).to_le_bytes());
+        }
+    }
+
+    /// Links the exits from `first` on to the translations that their own mapping has already.
+    /// That is several times cheaper than coming back to the engine for each.
+    pub(crate) fn link_ahead(&mut self, first: u32, mode: Mode, mapping: &Range<GuestAddr>) {
+        for index in first..self.exits.len() as u32 {
+            let Exit { pc, reason, state, fragment, .. } = self.exits[index as usize];
+            // The translator has looked in the fragment's own page.
+            if pc.page_start() != self.fragments[fragment as usize].pc.page_start()
+                && mapping.contains(&pc)
+                && let Some(kind) = reason.entry_kind(state)
+                && let Some(entry) = self.find(pc, kind.in_mode(mode))
+                && self.unconfirmed_at(pc).is_none()
+            {
+                self.link(index, entry);
+            }
         }
     }
 
@@ -370,14 +356,7 @@ impl CodeCache {
             // Live entries of the same slot are published again when they are missed.
             *slot = missed;
         }
-        let bucket = self.bucket(entry.pc);
-        let is_before = |other: &u32| self.entries[*other as usize].next_in_bucket == index;
-        let before = self.chain(self.buckets[bucket]).find(is_before);
-        if let Some(before) = before {
-            self.entries[before as usize].next_in_bucket = entry.next_in_bucket;
-        } else if self.buckets[bucket] == index {
-            self.buckets[bucket] = entry.next_in_bucket;
-        }
+        self.index.remove(&mut self.entries, index);
     }
 
     pub(crate) fn view(&self) -> View<'_> {

@@ -170,14 +170,13 @@ fn after_stub(cpu: &mut Cpu, exit: Exit, index: u32) -> Next {
     recover(cpu, exit.pc, exit.state, exit.pending);
     match exit.reason {
         ExitReason::SYSCALL => Next::Stop(Stop::Syscall),
-        ExitReason::JUMP | ExitReason::BRANCH => Next::Link(Some(index), EntryKind(exit.state.0)),
-        ExitReason::CALL => Next::Link(Some(index), EntryKind::CALL),
-        ExitReason::TO_BLOCK => Next::Link(Some(index), EntryKind::BLOCK),
         ExitReason::SPECIAL => Next::Step,
         ExitReason::FIRST_USE => Next::FirstUse,
         ExitReason::SIDE => Next::SideExit(index),
         ExitReason::BUDGET => Next::StepAtOnce,
-        _ => Next::Continue,
+        other => {
+            other.entry_kind(exit.state).map_or(Next::Continue, |it| Next::Link(Some(index), it))
+        }
     }
 }
 

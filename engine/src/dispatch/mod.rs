@@ -251,8 +251,13 @@ impl Dispatcher<'_> {
         if !self.cache.has_room() || !self.observer.has_room() {
             self.flush();
         }
-        let wanted = (self.cpu.registers.pc(), kind);
-        self.translator.translate(wanted, self.memory, self.cache, self.observer)
+        let (pc, first_exit) = (self.cpu.registers.pc(), self.cache.exits.len() as u32);
+        let entry =
+            self.translator.translate((pc, kind), self.memory, self.cache, self.observer)?;
+        if let Some((mapping, _)) = self.memory.origin(pc) {
+            self.cache.link_ahead(first_exit, kind.split().1, mapping);
+        }
+        Ok(entry)
     }
 
     pub fn flush(&mut self) {

@@ -37,7 +37,7 @@ pub(super) fn emit_check(writer: &mut Writer, check: &Check) {
             writer.out().rotate_right(R10, R10, SLOT_BITS);
             writer.out().with_register(Size::Default, &[0x8b], R10, R10);
         }
-        Mem { base: Some(R10), ..table }
+        table.with_base(R10)
     };
     let branch = if check.flags_are_dead {
         writer.out().with_memory(Size::Default, &[0x80], 7, entry);
@@ -64,12 +64,12 @@ fn load_low_address(writer: &mut Writer, item: usize, operand: &Operand, offset:
     writer.free_some(item, base.into_iter().chain(index).fold(0, |bits, it| bits | 1 << it));
     writer.take_scratch();
     let index = index.map(|index| (index, operand.scale.trailing_zeros() as u8));
-    let mut form = Mem { base, index, ..Mem::at(offset) };
+    let mut form = Mem::new(base, index, offset as i32);
     if operand.segment == Register::FS {
         let fs_base = writer.routines.fs_base();
         writer.out().load(R10, fs_base);
         if index.is_some() {
-            writer.out().lea(R10, Mem { index, ..Mem::based(R10, 0) });
+            writer.out().lea(R10, Mem::new(Some(R10), index, 0));
         }
         form = form.plus(R10, 0);
     }

@@ -5,27 +5,32 @@ use iced_x86::{Mnemonic, Register};
 use super::item::Item;
 use super::operands::{emit_through, load_operand_address, spare_register};
 use super::writer::Writer;
-use crate::cache::{Fixup, Mode};
+use crate::cache::Fixup;
 use crate::classify::{general_number, needs_host_gs, uses_gs};
 use crate::emit::Host;
 
+#[inline]
 pub(super) fn emit_copy(writer: &mut Writer, item: &Item) {
-    let (instruction, bytes) = (&item.instruction, writer.bytes_of(&item.instruction));
-    // Padding means nothing at another address, and only a recorded lane has other threads to wait for.
-    if matches!(instruction.mnemonic(), Mnemonic::Nop | Mnemonic::Endbr64)
-        || instruction.mnemonic() == Mnemonic::Pause && writer.plan.mode != Mode::CheckedLane
-    {
+    let instruction = &item.instruction;
+    if item.is_left_out {
         return;
-    } else if uses_gs(instruction) && !needs_host_gs(instruction) {
-        return emit_with_address(writer, item);
-    } else if item.displacement_at == 0 {
-        return writer.out().extend(bytes);
     }
+    if uses_gs(instruction) && !needs_host_gs(instruction) {
+        emit_with_address(writer, item)
+    } else if item.displacement_at == 0 {
+        writer.copy_bytes(instruction)
+    } else {
+        emit_relative(writer, item)
+    }
+}
+
+fn emit_relative(writer: &mut Writer, item: &Item) {
+    let instruction = &item.instruction;
     let (start, target) = (writer.out().here(), instruction.ip_rel_memory_address());
-    let distance = target.wrapping_sub(u64::from(start) + bytes.len() as u64) as i64;
+    let distance = target.wrapping_sub(u64::from(start) + instruction.len() as u64) as i64;
     match i32::try_from(distance) {
         Ok(near) if instruction.memory_base() == Register::RIP => {
-            writer.out().extend(bytes);
+            writer.copy_bytes(instruction);
             writer.out().patch(start + Host::from(item.displacement_at), &near.to_le_bytes());
         }
         _ if instruction.mnemonic() == Mnemonic::Lea && instruction.op0_register().is_gpr64() => {

@@ -10,7 +10,7 @@ use super::shared::emit_shared;
 use super::transfers::{record_branch, record_fall_through};
 use super::writer::Writer;
 use crate::cache::{EntryKind, Fixup};
-use crate::classify::{Addresses, Class, is_harmless};
+use crate::classify::{Addresses, Class};
 use crate::emit::JMP;
 use crate::features::Features;
 
@@ -54,7 +54,7 @@ fn emit_segment(writer: &mut Writer, segment: &Segment) {
         while let Some(check) = checks.next_if(|check| check.item == index) {
             emit_check(writer, check);
         }
-        writer.free_registers(index);
+        writer.free_some(index, item.named);
         if let Some(block) = &mut observed {
             observe(writer, block, index);
             if writer.observer.traces_transfers {
@@ -64,13 +64,7 @@ fn emit_segment(writer: &mut Writer, segment: &Segment) {
         }
         let needs_more = item.features.0 & !writer.features.0 != 0 && !writer.plan.kind.is_single();
         let start = writer.out().here();
-        if writer.target.marks_all
-            || needs_more
-            || writer.marked != Some(writer.state.0)
-            || !is_harmless(&item.instruction)
-        {
-            writer.mark(item, Fixup::None);
-        }
+        writer.mark_if(writer.target.marks_all | needs_more | !item.is_harmless, item, Fixup::None);
         match item.class {
             Class::Plain => match item.shared {
                 Some(usage) => emit_shared(writer, item, usage, emit_copy),

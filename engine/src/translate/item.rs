@@ -19,6 +19,12 @@ pub(super) struct Item {
     pub class: Class,
     /// The general registers that it names, as bits.
     pub named: u16,
+    /// It is sure not to fault.
+    pub is_harmless: bool,
+    /// See [`kills_flags`](crate::classify::kills_flags).
+    pub kills_flags: bool,
+    /// It is counted, and has no translation.
+    pub is_left_out: bool,
     /// It may change `r10`.
     pub writes_r10: bool,
     /// Where in it a displacement from `rip` lies; 0 if it has none.

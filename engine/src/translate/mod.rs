@@ -9,6 +9,7 @@ mod checks;
 mod copy;
 mod counting;
 mod coverage;
+mod forms;
 mod fragment;
 mod item;
 mod loops;
@@ -129,10 +130,9 @@ impl Translator {
         let entry = fragment::emit_fragment(&mut writer);
         cache.publish_view();
 
-        let last_page = if self.plan.straddles() { pc.page_end() } else { pc.page_start() };
-        let pages = [pc.page_start(), last_page];
+        let pages = &[pc.page_start(), pc.page_end()][..1 + usize::from(self.plan.straddles())];
         if !kind.is_single() {
-            pages.into_iter().for_each(|page| memory.protect_code(page));
+            pages.iter().for_each(|&page| memory.protect_code(page));
         } else if pages.iter().any(|&page| memory.is_writable(page)) {
             // The instruction may be the one that writes to its own page. So that page stays
             // writable, and the translation is used only once.

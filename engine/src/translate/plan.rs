@@ -7,19 +7,18 @@ use alloc::collections::BTreeSet;
 use alloc::vec::Vec;
 use core::ops::Range;
 
-use iced_x86::{
-    Decoder, DecoderError, DecoderOptions, Instruction, InstructionInfoFactory, Mnemonic,
-};
+use iced_x86::{Code, Decoder, DecoderError, DecoderOptions, Instruction, InstructionInfoFactory};
 use pinball_guest::GuestAddr;
 
 use super::coverage::{self, Check};
+use super::forms::Forms;
 use super::item::{Item, MAX_FRAGMENT};
 use super::loops;
 use super::segments::{self, MAX_GROUP, Segment, zone};
 use super::usage::Usage;
 use crate::access::has_fixed_operands;
 use crate::cache::{Allocation, CodeCache, EntryKind, ExitReason, Mode};
-use crate::classify::{Addresses, Class, classify, named_registers, needs_host_gs, uses_gs};
+use crate::classify::{Addresses, Class, named_registers, needs_host_gs, uses_gs};
 use crate::emit::{R10, R11, Reg};
 use crate::features::Features;
 use crate::observe::BranchProfile;
@@ -86,6 +85,7 @@ pub(super) struct Plan {
     pub ran_out: bool,
     pub is_guided: bool,
     pub factory: InstructionInfoFactory,
+    forms: Forms,
 }
 
 impl Plan {
@@ -103,6 +103,7 @@ impl Plan {
             ran_out: false,
             is_guided: false,
             factory: InstructionInfoFactory::new(),
+            forms: Forms::new(),
         }
     }
 
@@ -185,9 +186,11 @@ impl Plan {
         loop {
             let instruction = decoder.decode();
             self.ran_out = decoder.last_error() == DecoderError::NoMoreBytes;
-            let is_idle = instruction.mnemonic() == Mnemonic::Pause && !constraints.counts_pauses;
-            let class = if is_idle { Class::Plain } else { classify(&instruction) };
-            let needed = Features::of(&instruction);
+            let form = self.forms.of(&instruction);
+            let is_pause = instruction.code() == Code::Pause;
+            let class =
+                if is_pause && !constraints.counts_pauses { Class::Plain } else { form.class };
+            let needed = form.features;
             let is_barred =
                 constraints.must_step(&instruction) || needed.meets(constraints.stepped_features);
             if !self.kind.is_single() && (is_barred || !class.is_translated()) {
@@ -216,6 +219,10 @@ impl Plan {
                 instruction,
                 class,
                 named,
+                is_harmless: form.is_harmless,
+                kills_flags: form.kills_flags,
+                // Only a recorded lane has other threads to wait for.
+                is_left_out: form.is_padding || is_pause && self.mode != Mode::CheckedLane,
                 writes_r10: named >> R10 & 1 != 0,
                 displacement_at,
                 features: needed,

@@ -10,7 +10,7 @@ use core::ops::Range;
 use pinball_guest::{GuestAddr, PAGE};
 
 use super::item::{Item, MAX_FRAGMENT};
-use crate::classify::{Addresses, Class, kills_flags};
+use crate::classify::{Addresses, Class};
 
 /// The most instructions in a group, whose length must fit a signed byte.
 pub(super) const MAX_GROUP: usize = 100;
@@ -46,7 +46,7 @@ impl Segment {
 
     /// Moves the counting to a place where the flags are dead, if there is one.
     fn seek_dead_flags(&mut self, items: &[Item]) -> bool {
-        if let Some(killer) = self.items.clone().rfind(|&at| kills_flags(&items[at].instruction)) {
+        if let Some(killer) = self.items.clone().rfind(|&at| items[at].kills_flags) {
             (self.count_before, self.flags_are_dead) = (Some(killer), true);
         }
         self.flags_are_dead

@@ -43,7 +43,7 @@ pub(super) struct Writer<'a> {
     pub pending: i8,
     /// The allocation and the fixup of the last site. [`crate::handlers::preempt`] needs
     /// a site wherever the counter has moved.
-    pub marked: Option<u8>,
+    marked: Option<u8>,
     /// What the instructions since the last entry have needed.
     pub features: Features,
     /// The guest has `r10`, and its value is at home too.
@@ -115,18 +115,36 @@ impl<'a> Writer<'a> {
     /// Adds a site: a fault from here on is that of `item`, in the present allocation.
     #[inline]
     pub fn mark(&mut self, item: &Item, fixup: Fixup) {
+        self.mark_if(true, item, fixup);
+    }
+
+    /// The same if `is_wanted`, or if the last site has another allocation or fixup. That cannot be
+    /// predicted, so it takes no branch.
+    #[inline]
+    pub fn mark_if(&mut self, is_wanted: bool, item: &Item, fixup: Fixup) {
         let fixup = Fixup::ALL.iter().position(|&each| each == fixup).unwrap_or(0) as u8;
-        let state_and_fixup = *self.marked.insert(fixup << 5 | self.state.0);
-        self.cache.sites.push(Site {
+        let state_and_fixup = fixup << 5 | self.state.0;
+        let differs = self.marked.replace(state_and_fixup) != Some(state_and_fixup);
+        let site = Site {
             host: self.cache.code.here(),
             offset: item.instruction.pc().page_offset() as u16,
             pending: self.pending,
             state_and_fixup,
-        });
+        };
+        self.cache.sites.extend_with_first(usize::from(is_wanted | differs), &[site]);
     }
 
     pub fn bytes_of(&self, instruction: &Instruction) -> &'a [u8] {
         &self.code[instruction.pc().page_offset() as usize..][..instruction.len()]
+    }
+
+    /// Copies an instruction as it is.
+    #[inline]
+    pub fn copy_bytes(&mut self, instruction: &Instruction) {
+        match self.code[instruction.pc().page_offset() as usize..].first_chunk::<16>() {
+            Some(bytes) => self.cache.code.extend_with_first(instruction.len(), bytes),
+            None => self.cache.code.extend(self.bytes_of(instruction)),
+        }
     }
 
     /// Gives the guest the registers that an instruction names.
@@ -210,15 +228,9 @@ impl<'a> Writer<'a> {
     pub fn resolve_branches(&mut self) {
         let mode = self.plan.mode;
         for PendingBranch { pc, branch, reason, state } in self.branches.drain(..) {
-            let entry = match reason {
-                _ if pc.page_start() != self.plan.pc.page_start() => None,
-                ExitReason::JUMP | ExitReason::BRANCH => {
-                    self.cache.find(pc, EntryKind(state.0).in_mode(mode))
-                }
-                ExitReason::CALL => self.cache.find(pc, EntryKind::CALL.in_mode(mode)),
-                ExitReason::TO_BLOCK => self.cache.find(pc, EntryKind::BLOCK),
-                _ => None,
-            };
+            let is_near = pc.page_start() == self.plan.pc.page_start();
+            let kind = reason.entry_kind(state).filter(|_| is_near);
+            let entry = kind.and_then(|kind| self.cache.find(pc, kind.in_mode(mode)));
             match entry {
                 // A page's fragments die together, so this link is never undone.
                 Some(entry) => {
@@ -239,11 +251,8 @@ impl<'a> Writer<'a> {
         scale: u32,
         offset: u64,
     ) -> Mem {
-        let form = Mem {
-            base: general_number(base),
-            index: general_number(index).map(|index| (index, scale.trailing_zeros() as u8)),
-            ..Mem::at(offset as Host)
-        };
+        let scaled = general_number(index).map(|index| (index, scale.trailing_zeros() as u8));
+        let form = Mem::new(general_number(base), scaled, offset as i32);
         if base.is_gpr32() || index.is_gpr32() {
             self.out().push(ADDRESS_32);
         } else if i64::from(form.displacement) as u64 != offset {
