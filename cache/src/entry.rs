@@ -67,10 +67,10 @@ impl Reader {
         Ok(Self { file, length: length.ok_or(io::ErrorKind::InvalidData)?, sum, modified })
     }
 
-    pub fn read_all(mut self) -> io::Result<Vec<u8>> {
-        let mut contents = vec![0; self.length as usize];
-        self.read(&mut contents)?;
-        self.check().map(|()| contents)
+    pub fn read_all(mut self, contents: &mut Vec<u8>) -> io::Result<()> {
+        contents.resize(self.length as usize, 0);
+        self.read(contents)?;
+        self.check()
     }
 
     pub fn copy_to(mut self, mut out: impl Write) -> io::Result<()> {

@@ -43,9 +43,10 @@ impl Cache {
         Ok(Self { dir, limit: settings.limit, added: AtomicU64::new(0) })
     }
 
-    /// An entry of at most `most` bytes.
-    pub fn read(&self, kind: Kind, key: u128, most: u64) -> Option<Vec<u8>> {
-        Reader::open(&self.dir, kind, key).ok().filter(|it| it.length <= most)?.read_all().ok()
+    /// Replaces `contents` with an entry of at most `most` bytes. After `false`, they are worthless.
+    pub fn read(&self, kind: Kind, key: u128, most: u64, contents: &mut Vec<u8>) -> bool {
+        let entry = Reader::open(&self.dir, kind, key);
+        entry.is_ok_and(|it| it.length <= most && it.read_all(contents).is_ok())
     }
 
     /// Copies an entry to the place that is chosen for its length, and returns that length. After
@@ -113,7 +114,8 @@ mod tests {
     fn find(settings: &Settings, key: u128) -> Option<Vec<u8>> {
         let (cache, mut copied) = (Cache::open(settings, false).ok()?, Vec::new());
         let length = cache.copy(Kind::Piece, key, |_| Some(&mut copied));
-        let read = cache.read(Kind::Piece, key, 1 << 20);
+        let mut read = b"earlier".to_vec();
+        let read = cache.read(Kind::Piece, key, 1 << 20, &mut read).then_some(read);
         assert_eq!(read, length.map(|_| copied));
         read
     }

@@ -78,26 +78,20 @@ impl Compression {
     }
 }
 
-/// Zstandard's state, and its last output.
-#[derive(Default)]
-struct Zstd {
-    state: zstd::bulk::Compressor<'static>,
-    packed: Vec<u8>,
-}
+type Zstd = zstd::bulk::Compressor<'static>;
 
-impl Zstd {
-    fn pack(&mut self, raw: &[u8], level: i32) -> io::Result<()> {
-        self.packed.clear();
-        self.packed.reserve(zstd::zstd_safe::compress_bound(raw.len()));
-        self.state.set_compression_level(level)?;
-        self.state.compress_to_buffer(raw, &mut self.packed).map(drop)
-    }
+fn pack_with(zstd: &mut Zstd, raw: &[u8], level: i32, out: &mut Vec<u8>) -> io::Result<()> {
+    out.clear();
+    out.reserve(zstd::zstd_safe::compress_bound(raw.len()));
+    zstd.set_compression_level(level)?;
+    zstd.compress_to_buffer(raw, out).map(drop)
 }
 
 /// Threads that each compress a part of a body. Zstandard reads its frames one after another as one.
 struct Parts {
     pool: ThreadPool,
-    each: Vec<Zstd>,
+    /// With its last output.
+    each: Vec<(Zstd, Vec<u8>)>,
 }
 
 impl Parts {
@@ -105,16 +99,18 @@ impl Parts {
     fn start() -> Option<Self> {
         let threads = std::thread::available_parallelism().ok()?.get().min(MOST_THREADS);
         let pool = (threads > 1).then(|| ThreadPoolBuilder::new().num_threads(threads).build())?;
-        Some(Self { pool: pool.ok()?, each: (0..threads).map(|_| Zstd::default()).collect() })
+        Some(Self { pool: pool.ok()?, each: (0..threads).map(|_| Default::default()).collect() })
     }
 
     fn pack(&mut self, raw: &[u8], level: i32, out: &mut Vec<u8>) -> io::Result<()> {
         let size = raw.len().div_ceil(self.each.len().min(raw.len() / LEAST_PART_BYTES));
         let each = &mut self.each[..raw.len().div_ceil(size)];
         let parts = each.par_iter_mut().zip(raw.par_chunks(size));
-        self.pool.install(|| parts.try_for_each(|(zstd, part)| zstd.pack(part, level)))?;
+        self.pool.install(|| {
+            parts.try_for_each(|((zstd, out), part)| pack_with(zstd, part, level, out))
+        })?;
         out.clear();
-        each.iter().for_each(|zstd| out.extend_from_slice(&zstd.packed));
+        each.iter().for_each(|(_, packed)| out.extend_from_slice(packed));
         Ok(())
     }
 }
@@ -134,37 +130,35 @@ impl Packer {
         Self { compression, is_parallel: false, own, parts }
     }
 
-    /// What to store for `raw`: the bytes themselves, if compression gains nothing.
-    pub fn pack<'a>(
-        &'a mut self,
-        raw: &'a [u8],
+    /// Replaces `out` with what `raw` packs to. After [`Compression::None`], store `raw` itself.
+    pub fn pack(
+        &mut self,
+        raw: &[u8],
         is_hasty: bool,
-    ) -> io::Result<(Compression, &'a [u8])> {
+        out: &mut Vec<u8>,
+    ) -> io::Result<Compression> {
         let compression = match self.compression {
             Compression::Bzip2 if is_hasty => Compression::Zstd,
             chosen => chosen,
         };
         match compression {
-            Compression::None => return Ok((Compression::None, raw)),
+            Compression::None => return Ok(Compression::None),
             Compression::Zstd => {
                 let level = if is_hasty { HASTY_ZSTD_LEVEL } else { ZSTD_LEVEL };
                 let is_split = self.is_parallel && raw.len() >= 2 * LEAST_PART_BYTES;
                 match is_split.then(|| self.parts.as_mut()).flatten() {
-                    Some(parts) => parts.pack(raw, level, &mut self.own.packed)?,
-                    None => self.own.pack(raw, level)?,
+                    Some(parts) => parts.pack(raw, level, out)?,
+                    None => pack_with(&mut self.own, raw, level, out)?,
                 }
             }
             Compression::Bzip2 => {
                 // The level is the block size in units of 100 kB, and costs memory to set up.
                 let level = bzip2::Compression::new((raw.len() / 100_000 + 1).min(9) as u32);
-                self.own.packed.clear();
-                bzip2::bufread::BzEncoder::new(raw, level).read_to_end(&mut self.own.packed)?;
+                out.clear();
+                bzip2::bufread::BzEncoder::new(raw, level).read_to_end(out)?;
             }
         }
-        if self.own.packed.len() >= raw.len() {
-            return Ok((Compression::None, raw));
-        }
-        Ok((compression, &self.own.packed))
+        Ok(if out.len() < raw.len() { compression } else { Compression::None })
     }
 }
 
@@ -177,9 +171,9 @@ mod tests {
         let mut packer = Packer { is_parallel: true, ..Packer::new(Compression::Zstd) };
         for length in [(1 << 20) + 7, 2 * LEAST_PART_BYTES, 3 * LEAST_PART_BYTES - 1, 1000] {
             let raw = Vec::from_iter((0..length).map(|at| (at / 64 % 251) as u8));
-            let (compression, stored) = packer.pack(&raw, false).unwrap();
-            let mut unpacked = Vec::new();
-            compression.unpack(&mut stored.to_vec(), length, &mut unpacked).unwrap();
+            let (mut stored, mut unpacked) = (Vec::new(), Vec::new());
+            let compression = packer.pack(&raw, false, &mut stored).unwrap();
+            compression.unpack(&mut stored, length, &mut unpacked).unwrap();
             assert!(compression == Compression::Zstd && unpacked == raw);
         }
     }

@@ -48,8 +48,8 @@ impl Preamble {
         parts.into_iter().fold(0, crc32c::crc32c_append)
     }
 
-    /// Appends the frame that is to stand at `position` to `out`.
-    pub fn seal(&self, position: u64, label: &[u8], body: Body, out: &mut Vec<u8>) {
+    /// Appends to `out` what comes before the body, in the frame that is to stand at `position`.
+    pub fn seal(&self, position: u64, label: &[u8], body: &Body, out: &mut Vec<u8>) {
         // Zeros after the label keep even the dullest body within the reader's ratio.
         let least = body.raw_length.div_ceil(MAX_RATIO);
         let mut label = label.to_vec();
@@ -63,7 +63,6 @@ impl Preamble {
         out.extend(crc32c::crc32c(body.stored).to_le_bytes());
         out.extend(self.head_checksum(position, &out[start..], &label).to_le_bytes());
         out.extend_from_slice(&label);
-        out.extend_from_slice(body.stored);
     }
 }
 
@@ -72,6 +71,14 @@ pub struct Body<'a> {
     pub compression: Compression,
     pub stored: &'a [u8],
     pub raw_length: usize,
+}
+
+impl<'a> Body<'a> {
+    /// For what [`Packer::pack`](crate::compression::Packer::pack) has made of `raw`.
+    pub fn of(raw: &'a [u8], compression: Compression, packed: &'a [u8]) -> Self {
+        let stored = if compression == Compression::None { raw } else { packed };
+        Self { compression, stored, raw_length: raw.len() }
+    }
 }
 
 /// The fields of a frame's head, not yet checked.

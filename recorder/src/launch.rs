@@ -5,8 +5,8 @@ use std::io::{self, IsTerminal};
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 use std::{env, ptr};
 
 use nix::fcntl::{FcntlArg, fcntl};
@@ -90,13 +90,18 @@ pub fn connect() -> nix::Result<(OwnedFd, OwnedFd)> {
     setsockopt(&pair.0, sockopt::PassCred, &true).map(|()| pair)
 }
 
+/// How many cores we may use. Finding out reads several files.
+pub fn cores() -> usize {
+    static CORES: OnceLock<usize> = OnceLock::new();
+    *CORES.get_or_init(|| std::thread::available_parallelism().map_or(1, usize::from))
+}
+
 /// For a first process, with our own limits and no path.
 pub fn handoff(
     descriptors: Descriptors,
     destinations: [Option<Identity>; 2],
     options: &Options,
 ) -> nix::Result<Handoff> {
-    let cores = || std::thread::available_parallelism().map_or(1, usize::from);
     let mut limits = [[0; 2]; 4];
     for (limit, resource) in limits.iter_mut().zip(LIMITS) {
         *limit = getrlimit(resource)?.into();

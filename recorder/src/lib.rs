@@ -26,14 +26,12 @@ mod writing;
 use std::ffi::OsString;
 use std::os::fd::{OwnedFd, RawFd};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::Duration;
 
 use nix::unistd::Pid;
-use pinball_cache::Cache;
 use pinball_engine::cpuid;
 pub use pinball_engine::cpuid::Level;
 use pinball_format::{
@@ -43,7 +41,7 @@ use pinball_link::Checkpointing;
 pub use pinball_link::{Logged, Threading};
 
 use self::attach::Attachment;
-use self::caching::{Keeper, Pieces};
+use self::caching::{Caching, Keeper};
 pub use self::error::Error;
 use self::launch::Launch;
 use self::packing::Packing;
@@ -190,18 +188,20 @@ impl Recorder {
         let signals = self.blocked.signals()?;
         let launch = Launch::start(command, options, self.blocked.inherited, inputs)?;
         let path = with_process_id(dir, launch.pid.as_raw());
-        let cache = Cache::of_user(true).map(Arc::new);
         // Under `--chaos`, no other run has its code at the same addresses.
-        let translations = cache.as_ref().filter(|_| options.chaos.is_none());
-        translations.inspect(|it| caching::offer_translations(it, &launch, options.level));
+        let caching = match options.chaos {
+            None => Caching::of_all(&launch, options.level),
+            Some(_) => Caching::of_pieces(),
+        };
         let writer =
             launch.begin(|| Ok(Writer::create(&path, header(words, options), options.write)?))?;
         let subject = Subject::Children(options, &self.is_cancelled);
-        let (writer, outcome) =
-            supervise(&launch, subject, signals, writer, cache.as_ref(), notify)?;
+        let (writer, mut outcome) = supervise(&launch, subject, signals, writer, &caching, notify)?;
         let exit = outcome.exit.expect("the supervisor waits for its child");
         let (had_symbol, hits) =
             (launch.control.has_places.load(Relaxed), launch.control.hits.load(Relaxed));
+        drop((launch, caching));
+        outcome.keeper.iter_mut().for_each(Keeper::release);
         Ok(Run { writer, path, exit, outcome, had_symbol, hits })
     }
 
@@ -260,8 +260,8 @@ pub fn attach(
     let header = Header { region: Some(region), ..header(attachment.command(), options) };
     let create = || Ok(Writer::create(&path, header, options.write)?);
     let writer = attachment.begin(&launch, &mut signals, notify, create)?;
-    let (subject, cache) = (Subject::Attached(&mut attachment), Cache::of_user(true).map(Arc::new));
-    let (mut writer, _) = supervise(&launch, subject, signals, writer, cache.as_ref(), notify)?;
+    let (subject, caching) = (Subject::Attached(&mut attachment), Caching::of_pieces());
+    let (mut writer, _) = supervise(&launch, subject, signals, writer, &caching, notify)?;
     // `finish` reports a failure.
     let _ = writer.flush();
     writer.set_region(Region { length: writer.reached(), ..region });
@@ -286,23 +286,20 @@ fn supervise(
     subject: Subject,
     signals: Signals,
     writer: Writer,
-    cache: Option<&Arc<Cache>>,
+    caching: &Caching,
     notify: &(dyn Fn(Notice) + Sync),
 ) -> Result<(Writer, Outcome), Error> {
     let (jobs, queue) = crossbeam::channel::bounded(writing::QUEUE_LENGTH);
     let control = &launch.control;
-    let translations = cache.filter(|_| control.has_cache.load(Relaxed));
-    let pieces = cache.map(|it| Pieces(it));
     let is_over = &AtomicBool::new(false);
     thread::scope(|scope| {
-        let pieces = pieces.as_ref().map(|it| it as _);
         let writing = scope.spawn(move || {
             let backlog = queue.clone();
             let is_program_idle = move || is_over.load(Relaxed) || backlog.is_full();
-            let packing = Packing::new(scope, pieces, writer.piece_compression(), is_program_idle);
+            let packing = Packing::new(scope, caching, writer.piece_compression(), is_program_idle);
             writing::run(writer, &queue, control, packing, notify)
         });
-        let supervised = Supervisor::new(launch, signals, jobs, translations, notify).run(subject);
+        let supervised = Supervisor::new(launch, signals, jobs, caching, notify).run(subject);
         is_over.store(true, Relaxed);
         let writer = writing.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
         match supervised {

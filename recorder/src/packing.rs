@@ -5,7 +5,12 @@ use std::thread::{Builder, Scope};
 
 use crossbeam::channel::{Receiver, Sender, bounded, unbounded};
 use pinball_format::event::Source;
-use pinball_format::{Compression, PackedPiece, PieceCache, PiecePacker, RawPiece};
+use pinball_format::{
+    Compression, PackedPiece, PieceCache, PiecePacker, RawPiece, WriteError, Writer,
+};
+use pinball_link::LARGE_PIECE;
+
+use crate::launch::cores;
 
 /// The one thread that reads and writes the pieces cannot feed more.
 const MOST_THREADS: usize = 4;
@@ -16,20 +21,21 @@ struct Order<'env> {
     at: Source,
     bytes: RawPiece,
     cache: Option<&'env dyn PieceCache>,
+    buffer: Vec<u8>,
     packed: Sender<PackedPiece>,
 }
 
 impl Order<'_> {
     fn fill(self, packer: &mut PiecePacker) {
         // Nobody waits for it if the writing thread has panicked.
-        let _ = self.packed.send(packer.pack(self.at, self.bytes, self.cache));
+        let _ = self.packed.send(packer.pack(self.at, self.bytes, self.cache, self.buffer));
     }
 }
 
 /// The thread that owns it packs too, whenever it would wait.
 pub struct Packing<'scope, 'env> {
     scope: &'scope Scope<'scope, 'env>,
-    cache: Option<&'env dyn PieceCache>,
+    cache: &'env dyn PieceCache,
     compression: Compression,
     own_packer: PiecePacker,
     cores: usize,
@@ -40,12 +46,14 @@ pub struct Packing<'scope, 'env> {
     orders: (Sender<Order<'env>>, Receiver<Order<'env>>),
     /// The oldest first.
     pending: VecDeque<(Source, Receiver<PackedPiece>)>,
+    /// Those of pieces that have been stored.
+    buffers: Vec<Vec<u8>>,
 }
 
 impl<'scope, 'env> Packing<'scope, 'env> {
     pub fn new(
         scope: &'scope Scope<'scope, 'env>,
-        cache: Option<&'env dyn PieceCache>,
+        cache: &'env dyn PieceCache,
         compression: Compression,
         is_program_idle: impl Fn() -> bool + 'scope,
     ) -> Self {
@@ -54,11 +62,12 @@ impl<'scope, 'env> Packing<'scope, 'env> {
             cache,
             compression,
             own_packer: PiecePacker::new(compression),
-            cores: std::thread::available_parallelism().map_or(1, usize::from),
+            cores: cores(),
             is_program_idle: Box::new(is_program_idle),
             threads: 1,
             orders: unbounded(),
             pending: VecDeque::new(),
+            buffers: Vec::new(),
         }
     }
 
@@ -72,9 +81,10 @@ impl<'scope, 'env> Packing<'scope, 'env> {
 
     /// `is_common` if other pinballs are likely to have the piece too.
     pub fn add(&mut self, at: Source, bytes: RawPiece, is_common: bool) {
-        let ((packed, result), cache) = (bounded(1), self.cache.filter(|_| is_common));
+        let ((packed, result), cache) = (bounded(1), is_common.then_some(self.cache));
         self.pending.push_back((at, result));
-        self.orders.0.send(Order { at, bytes, cache, packed }).expect("we have a receiver");
+        let buffer = self.buffers.pop().unwrap_or_else(|| Vec::with_capacity(LARGE_PIECE as usize));
+        self.orders.0.send(Order { at, bytes, cache, buffer, packed }).expect("we have a receiver");
         self.start_thread_if_useful();
     }
 
@@ -94,8 +104,15 @@ impl<'scope, 'env> Packing<'scope, 'env> {
         }
     }
 
-    /// Waits for the oldest piece, if there is one.
-    pub fn take(&mut self) -> Option<PackedPiece> {
+    /// Waits for the oldest piece, and stores it. Returns false if there is none.
+    pub fn store_next(&mut self, writer: &mut Writer) -> Result<bool, WriteError> {
+        let Some(piece) = self.take() else { return Ok(false) };
+        writer.store_packed(&piece)?;
+        self.buffers.push(piece.into_buffer());
+        Ok(true)
+    }
+
+    fn take(&mut self) -> Option<PackedPiece> {
         let (_, result) = self.pending.pop_front()?;
         while result.is_empty()
             && let Ok(order) = self.orders.1.try_recv()

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::IoSliceMut;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd};
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -15,21 +14,20 @@ use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::signal::{Signal, kill, raise};
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, UnixCredentials, recvmsg, send};
 use nix::unistd::Pid;
-use pinball_cache::Cache;
 use pinball_format::event::ObjectId;
 use pinball_format::{Cutoff, Exit, wire};
 use pinball_link::ring::{BLOB, EVENT, Records};
 use pinball_link::{Message, Refusal};
 
 use crate::attach::Attachment;
-use crate::caching::Keeper;
+use crate::caching::{Caching, Keeper};
 use crate::launch::Launch;
 use crate::shared::RingView;
 use crate::signals::Signals;
 use crate::slow_path::SlowPath;
 use crate::source::MappedFile;
 use crate::writing::Job;
-use crate::{Error, Notice, Options, caching, group, locate, pipes, tree};
+use crate::{Error, Notice, Options, group, locate, pipes, tree};
 
 /// How often all that has been logged is brought to the disk.
 const FLUSH_INTERVAL: Duration = Duration::from_millis(500);
@@ -66,11 +64,8 @@ pub struct Supervisor<'a> {
     launch: &'a Launch,
     signals: Signals,
     jobs: Sender<Job>,
-    /// Where translations come from and go to.
-    cache: Option<&'a Arc<Cache>>,
+    caching: &'a Caching,
     keeper: Option<Keeper>,
-    /// Some process has given up rights.
-    has_confined: bool,
     notify: &'a dyn Fn(Notice),
     streams: BTreeMap<u32, Stream>,
     exit: Option<Exit>,
@@ -87,16 +82,15 @@ impl<'a> Supervisor<'a> {
         launch: &'a Launch,
         signals: Signals,
         jobs: Sender<Job>,
-        cache: Option<&'a Arc<Cache>>,
+        caching: &'a Caching,
         notify: &'a dyn Fn(Notice),
     ) -> Self {
         Self {
             launch,
             signals,
             jobs,
-            cache,
+            caching,
             keeper: None,
-            has_confined: false,
             notify,
             streams: BTreeMap::new(),
             exit: None,
@@ -125,9 +119,8 @@ impl<'a> Supervisor<'a> {
     }
 
     fn start_keeper(&mut self) {
-        let control = &self.launch.control;
-        if self.keeper.is_none() && !self.has_confined && !control.abandoned.load(Relaxed) {
-            self.keeper = self.cache.map(|cache| Keeper::start(cache, control));
+        if self.keeper.is_none() {
+            self.keeper = self.caching.start_keeper(&self.launch.control);
         }
     }
 
@@ -391,10 +384,10 @@ impl<'a> Supervisor<'a> {
                 self.streams.get(&process).inspect(|stream| stream.ring.answer());
             }
             (Message::LoadTranslations(process, key), _) => {
-                caching::load_translations(self.cache.map(Arc::as_ref), &self.launch.control, key);
+                self.caching.load_translations(&self.launch.control, key);
                 self.streams.get(&process).inspect(|stream| stream.ring.answer());
             }
-            (Message::Confined, _) => self.has_confined = true,
+            (Message::Confined, _) => self.caching.note_confined(),
             (Message::LastSave, _) => self.start_keeper(),
             (Message::Slow { cause, address, place }, _) => {
                 let place = place.map(|(path, offset)| (path.into(), offset));

@@ -119,12 +119,8 @@ impl Writing<'_, '_, '_> {
     /// Stores pieces, and then checkpoints, until a job comes. Checkpoints that are left at the end are
     /// not worth a wait.
     fn next_job(&mut self, jobs: &Receiver<Job>) -> Option<Job> {
-        while jobs.is_empty()
-            && let Some(piece) = self.packing.take()
-        {
-            // The next job reports a failure, or else `finish`.
-            let _ = self.writer.store_packed(&piece);
-        }
+        // The next job reports a failure, or else `finish`.
+        while jobs.is_empty() && self.packing.store_next(&mut self.writer) != Ok(false) {}
         while !self.backlog.is_empty() {
             self.backlog.store_part(|stream, label, body| {
                 self.writer.append_checkpoint(stream, label, body)
@@ -140,9 +136,7 @@ impl Writing<'_, '_, '_> {
     fn handle(&mut self, job: Job) -> Result<(), WriteError> {
         // Events must not be on the disk before the pieces that they need.
         if !matches!(job, Job::File(_) | Job::Need(..)) {
-            while let Some(piece) = self.packing.take() {
-                self.writer.store_packed(&piece)?;
-            }
+            while self.packing.store_next(&mut self.writer)? {}
         }
         match job {
             Job::Events(stream, events) => {
@@ -268,10 +262,8 @@ impl Writing<'_, '_, '_> {
             if self.writer.has_piece(id, offset) || self.packing.has(at) {
                 continue;
             }
-            if self.packing.is_full()
-                && let Some(piece) = self.packing.take()
-            {
-                self.writer.store_packed(&piece)?;
+            if self.packing.is_full() {
+                self.packing.store_next(&mut self.writer)?;
             }
             match source.read(self.control, file, offset..size.min(offset + step)) {
                 Ok(Some(piece)) => self.packing.add(at, piece, is_common),

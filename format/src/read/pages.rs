@@ -282,7 +282,8 @@ mod tests {
             let mut label = Vec::new();
             wire::encode(&entry, &mut label);
             let body = Body { compression: Compression::None, stored, raw_length: stored.len() };
-            preamble.seal(bytes.len() as u64, &label, body, &mut bytes);
+            preamble.seal(bytes.len() as u64, &label, &body, &mut bytes);
+            bytes.extend(body.stored);
         };
         let at = |index: u64| Source { object: ObjectId(1), offset: index << 20 };
         add(Entry::Piece(at(0)), &vec![1; MAX_PIECE_BYTES]);

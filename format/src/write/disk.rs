@@ -14,8 +14,8 @@ use crate::name::FileName;
 const FEW_FILES: usize = 24;
 
 pub trait Disk: Send {
-    /// Writes at `position`. A write at 0 creates the file if need be.
-    fn write(&mut self, file: FileName, position: u64, bytes: &[u8]) -> io::Result<()>;
+    /// Writes the parts one after another, from `position` on. A write at 0 creates the file if need be.
+    fn write(&mut self, file: FileName, position: u64, parts: &[&[u8]]) -> io::Result<()>;
     fn truncate(&mut self, file: FileName, length: u64) -> io::Result<()>;
     /// Makes these files and the directory durable.
     fn sync(&mut self, files: &[FileName]) -> io::Result<()>;
@@ -46,9 +46,14 @@ impl Directory {
 }
 
 impl Disk for Directory {
-    fn write(&mut self, file: FileName, position: u64, bytes: &[u8]) -> io::Result<()> {
+    fn write(&mut self, file: FileName, position: u64, parts: &[&[u8]]) -> io::Result<()> {
         let flags = if position == 0 { OFlags::CREATE } else { OFlags::empty() };
-        self.file(file, flags)?.write_all_at(bytes, position)
+        let (file, mut position) = (self.file(file, flags)?, position);
+        for part in parts {
+            file.write_all_at(part, position)?;
+            position += part.len() as u64;
+        }
+        Ok(())
     }
 
     fn truncate(&mut self, file: FileName, length: u64) -> io::Result<()> {

@@ -170,7 +170,7 @@ impl Writer {
     }
 
     fn write_next_manifest(&mut self, bytes: &[u8]) -> io::Result<()> {
-        self.sink.disk.write(FileName::NextManifest, 0, bytes)?;
+        self.sink.disk.write(FileName::NextManifest, 0, &[bytes])?;
         self.sink.disk.truncate(FileName::NextManifest, bytes.len() as u64)
     }
 }

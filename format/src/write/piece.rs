@@ -1,12 +1,12 @@
 //! Hashes and compresses pieces apart from the writer, so that several threads can do it at once.
 
 use crate::compression::{Compression, Packer};
-use crate::event::Source;
+use crate::event::{ObjectId, Source};
 
 /// Keeps pieces, compressed with Zstandard, by a hash of their contents.
 pub trait PieceCache: Sync {
-    /// The one that has this key.
-    fn find(&self, key: u128) -> Option<Vec<u8>>;
+    /// Replaces `stored` with the one that has this key. After `false`, it holds nothing of use.
+    fn find(&self, key: u128, stored: &mut Vec<u8>) -> bool;
     /// Offers one that was not found.
     fn keep(&self, key: u128, stored: &[u8]);
 }
@@ -22,8 +22,15 @@ pub struct PackedPiece {
     pub(super) packed: Option<Packed>,
 }
 
+impl PackedPiece {
+    /// Its memory, for the next piece. Fresh memory would take longer than finding that in the cache.
+    pub fn into_buffer(self) -> Vec<u8> {
+        self.packed.map(|it| it.stored).unwrap_or_default()
+    }
+}
+
 pub(super) struct Packed {
-    pub hash: blake3::Hash,
+    pub hash: ObjectId,
     pub compression: Compression,
     pub stored: Vec<u8>,
 }
@@ -43,23 +50,28 @@ impl PiecePacker {
         at: Source,
         raw: RawPiece,
         cache: Option<&dyn PieceCache>,
+        buffer: Vec<u8>,
     ) -> PackedPiece {
         let compresses = self.0.compression != Compression::None;
-        let packed = compresses.then(|| self.compress((*raw).as_ref(), cache)).flatten();
+        let packed = compresses.then(|| self.compress((*raw).as_ref(), cache, buffer)).flatten();
         PackedPiece { at, raw, packed }
     }
 
-    fn compress(&mut self, raw: &[u8], cache: Option<&dyn PieceCache>) -> Option<Packed> {
-        let hash = blake3::hash(raw);
-        let key = u128::from_le_bytes(hash.as_bytes().as_chunks().0[0]);
+    fn compress(
+        &mut self,
+        raw: &[u8],
+        cache: Option<&dyn PieceCache>,
+        mut stored: Vec<u8>,
+    ) -> Option<Packed> {
+        let hash = ObjectId::of(raw);
         let cache = cache.filter(|_| self.0.compression == Compression::Zstd);
-        if let Some(stored) = cache.and_then(|it| it.find(key)) {
+        if cache.is_some_and(|it| it.find(hash.0, &mut stored)) {
             return Some(Packed { hash, compression: Compression::Zstd, stored });
         }
-        let (compression, stored) = self.0.pack(raw, false).ok()?;
+        let compression = self.0.pack(raw, false, &mut stored).ok()?;
         if let (Some(cache), Compression::Zstd) = (cache, compression) {
-            cache.keep(key, stored);
+            cache.keep(hash.0, &stored);
         }
-        Some(Packed { hash, compression, stored: stored.into() })
+        Some(Packed { hash, compression, stored })
     }
 }

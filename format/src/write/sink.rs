@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io;
 
 use super::disk::Disk;
-use crate::compression::{Compression, Packer};
+use crate::compression::Packer;
 use crate::frame::{Body, Preamble};
 use crate::manifest::{Cause, FileRecord, Stop};
 use crate::name::FileName;
@@ -31,7 +31,8 @@ pub struct Sink {
     pub closed: BTreeMap<FileName, FileRecord>,
     pub max_size: Option<u64>,
     pub packer: Packer,
-    frame: Vec<u8>,
+    /// The memory for a compressed body, which is used again.
+    stored: Vec<u8>,
 }
 
 impl Stop {
@@ -55,7 +56,7 @@ impl Stop {
 impl Sink {
     pub fn new(disk: Box<dyn Disk>, id: String, packer: Packer) -> Self {
         let closed = BTreeMap::new();
-        Self { disk, id, written: 0, closed, max_size: None, packer, frame: Vec::new() }
+        Self { disk, id, written: 0, closed, max_size: None, packer, stored: Vec::new() }
     }
 
     /// Fails if so many more bytes would pass `--max-size`.
@@ -70,48 +71,46 @@ impl Sink {
     }
 
     pub fn append(&mut self, file: &mut Growing, bytes: &[u8]) -> Result<(), Stop> {
-        self.admit(file.name, bytes.len() as u64)?;
-        if let Err(error) = self.disk.write(file.name, file.length, bytes) {
+        self.append_parts(file, &[bytes])
+    }
+
+    fn append_parts(&mut self, file: &mut Growing, parts: &[&[u8]]) -> Result<(), Stop> {
+        let length = parts.iter().map(|part| part.len() as u64).sum();
+        self.admit(file.name, length)?;
+        if let Err(error) = self.disk.write(file.name, file.length, parts) {
             // A partly written frame is removed, since the manifest may need its room on a full disk.
             let _ = self.disk.truncate(file.name, file.length);
             return Err(Stop::io(file.name, &error));
         }
-        file.hasher.update(bytes);
-        file.length += bytes.len() as u64;
-        self.written += bytes.len() as u64;
+        parts.iter().for_each(|part| _ = file.hasher.update(part));
+        file.length += length;
+        self.written += length;
         Ok(())
     }
 
     /// Appends a frame, after the preamble if it is the first. Returns the frame's position.
     pub fn frame(&mut self, file: &mut Growing, label: &[u8], raw: &[u8]) -> Result<u64, Stop> {
-        self.packed_frame(file, label, raw, None)
+        let is_hasty = matches!(file.name, FileName::Checkpoints(_) | FileName::Segment(..));
+        let mut stored = std::mem::take(&mut self.stored);
+        let compression =
+            self.packer.pack(raw, is_hasty, &mut stored).map_err(|it| Stop::io(file.name, &it))?;
+        let position = self.packed_frame(file, label, &Body::of(raw, compression, &stored));
+        self.stored = stored;
+        position
     }
 
-    /// The same, where `raw` may have been compressed already.
+    /// The same for a body that has been compressed already.
     pub fn packed_frame(
         &mut self,
         file: &mut Growing,
         label: &[u8],
-        raw: &[u8],
-        packed: Option<(Compression, &[u8])>,
+        body: &Body,
     ) -> Result<u64, Stop> {
         let preamble = Preamble::new(&self.id, file.name);
-        let mut frame = std::mem::take(&mut self.frame);
-        frame.clear();
-        if file.length == 0 {
-            frame.extend(preamble.0);
-        }
-        let position = file.length + frame.len() as u64;
-        let is_hasty = matches!(file.name, FileName::Checkpoints(_) | FileName::Segment(..));
-        let (compression, stored) = match packed {
-            Some(packed) => packed,
-            None => self.packer.pack(raw, is_hasty).map_err(|error| Stop::io(file.name, &error))?,
-        };
-        let body = Body { compression, stored, raw_length: raw.len() };
-        preamble.seal(position, label, body, &mut frame);
-        self.append(file, &frame)?;
-        self.frame = frame;
-        Ok(position)
+        let mut head = if file.length == 0 { preamble.0.to_vec() } else { Vec::new() };
+        let position = file.length + head.len() as u64;
+        preamble.seal(position, label, body, &mut head);
+        self.append_parts(file, &[&head, body.stored]).map(|()| position)
     }
 
     pub fn close(&mut self, file: &Growing) {

@@ -5,12 +5,15 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use super::piece::Packed;
 use super::sink::{Growing, Sink};
 use crate::event::{ObjectId, Source};
-use crate::frame::Entry;
+use crate::frame::{Body, Entry};
 use crate::is_zero;
 use crate::limits::{MAX_PATH_BYTES, MAX_PIECE_BYTES, MAX_STORE_ENTRIES, most_piece_bytes};
 use crate::manifest::{Cause, Stop};
 use crate::name::FileName;
 use crate::wire;
+
+/// A sync takes the CPU about as long as the disk takes to write this much.
+const SYNC_STEP: u64 = 512 << 10;
 
 pub struct StoreWriter {
     pub file: Growing,
@@ -18,9 +21,11 @@ pub struct StoreWriter {
     /// Where each piece ends, by where it starts.
     pieces: BTreeMap<(ObjectId, u64), u64>,
     /// The position of the frame that holds each content.
-    frames: HashMap<blake3::Hash, u64>,
+    frames: HashMap<ObjectId, u64>,
     /// The sum of the pieces' lengths.
     piece_bytes: u64,
+    /// The file's length when it was last synced ahead of the end.
+    hastened: u64,
 }
 
 impl StoreWriter {
@@ -31,6 +36,7 @@ impl StoreWriter {
             pieces: BTreeMap::new(),
             frames: HashMap::new(),
             piece_bytes: 0,
+            hastened: 0,
         }
     }
 
@@ -84,16 +90,22 @@ impl StoreWriter {
         if may_be_bodiless && is_zero(bytes) {
             self.write(sink, &Entry::Zeros { at, length: bytes.len() as u32 }, &[])?;
         } else {
-            let hash = packed.map_or_else(|| blake3::hash(bytes), |it| it.hash);
+            let hash = packed.map_or_else(|| ObjectId::of(bytes), |it| it.hash);
             if let Some(&frame) = self.frames.get(&hash).filter(|_| may_be_bodiless) {
                 self.write(sink, &Entry::Repeat { at, frame }, &[])?;
             } else {
-                let stored = packed.map(|it| (it.compression, &it.stored[..]));
                 let label = self.label(&Entry::Piece(at))?;
-                let frame = sink.packed_frame(&mut self.file, &label, bytes, stored)?;
+                let frame = match packed {
+                    Some(Packed { compression, stored, .. }) => {
+                        let body = Body::of(bytes, *compression, stored);
+                        sink.packed_frame(&mut self.file, &label, &body)?
+                    }
+                    None => sink.frame(&mut self.file, &label, bytes)?,
+                };
                 self.frames.insert(hash, frame);
                 // A short run would otherwise end with a wait for all its libraries to reach the disk.
-                if packed.is_some() {
+                if packed.is_some() && self.file.length >= self.hastened + SYNC_STEP {
+                    self.hastened = self.file.length;
                     sink.disk.hasten(self.file.name);
                 }
             }

@@ -23,9 +23,10 @@ impl Failing {
 }
 
 impl Disk for Failing {
-    fn write(&mut self, file: FileName, position: u64, bytes: &[u8]) -> io::Result<()> {
-        self.real.write(file, position, &bytes[..bytes.len() / 2])?;
-        self.pass().and_then(|()| self.real.write(file, position, bytes))
+    fn write(&mut self, file: FileName, position: u64, parts: &[&[u8]]) -> io::Result<()> {
+        let bytes = parts.concat();
+        self.real.write(file, position, &[&bytes[..bytes.len() / 2]])?;
+        self.pass().and_then(|()| self.real.write(file, position, parts))
     }
 
     fn truncate(&mut self, file: FileName, length: u64) -> io::Result<()> {
