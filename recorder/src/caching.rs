@@ -77,7 +77,7 @@ impl Caching {
                 offset = SNAPSHOTS.start + control.snapshot_bytes.fetch_add(size, Relaxed);
                 (offset + size <= SNAPSHOTS.end).then_some(Cursor(control.file(), offset))
             })?;
-            Some(SnapshotPlace { offset, size, is_cached: true, ..SnapshotPlace::default() })
+            Some(SnapshotPlace { offset, size, has_old_tags: true, ..SnapshotPlace::default() })
         };
         slot.store(self.for_translations().and_then(load).unwrap_or_default().to_word(), Release);
     }

@@ -62,6 +62,8 @@ pub struct CodeCache {
     unconfirmed: Vec<Unconfirmed>,
     /// The bytes of code that came from a snapshot.
     adopted_bytes: u64,
+    /// Some adopted page had to be confirmed by its hash.
+    has_hashed: bool,
     /// Changes whenever indexes into the tables lose their meaning.
     pub(crate) generation: u64,
 }
@@ -101,6 +103,7 @@ impl CodeCache {
                 foreign_links: Vec::new(),
                 unconfirmed: Vec::new(),
                 adopted_bytes: 0,
+                has_hashed: false,
                 generation: 0,
             }
         };
@@ -378,11 +381,36 @@ impl CodeCache {
         Snapshot::is_worthwhile(self.translated_bytes(), self.adopted_bytes)
     }
 
-    /// Drops the translations that only this process can use, and describes the rest.
-    pub fn snapshot(&mut self, memory: &mut Memory) -> Snapshot<'_> {
+    fn drop_stale(&mut self, memory: &mut Memory) {
         while let Some(range) = memory.stale_code.pop() {
             self.invalidate(&range);
         }
+    }
+
+    /// Whether [`Self::share_tags`] would spare later processes any work.
+    pub fn has_new_tags(&self) -> bool {
+        self.has_hashed
+    }
+
+    /// Writes the tags of the confirmed pages into the snapshot that was adopted. It then has the
+    /// provenance [`Provenance::ThisRun`]. No guest may run any more.
+    pub fn share_tags(
+        &mut self,
+        memory: &mut Memory,
+        (fd, offset): (i32, u64),
+        provenance: Provenance,
+    ) -> sys::Result<()> {
+        self.drop_stale(memory);
+        snapshot::retag(fd, offset, provenance, |saved| {
+            let code = self.pages.get(&saved.page).filter(|it| it.hash == Some(saved.hash))?;
+            let (mapping, &tag) = memory.origin(saved.page)?;
+            (mapping.end >= code.end(saved.page)).then_some(tag)
+        })
+    }
+
+    /// Drops the translations that only this process can use, and describes the rest.
+    pub fn snapshot(&mut self, memory: &mut Memory) -> Snapshot<'_> {
+        self.drop_stale(memory);
         for entry in core::mem::take(&mut self.foreign_links) {
             self.unlink_incoming(entry);
         }
@@ -502,6 +530,7 @@ impl CodeCache {
                             || hash_page(memory, page, code) == Ok(saved.hash))
                 });
                 if is_same && !self.pages.contains_key(&page) {
+                    self.has_hashed |= origin.is_some_and(|(_, &tag)| tag != saved.tag);
                     self.pages.insert(page, code);
                 } else {
                     self.close_page(code);

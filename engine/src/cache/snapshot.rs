@@ -4,6 +4,7 @@
 //! one *group* for each mapping. Only translations of one group are linked to each other. A later
 //! process maps the tables privately, and *confirms* a group when it is about to run one of its
 //! pages: by the mapping's tag if the snapshot is from the same run, and else by each page's hash.
+//! It can then write its tags into the file, for the processes that follow.
 
 use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
@@ -33,6 +34,8 @@ struct Header {
     table_bytes: [u64; TABLES],
     pages: u64,
 }
+
+const HEADER_BYTES: u64 = size_of::<Header>() as u64;
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -128,8 +131,7 @@ impl<'a> Snapshot<'a> {
     }
 
     fn parts(&self) -> impl Iterator<Item = Range<u64>> {
-        let index = self.index.as_ptr_range();
-        core::iter::once(index.start as u64..index.end as u64).chain(self.tables.clone())
+        core::iter::once(addresses_of(&self.index)).chain(self.tables.clone())
     }
 
     /// The room that it takes in a file.
@@ -140,13 +142,8 @@ impl<'a> Snapshot<'a> {
     /// Writes it to a file, at a multiple of the page size.
     pub fn write(&self, fd: i32, mut offset: u64) -> sys::Result<()> {
         for part in self.parts() {
-            let length = part.end - part.start;
-            let arguments = [fd as u64, part.start, length, offset];
-            // SAFETY: the kernel only reads.
-            if unsafe { sys::call(sys::Sysno::pwrite64, arguments) }? != length {
-                return Err(Errno::ENOSPC);
-            }
-            offset += length.next_multiple_of(PAGE);
+            write_exactly(fd, &part, offset)?;
+            offset += (part.end - part.start).next_multiple_of(PAGE);
         }
         Ok(())
     }
@@ -159,14 +156,11 @@ impl<'a> Snapshot<'a> {
 pub(super) unsafe fn map(
     tables: [&mut dyn RawTable; TABLES],
     fd: i32,
-    mut offset: u64,
+    offset: u64,
     provenance: Provenance,
 ) -> sys::Result<Vec<Unconfirmed>> {
-    let mut header = Header::new_zeroed();
-    read_exactly(fd, header.as_mut_bytes(), &mut offset)?;
-    let mut saved = alloc::vec![SavedPage::new_zeroed(); header.pages as usize];
-    read_exactly(fd, saved.as_mut_bytes(), &mut offset)?;
-    offset = offset.next_multiple_of(PAGE);
+    let (header, saved) = read_index(fd, offset, provenance)?;
+    let mut offset = (offset + HEADER_BYTES + saved.as_bytes().len() as u64).next_multiple_of(PAGE);
     for (number, (table, bytes)) in tables.into_iter().zip(header.table_bytes).enumerate() {
         if !table.set_used(bytes) {
             return Err(Errno::EINVAL);
@@ -178,10 +172,7 @@ pub(super) unsafe fn map(
         offset += range.end - range.start;
     }
     let mut groups = BTreeMap::new();
-    for mut saved in saved {
-        if provenance == Provenance::EarlierRun {
-            saved.tag = NO_TAG;
-        }
+    for saved in saved {
         let (start, end) = (saved.page, saved.code().end(saved.page));
         let group = groups.entry(saved.group).or_insert(Unconfirmed {
             range: start..end,
@@ -194,10 +185,46 @@ pub(super) unsafe fn map(
     Ok(groups.into_values().collect())
 }
 
-fn read_exactly(fd: i32, buffer: &mut [u8], offset: &mut u64) -> sys::Result<()> {
-    if sys::read_at(fd, buffer, *offset)? != buffer.len() {
-        return Err(Errno::EINVAL);
+/// Gives the pages of a snapshot the tags that `tag_of` knows, and takes those of an earlier run away.
+/// Processes that do so at once can lose each other's tags, which costs only time.
+pub(super) fn retag(
+    fd: i32,
+    offset: u64,
+    provenance: Provenance,
+    tag_of: impl Fn(&SavedPage) -> Option<u64>,
+) -> sys::Result<()> {
+    let (_, mut pages) = read_index(fd, offset, provenance)?;
+    pages.iter_mut().for_each(|page| page.tag = tag_of(page).unwrap_or(page.tag));
+    write_exactly(fd, &addresses_of(pages.as_bytes()), offset + HEADER_BYTES)
+}
+
+fn read_index(
+    fd: i32,
+    offset: u64,
+    provenance: Provenance,
+) -> sys::Result<(Header, Vec<SavedPage>)> {
+    let mut header = Header::new_zeroed();
+    read_exactly(fd, header.as_mut_bytes(), offset)?;
+    let mut pages = alloc::vec![SavedPage::new_zeroed(); header.pages as usize];
+    read_exactly(fd, pages.as_mut_bytes(), offset + HEADER_BYTES)?;
+    if provenance == Provenance::EarlierRun {
+        pages.iter_mut().for_each(|page| page.tag = NO_TAG);
     }
-    *offset += buffer.len() as u64;
-    Ok(())
+    Ok((header, pages))
+}
+
+fn read_exactly(fd: i32, buffer: &mut [u8], offset: u64) -> sys::Result<()> {
+    if sys::read_at(fd, buffer, offset)? == buffer.len() { Ok(()) } else { Err(Errno::EINVAL) }
+}
+
+fn write_exactly(fd: i32, source: &Range<u64>, offset: u64) -> sys::Result<()> {
+    let length = source.end - source.start;
+    let arguments = [fd as u64, source.start, length, offset];
+    // SAFETY: the kernel only reads.
+    let written = unsafe { sys::call(sys::Sysno::pwrite64, arguments) }?;
+    if written == length { Ok(()) } else { Err(Errno::ENOSPC) }
+}
+
+fn addresses_of(bytes: &[u8]) -> Range<u64> {
+    bytes.as_ptr_range().start as u64..bytes.as_ptr_range().end as u64
 }

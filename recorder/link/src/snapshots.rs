@@ -12,19 +12,16 @@ pub struct SnapshotPlace {
     pub size: u64,
     /// The bytes of its code that can run, in multiples of 64.
     pub live_bytes: u64,
-    /// It comes from the cache, and not from a process of this recording.
-    pub is_cached: bool,
+    /// Its tags are those of an earlier recording.
+    pub has_old_tags: bool,
     /// It has more than the cache has.
     pub is_new: bool,
 }
 
 impl SnapshotPlace {
-    /// A bit of the word: some process has adopted the snapshot.
-    pub const ADOPTED: u64 = 1 << 3;
-
     /// Never 0.
     pub fn to_word(self) -> u64 {
-        let flags = 1 | u64::from(self.is_cached) << 1 | u64::from(self.is_new) << 2;
+        let flags = 1 | u64::from(self.has_old_tags) << 1 | u64::from(self.is_new) << 2;
         (self.offset / PAGE) << 46 | (self.size / PAGE) << 28 | (self.live_bytes / 64) << 4 | flags
     }
 
@@ -34,7 +31,7 @@ impl SnapshotPlace {
             offset: (word >> 46) * PAGE,
             size: (word >> 28 & 0x3_ffff) * PAGE,
             live_bytes: (word >> 4 & 0xff_ffff) * 64,
-            is_cached: word & 2 != 0,
+            has_old_tags: word & 2 != 0,
             is_new: word & 4 != 0,
         }
     }

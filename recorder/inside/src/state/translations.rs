@@ -16,8 +16,8 @@ use crate::memory::Guest;
 pub struct SharedTranslations {
     slot: Option<&'static AtomicU64>,
     adopted: SnapshotPlace,
-    /// Several processes have had to confirm the snapshot by hashes. Saved again, it has their tags.
-    wants_tags: bool,
+    /// Only a page that is read is stored, and a window may have dropped what others have read.
+    must_read_pages: bool,
 }
 
 impl SharedTranslations {
@@ -30,47 +30,70 @@ impl SharedTranslations {
         if word.load(Relaxed) == 0 {
             guest.log.channel.request(|stream| Message::LoadTranslations(stream, key));
         }
-        let word = word.fetch_or(SnapshotPlace::ADOPTED, Acquire);
-        let adopted = SnapshotPlace::from_word(word);
-        // Only a page that is read is stored, and a window may have dropped what others have read.
-        let is_window = matches!(settings.checkpointing, Checkpointing::Periodic(_));
-        let provenance = match adopted.is_cached || is_window {
-            true => Provenance::EarlierRun,
-            false => Provenance::ThisRun,
-        };
+        let adopted = SnapshotPlace::from_word(word.load(Acquire));
+        let must_read_pages = matches!(settings.checkpointing, Checkpointing::Periodic(_));
+        let this = Self { slot, adopted, must_read_pages };
         if adopted.size != 0 {
+            let (fd, provenance) = (hidden::control(), this.provenance_of(adopted));
             // SAFETY: `save` wrote that snapshot, with the same build and key. Without it the guest
             // is only slower.
-            let _ = unsafe {
-                guest.machine.adopt_translations(hidden::control(), adopted.offset, provenance)
-            };
+            let _ = unsafe { guest.machine.adopt_translations(fd, adopted.offset, provenance) };
         }
-        Self { slot, adopted, wants_tags: adopted.is_cached && word & SnapshotPlace::ADOPTED != 0 }
+        this
+    }
+
+    fn provenance_of(&self, snapshot: SnapshotPlace) -> Provenance {
+        match snapshot.has_old_tags || self.must_read_pages {
+            true => Provenance::EarlierRun,
+            false => Provenance::ThisRun,
+        }
     }
 
     /// Must come when the guest will run no further.
     pub fn save(&self, machine: &mut Machine, control: &'static Control) {
         let Some(slot) = self.slot.filter(|_| !machine.is_instrumented()) else { return };
-        let has_takers = control.last_process.load(Relaxed) != 0 || control.has_cache.load(Relaxed);
-        let latest = SnapshotPlace::from_word(slot.load(Relaxed));
-        let wants_tags = self.wants_tags && latest.is_cached;
-        if !has_takers || !wants_tags && !machine.cache.has_grown() {
-            return;
+        let has_others = control.last_process.load(Relaxed) != 0;
+        if has_others && machine.cache.has_new_tags() && !self.must_read_pages {
+            self.share_tags(machine, slot);
         }
+        if (has_others || control.has_cache.load(Relaxed)) && machine.cache.has_grown() {
+            self.replace_snapshot(machine, control, slot);
+        }
+    }
+
+    /// Spares later processes the reading and hashing of the pages that this one has confirmed.
+    fn share_tags(&self, Machine { cache, memory, .. }: &mut Machine, slot: &AtomicU64) {
+        let word = slot.load(Acquire);
+        let latest @ SnapshotPlace { offset, size, .. } = SnapshotPlace::from_word(word);
+        if offset == self.adopted.offset
+            && can_write_up_to(offset + size)
+            && cache
+                .share_tags(memory, (hidden::control(), offset), self.provenance_of(latest))
+                .is_ok()
+        {
+            let tagged = SnapshotPlace { has_old_tags: false, ..latest };
+            let _ = slot.compare_exchange(word, tagged.to_word(), Release, Relaxed);
+        }
+    }
+
+    fn replace_snapshot(&self, machine: &mut Machine, control: &Control, slot: &AtomicU64) {
+        let latest = SnapshotPlace::from_word(slot.load(Relaxed));
         let snapshot = machine.cache.snapshot(&mut machine.memory);
         let (size, live_bytes) = (snapshot.size(), snapshot.live_bytes);
-        let is_better = snapshot.is_better
-            && (latest == self.adopted || Snapshot::is_worthwhile(live_bytes, latest.live_bytes));
-        if !is_better && !wants_tags {
+        let is_unrivalled = latest.offset == self.adopted.offset
+            || Snapshot::is_worthwhile(live_bytes, latest.live_bytes);
+        if !snapshot.is_better || !is_unrivalled {
             return;
         }
         let offset = SNAPSHOTS.start + control.snapshot_bytes.fetch_add(size, Relaxed);
-        if offset + size <= SNAPSHOTS.end.min(limits::get(RLIMIT_FSIZE)[0])
-            && snapshot.write(hidden::control(), offset).is_ok()
-        {
+        if can_write_up_to(offset + size) && snapshot.write(hidden::control(), offset).is_ok() {
             let place =
-                SnapshotPlace { offset, size, live_bytes, is_cached: false, is_new: is_better };
+                SnapshotPlace { offset, size, live_bytes, has_old_tags: false, is_new: true };
             slot.store(place.to_word(), Release);
         }
     }
+}
+
+fn can_write_up_to(end: u64) -> bool {
+    end <= SNAPSHOTS.end.min(limits::get(RLIMIT_FSIZE)[0])
 }
