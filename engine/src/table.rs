@@ -119,6 +119,11 @@ impl<T: Copy + FromBytes> Table<T> {
         self.populated = self.accessible.min((end - self.address()) as usize / size_of::<T>());
     }
 
+    /// Whether it is longer than the snapshot had it.
+    pub fn has_grown(&self) -> bool {
+        self.length > self.adopted
+    }
+
     pub fn room(&self) -> usize {
         self.capacity - self.length
     }

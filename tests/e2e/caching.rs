@@ -112,3 +112,57 @@ fn a_cache_that_is_off_or_open_to_others_is_not_used() {
     }
     assert!(!scratch.path(".cache").exists());
 }
+
+/// Its two segments of code call each other directly, as those of a program laid out by BOLT do.
+/// It is too large to be stored whole. With an argument it rewrites the far one's constant.
+const TWO_SEGMENTS: &str = r#"
+    #include <stdio.h>
+    #include <sys/mman.h>
+    const char filler[9 << 20] = {1};
+    int twice(int value) { return 2 * value; }
+    int far(void);
+    __asm__(".pushsection .far, \"ax\"; far: mov $" VALUE ", %edi; jmp twice; .popsection");
+    int main(int argc, char **argv) {
+        for (int round = 0; round < 2; round++) {
+            printf("%d ", far());
+            if (argc > 1 && mprotect(far, 4096, PROT_READ | PROT_WRITE | PROT_EXEC) == 0)
+                ((volatile char *)far)[1] = 5;
+        }
+    }"#;
+
+#[test]
+fn code_that_is_linked_across_segments_follows_a_change_in_either() {
+    let scratch = Scratch::new();
+    for value in [1, 1, 3, 3] {
+        let flags = "-O0 -no-pie -Wl,--section-start=.far=0x4000000";
+        let source = format!("#define VALUE \"{value}\"\n{TWO_SEGMENTS}");
+        let (program, n) = (scratch.compile("segments", flags, &source), 2 * value);
+        let command = format!("sh -c '{program}; {program}; {program} rewrite; {program}; true'");
+        let output = format!("{n} {n} {n} {n} {n} 10 {n} {n} ");
+        round_trip(&scratch, &command, &output);
+        let alone = scratch.shell("PINBALL_CACHE=off $PINBALL replay run").assert_exit(0);
+        assert_eq!(alone.stdout(), output);
+    }
+}
+
+#[test]
+fn nothing_is_kept_of_what_a_process_maps_after_it_has_given_up_rights() {
+    let scratch = Scratch::new();
+    let source = r#"
+        #define _GNU_SOURCE
+        #include <dlfcn.h>
+        #include <sched.h>
+        int main(int argc, char **argv) {
+            if (argc > 1) unshare(0);
+            return !dlopen("libm.so.6", RTLD_NOW);
+        }"#;
+    let program = scratch.compile("confined", "-O1", source);
+    let kept = |arguments: &str| {
+        round_trip(&scratch, &format!("{program} {arguments}"), "");
+        let report = with_cache(&scratch, "$PINBALL cache --json; rm -r cache").json();
+        ["translations", "pieces"].map(|kind| report[kind]["entries"].as_u64().unwrap())
+    };
+    let (free, confined) = (kept(""), kept("confine"));
+    assert_eq!((free[0], confined[0]), (1, 0));
+    assert!(confined[1] < free[1], "{confined:?} {free:?}");
+}

@@ -4,6 +4,8 @@
 //! The records hold indexes and no pointers, and any bytes are valid, so that another process can
 //! map a snapshot of the tables as it is.
 
+use core::ops::Range;
+
 use pinball_guest::{GuestAddr, PAGE};
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -266,8 +268,8 @@ pub(crate) struct CodePage {
 }
 
 impl CodePage {
-    /// The end of the guest code that the fragments of `page` depend on.
-    pub fn end(self, page: GuestAddr) -> GuestAddr {
-        page + PAGE + u64::from(self.straddles)
+    /// The guest code that the fragments of `page` depend on.
+    pub fn range(self, page: GuestAddr) -> Range<GuestAddr> {
+        page.span(PAGE + u64::from(self.straddles))
     }
 }

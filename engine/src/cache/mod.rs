@@ -29,7 +29,7 @@ pub(crate) use self::view::View;
 use crate::context::Routines;
 use crate::emit::{Emitter, Host, JMP, Mem};
 use crate::layout::{Layout, high, lane, low};
-use crate::memory::{Denied, EXECUTE, Memory};
+use crate::memory::{Denied, EXECUTE, Memory, Origin};
 use crate::sys;
 use crate::table::{RawTable, Table};
 
@@ -57,7 +57,7 @@ pub struct CodeCache {
     /// How many entries have been put there.
     pub(crate) publications: u64,
     pages: BTreeMap<GuestAddr, CodePage>,
-    /// Entries that are linked to from outside their own mapping. A snapshot must not keep such links.
+    /// Entries that are linked to from outside their own file. A snapshot must not keep such links.
     pub(crate) foreign_links: Vec<u32>,
     unconfirmed: Vec<Unconfirmed>,
     /// The bytes of code that came from a snapshot.
@@ -256,16 +256,21 @@ impl CodeCache {
         }
     }
 
-    /// Links the exits from `first` on to the translations that their own mapping has already.
+    /// Links the exits from `first` on to the translations that their own file has already.
     /// That is several times cheaper than coming back to the engine for each.
-    pub(crate) fn link_ahead(&mut self, first: u32, mode: Mode, mapping: &Range<GuestAddr>) {
+    pub(crate) fn link_ahead(
+        &mut self,
+        first: u32,
+        mode: Mode,
+        is_in_file: impl Fn(GuestAddr) -> bool,
+    ) {
         for index in first..self.exits.len() as u32 {
             let Exit { pc, reason, state, fragment, .. } = self.exits[index as usize];
             // The translator has looked in the fragment's own page.
             if pc.page_start() != self.fragments[fragment as usize].pc.page_start()
-                && mapping.contains(&pc)
                 && let Some(kind) = reason.entry_kind(state)
                 && let Some(entry) = self.find(pc, kind.in_mode(mode))
+                && is_in_file(pc)
                 && self.unconfirmed_at(pc).is_none()
             {
                 self.link(index, entry);
@@ -378,7 +383,14 @@ impl CodeCache {
 
     /// False if a snapshot is sure not to be better than the one that was adopted.
     pub fn has_grown(&self) -> bool {
-        Snapshot::is_worthwhile(self.translated_bytes(), self.adopted_bytes)
+        self.is_better_with(self.translated_bytes() - self.adopted_bytes)
+    }
+
+    /// Whether so much fresh code makes a snapshot worth saving. It also is if the index had to
+    /// grow, which every later process would pay for again.
+    fn is_better_with(&self, fresh_bytes: u64) -> bool {
+        Snapshot::is_worthwhile(self.adopted_bytes + fresh_bytes, self.adopted_bytes)
+            || fresh_bytes != 0 && self.index.0.has_grown()
     }
 
     fn drop_stale(&mut self, memory: &mut Memory) {
@@ -403,8 +415,7 @@ impl CodeCache {
         self.drop_stale(memory);
         snapshot::retag(fd, offset, provenance, |saved| {
             let code = self.pages.get(&saved.page).filter(|it| it.hash == Some(saved.hash))?;
-            let (mapping, &tag) = memory.origin(saved.page)?;
-            (mapping.end >= code.end(saved.page)).then_some(tag)
+            memory.origin(&code.range(saved.page)).map(|origin| origin.tag)
         })
     }
 
@@ -416,25 +427,17 @@ impl CodeCache {
         }
         let mut saved = Vec::new();
         for (page, code) in self.pages.clone() {
-            let origin = memory.origin(page).filter(|(range, _)| range.end >= code.end(page));
+            let origin = memory.origin(&code.range(page));
             match origin.zip(code.hash.or_else(|| hash_page(memory, page, code).ok())) {
-                Some(((range, &tag), hash)) => {
+                Some((Origin { file, tag }, hash)) => {
                     let (last_fragment, straddles) = (code.last_fragment, code.straddles.into());
-                    saved.push(SavedPage {
-                        page,
-                        group: range.start,
-                        tag,
-                        hash,
-                        last_fragment,
-                        straddles,
-                    })
+                    saved.push(SavedPage { page, group: file, tag, hash, last_fragment, straddles })
                 }
                 None => self.invalidate_page(page),
             }
         }
         for Unconfirmed { range, pages, .. } in &self.unconfirmed {
-            // No mapping starts at an odd address.
-            saved.extend(pages.iter().map(|&it| SavedPage { group: range.start + 1, ..it }));
+            saved.extend(pages.iter().map(|&it| SavedPage { group: range.start.0, ..it }));
         }
         let [mut live, mut fresh] = [0; 2];
         for code in saved.iter().flat_map(|it| self.code_of(it.code())) {
@@ -443,7 +446,7 @@ impl CodeCache {
                 fresh += u64::from(code.end - code.start);
             }
         }
-        let is_better = Snapshot::is_worthwhile(self.adopted_bytes + fresh, self.adopted_bytes);
+        let is_better = self.is_better_with(fresh);
         // Closed code keeps its room, so a program that keeps changing must start afresh at times.
         if is_better && self.adopted_bytes != 0 && live < self.translated_bytes() / 3 {
             self.flush();
@@ -499,13 +502,11 @@ impl CodeCache {
         memory: &Memory,
     ) -> Option<GuestAddr> {
         let at = self.unconfirmed_at(pc)?;
-        let (Unconfirmed { pages, revealed, .. }, (mapping, &tag)) =
-            (&mut self.unconfirmed[at], memory.origin(pc)?);
+        let (Unconfirmed { pages, revealed, .. }, file) =
+            (&mut self.unconfirmed[at], memory.file_at(pc)?);
         while let Some(saved) = pages.get(*revealed) {
-            let code = saved.page..saved.code().end(saved.page);
-            if saved.tag != tag
-                && mapping.start <= code.start
-                && code.end <= mapping.end
+            let code = saved.code().range(saved.page);
+            if memory.origin(&code).is_some_and(|it| it.file == file && it.tag != saved.tag)
                 && let Err(Denied::Hidden(address)) = memory.check(&code, EXECUTE)
             {
                 return Some(address);
@@ -519,18 +520,16 @@ impl CodeCache {
     #[inline]
     pub(crate) fn confirm(&mut self, pc: GuestAddr, memory: &Memory) {
         while let Some(at) = self.unconfirmed_at(pc) {
-            let origin = memory.origin(pc);
+            let file = memory.file_at(pc);
             for saved in self.unconfirmed.swap_remove(at).pages {
                 let (page, code) = (saved.page, saved.code());
-                // Pages of two mappings must not stay linked: they will be in two groups next time.
-                let is_same = origin.is_some_and(|(mapping, &tag)| {
-                    mapping.start <= page
-                        && code.end(page) <= mapping.end
-                        && (tag == saved.tag && tag != NO_TAG
-                            || hash_page(memory, page, code) == Ok(saved.hash))
-                });
+                // Pages of two files must not stay linked: they will be in two groups next time.
+                let origin = memory.origin(&code.range(page)).filter(|it| Some(it.file) == file);
+                let has_tag = origin.is_some_and(|it| it.tag == saved.tag && it.tag != NO_TAG);
+                let is_same =
+                    has_tag || origin.is_some() && hash_page(memory, page, code) == Ok(saved.hash);
                 if is_same && !self.pages.contains_key(&page) {
-                    self.has_hashed |= origin.is_some_and(|(_, &tag)| tag != saved.tag);
+                    self.has_hashed |= !has_tag;
                     self.pages.insert(page, code);
                 } else {
                     self.close_page(code);

@@ -1,7 +1,7 @@
 //! The file by which one process hands its translations to the next that runs the same program.
 //!
 //! A snapshot is the cache's tables as they are, and a list of the guest pages that they cover, in
-//! one *group* for each mapping. Only translations of one group are linked to each other. A later
+//! one *group* for each mapped file. Only translations of one group are linked to each other. A later
 //! process maps the tables privately, and *confirms* a group when it is about to run one of its
 //! pages: by the mapping's tag if the snapshot is from the same run, and else by each page's hash.
 //! It can then write its tags into the file, for the processes that follow.
@@ -42,7 +42,7 @@ const HEADER_BYTES: u64 = size_of::<Header>() as u64;
 pub(super) struct SavedPage {
     pub page: GuestAddr,
     /// The same for all pages of a group.
-    pub group: GuestAddr,
+    pub group: u64,
     /// That of the mapping; [`NO_TAG`] if this run has not seen it.
     pub tag: u64,
     pub hash: u64,
@@ -173,7 +173,7 @@ pub(super) unsafe fn map(
     }
     let mut groups = BTreeMap::new();
     for saved in saved {
-        let (start, end) = (saved.page, saved.code().end(saved.page));
+        let Range { start, end } = saved.code().range(saved.page);
         let group = groups.entry(saved.group).or_insert(Unconfirmed {
             range: start..end,
             pages: Vec::new(),

@@ -186,8 +186,8 @@ impl Dispatcher<'_> {
             return Ok(());
         };
         let source = self.cache.fragments[fragment as usize].pc;
-        let origin = self.memory.origin(self.cpu.registers.pc());
-        if origin.is_none_or(|(range, _)| !range.contains(&source)) {
+        let file = self.memory.file_at(self.cpu.registers.pc());
+        if file.is_none() || file != self.memory.file_at(source) {
             self.cache.foreign_links.push(entry);
         }
         self.cache.link(exit, entry);
@@ -254,8 +254,9 @@ impl Dispatcher<'_> {
         let (pc, first_exit) = (self.cpu.registers.pc(), self.cache.exits.len() as u32);
         let entry =
             self.translator.translate((pc, kind), self.memory, self.cache, self.observer)?;
-        if let Some((mapping, _)) = self.memory.origin(pc) {
-            self.cache.link_ahead(first_exit, kind.split().1, mapping);
+        if let file @ Some(_) = self.memory.file_at(pc) {
+            let is_in_file = |target| self.memory.file_at(target) == file;
+            self.cache.link_ahead(first_exit, kind.split().1, is_in_file);
         }
         Ok(entry)
     }

@@ -60,6 +60,14 @@ impl Area {
     }
 }
 
+/// Where unchanged code comes from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Origin {
+    pub file: u64,
+    /// Stands for the file and its place: an address has the same code wherever it has this tag.
+    pub tag: u64,
+}
+
 /// Why an access did not happen, and the first address at fault.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Denied {
@@ -86,7 +94,7 @@ pub struct Memory {
     open: Cell<[(GuestAddr, GuestAddr); 2]>,
     write_protected: BTreeSet<GuestAddr>,
     /// Ranges that still hold exactly what their tag stands for.
-    origins: RangeMap<GuestAddr, u64>,
+    origins: RangeMap<GuestAddr, Origin>,
     /// Ranges whose translations may be stale.
     pub(crate) stale_code: Vec<Range<GuestAddr>>,
 }
@@ -349,13 +357,22 @@ impl Memory {
         Ok(())
     }
 
-    /// Declares that `range` is read-only code that is the same wherever it has this tag.
-    pub fn set_origin(&mut self, range: Range<GuestAddr>, tag: u64) {
-        self.origins.insert(range, tag);
+    /// Declares that `range` is read-only code from `offset` of a file. Files with the same name
+    /// must have the same bytes.
+    pub fn set_origin(&mut self, range: Range<GuestAddr>, file: u64, offset: u64) {
+        let tag = file ^ offset.wrapping_sub(range.start.0);
+        self.origins.insert(range, Origin { file, tag });
     }
 
-    pub(crate) fn origin(&self, address: GuestAddr) -> Option<(&Range<GuestAddr>, &u64)> {
-        self.origins.get_key_value(&address)
+    /// The origin of the code in `range`, if all of it has the same.
+    pub(crate) fn origin(&self, range: &Range<GuestAddr>) -> Option<Origin> {
+        let (whole, origin) = self.origins.get_key_value(&range.start)?;
+        (range.end <= whole.end).then_some(*origin)
+    }
+
+    /// The file whose code is at an address.
+    pub(crate) fn file_at(&self, address: GuestAddr) -> Option<u64> {
+        self.origins.get(&address).map(|origin| origin.file)
     }
 
     /// Makes writes to a page of translated code fault, if the guest can write it.

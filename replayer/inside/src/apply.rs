@@ -405,7 +405,7 @@ impl Replay {
         }
         if let (Some(Source { object, offset }), EXECUTE) = (source, protection & (EXECUTE | WRITE))
         {
-            memory.set_origin(range.clone(), object.0 as u64 ^ offset.wrapping_sub(range.start.0));
+            memory.set_origin(range.clone(), object.0 as u64, offset);
         }
         self.note_change(&range);
         self.space.map(range, source, name);

@@ -210,8 +210,7 @@ fn install_snapshot(
         Some((hidden::control(), at)),
     )?;
     if protection & (EXECUTE | WRITE) == EXECUTE {
-        let tag = object.id.0 as u64 ^ offsets.start.wrapping_sub(range.start.0);
-        guest.machine.memory.set_origin(copied.clone(), tag);
+        guest.machine.memory.set_origin(copied.clone(), object.id.0 as u64, offsets.start);
     }
     if is_whole {
         snapshot::accept_from_copy(guest, &copied, &part);
