@@ -46,7 +46,7 @@ pub mod vector;
 
 pub use iced_x86::{Instruction, Mnemonic};
 
-pub use self::cache::{CodeCache, Mode, Provenance, Snapshot};
+pub use self::cache::{CodeCache, Mode, PageTag, Provenance, Snapshot};
 pub use self::cpu::{Cpu, LockGuard, SavedVectors, X87Top};
 pub use self::dispatch::{Lane, LaneExit};
 pub use self::estimates::Estimates;

@@ -23,8 +23,8 @@ use self::metadata::NONE;
 pub(crate) use self::metadata::{
     Allocation, CodePage, Entry, EntryKind, Exit, ExitReason, Fixup, Fragment, Miss, Site,
 };
-use self::snapshot::{NO_TAG, SavedPage, TABLES, Unconfirmed, hash_page};
-pub use self::snapshot::{Provenance, Snapshot};
+use self::snapshot::{NO_TAG, SavedPage, TABLES, Unconfirmed, apply_tags, hash_page};
+pub use self::snapshot::{PageTag, Provenance, Snapshot};
 pub(crate) use self::view::View;
 use crate::context::Routines;
 use crate::emit::{Emitter, Host, JMP, Mem};
@@ -399,24 +399,22 @@ impl CodeCache {
         }
     }
 
-    /// Whether [`Self::share_tags`] would spare later processes any work.
-    pub fn has_new_tags(&self) -> bool {
-        self.has_hashed
+    /// The tags of the confirmed pages, which spare later processes the reading and hashing of them.
+    /// There are none if this process had all its tags already.
+    pub fn new_tags(&mut self, memory: &mut Memory) -> Vec<PageTag> {
+        if !self.has_hashed {
+            return Vec::new();
+        }
+        self.drop_stale(memory);
+        let tagged = self.pages.iter().filter_map(|(&page, code)| {
+            Some(PageTag { page, hash: code.hash?, tag: memory.origin(&code.range(page))?.tag })
+        });
+        tagged.collect()
     }
 
-    /// Writes the tags of the confirmed pages into the snapshot that was adopted. It then has the
-    /// provenance [`Provenance::ThisRun`]. No guest may run any more.
-    pub fn share_tags(
-        &mut self,
-        memory: &mut Memory,
-        (fd, offset): (i32, u64),
-        provenance: Provenance,
-    ) -> sys::Result<()> {
-        self.drop_stale(memory);
-        snapshot::retag(fd, offset, provenance, |saved| {
-            let code = self.pages.get(&saved.page).filter(|it| it.hash == Some(saved.hash))?;
-            memory.origin(&code.range(saved.page)).map(|origin| origin.tag)
-        })
+    /// Takes the [tags](Self::new_tags) of another process of this run.
+    pub fn learn_tags(&mut self, tags: &[PageTag]) {
+        self.unconfirmed.iter_mut().for_each(|group| apply_tags(&mut group.pages, tags));
     }
 
     /// Drops the translations that only this process can use, and describes the rest.

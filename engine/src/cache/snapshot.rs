@@ -4,7 +4,7 @@
 //! one *group* for each mapped file. Only translations of one group are linked to each other. A later
 //! process maps the tables privately, and *confirms* a group when it is about to run one of its
 //! pages: by the mapping's tag if the snapshot is from the same run, and else by each page's hash.
-//! It can then write its tags into the file, for the processes that follow.
+//! It can then pass on the tags of the pages that it has hashed, for the processes that follow.
 
 use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
@@ -67,6 +67,22 @@ pub(super) fn hash_page(memory: &Memory, page: GuestAddr, code: CodePage) -> Res
     const LONGEST: usize = PAGE as usize + 15;
     let bytes = &mut [0; LONGEST][..if code.straddles { LONGEST } else { PAGE as usize }];
     memory.read(page, bytes).map(|()| XxHash3_64::oneshot(bytes))
+}
+
+/// Says that in this run a page with this hash has this tag.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct PageTag {
+    pub(super) page: GuestAddr,
+    pub(super) hash: u64,
+    pub(super) tag: u64,
+}
+
+/// Gives pages their tags from a list in the order of addresses.
+pub(super) fn apply_tags(pages: &mut [SavedPage], tags: &[PageTag]) {
+    for saved in pages {
+        let found = tags.binary_search_by_key(&saved.page, |it| it.page).map(|at| tags[at]);
+        saved.tag = found.ok().filter(|it| it.hash == saved.hash).map_or(saved.tag, |it| it.tag);
+    }
 }
 
 /// Where a snapshot was made.
@@ -147,6 +163,14 @@ impl<'a> Snapshot<'a> {
         }
         Ok(())
     }
+
+    /// Writes tags into the snapshot in a file, which then counts as one of [`Provenance::ThisRun`].
+    /// Processes that do so at once can lose each other's tags, which costs only time.
+    pub fn retag(fd: i32, offset: u64, was: Provenance, tags: &[PageTag]) -> sys::Result<()> {
+        let (_, mut pages) = read_index(fd, offset, was)?;
+        apply_tags(&mut pages, tags);
+        write_exactly(fd, &addresses_of(pages.as_bytes()), offset + HEADER_BYTES)
+    }
 }
 
 /// Maps a snapshot's tables over `tables`, and returns its groups.
@@ -183,19 +207,6 @@ pub(super) unsafe fn map(
         group.pages.push(saved);
     }
     Ok(groups.into_values().collect())
-}
-
-/// Gives the pages of a snapshot the tags that `tag_of` knows, and takes those of an earlier run away.
-/// Processes that do so at once can lose each other's tags, which costs only time.
-pub(super) fn retag(
-    fd: i32,
-    offset: u64,
-    provenance: Provenance,
-    tag_of: impl Fn(&SavedPage) -> Option<u64>,
-) -> sys::Result<()> {
-    let (_, mut pages) = read_index(fd, offset, provenance)?;
-    pages.iter_mut().for_each(|page| page.tag = tag_of(page).unwrap_or(page.tag));
-    write_exactly(fd, &addresses_of(pages.as_bytes()), offset + HEADER_BYTES)
 }
 
 fn read_index(

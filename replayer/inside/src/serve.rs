@@ -72,6 +72,7 @@ impl Replay {
             }
             Request::Touches => Reply::Touches(self.space.touches()),
             Request::Translation => Reply::Translation(self.machine.list_translation()),
+            Request::Tags => Reply::Tags(self.machine.cache.new_tags(&mut self.machine.memory)),
             Request::SaveTranslations => {
                 let snapshot = self.machine.cache.snapshot(&mut self.machine.memory);
                 Reply::Saved(snapshot.write(fd, 0).map_or(0, |()| snapshot.size()))
@@ -132,12 +133,13 @@ impl Replay {
                 self.machine.flush();
                 self.space.track(&mut self.machine.memory);
             }
-            Request::AdoptTranslations(provenance) if self.is_plain() => {
+            Request::AdoptTranslations(provenance, tags) if self.is_plain() => {
                 // SAFETY: the caller attaches only what a recording or a sandbox of this replay has saved.
                 // If this fails, the replay is only slower.
                 let _ = unsafe { self.machine.adopt_translations(fd, 0, provenance) };
+                self.machine.cache.learn_tags(&tags);
             }
-            Request::AdoptTranslations(_) => {}
+            Request::AdoptTranslations(..) => {}
             _ => fail("a request came out of turn"),
         }
     }
@@ -180,7 +182,10 @@ impl Replay {
             ignored: self.ignored_hits,
             chain: self.chain.0,
             components: self.machine.cpu.components,
-            translated: if self.is_plain() { self.machine.cache.translated_bytes() } else { 0 },
+            translated: match self.is_plain() && self.machine.cache.has_grown() {
+                true => self.machine.cache.translated_bytes(),
+                false => 0,
+            },
         }
     }
 

@@ -16,6 +16,7 @@ use core::ops::Range;
 
 pub use pinball_engine::Listing as Translation;
 pub use pinball_engine::observe::{Blocks, Watchpoint};
+use pinball_engine::{PageTag, Provenance};
 use pinball_format::event::{
     Assignment, Ending, ObjectId, Registers, Source, Span, Standard, Task, Vectors, bytes,
 };
@@ -135,8 +136,10 @@ pub enum Request<'a> {
     TrackTouches,
     /// Lists it.
     Touches,
-    /// Takes its translations from the attached file.
-    AdoptTranslations(pinball_engine::Provenance),
+    /// Takes its translations from the attached file, with the tags that another sandbox has found.
+    AdoptTranslations(Provenance, Vec<PageTag>),
+    /// Lists the tags that it has found for those.
+    Tags,
     /// Writes its translations to the attached file; answers with their size, or 0.
     SaveTranslations,
     /// Translates the code at `rip` anew.
@@ -253,6 +256,8 @@ pub enum Reply<'a> {
     Misses(u64, u64),
     /// Answers [`Request::Touches`].
     Touches(Touches),
+    /// Answers [`Request::Tags`].
+    Tags(Vec<PageTag>),
     /// Answers [`Request::SaveTranslations`].
     Saved(u64),
     /// Answers [`Request::Translation`]; `None` if no code can be fetched there.
@@ -317,7 +322,7 @@ pub struct Halt {
     pub chain: u64,
     /// The state components that the guest was shown.
     pub components: u64,
-    /// The bytes of translated code; 0 if it is of no use to another process.
+    /// The bytes of translated code; 0 if it has nothing new for another process.
     pub translated: u64,
 }
 

@@ -242,7 +242,7 @@ impl Session {
             Reason::Replaced => {
                 if let Some(kept) = self.recording.translations.find(&self.program) {
                     self.tell(
-                        &Request::AdoptTranslations(kept.provenance),
+                        &Request::AdoptTranslations(kept.provenance, kept.tags),
                         Some(kept.file.as_fd()),
                     )?;
                 }
@@ -274,7 +274,10 @@ impl Session {
                 self.divergence(halt, Difference { subject: "the end".into(), expected, actual })
             );
         }
-        if process == self.stream { self.save_translations(halt.translated) } else { Ok(()) }
+        if process == self.stream && self.recording.translations.has_taker_after(process) {
+            self.save_translations(halt.translated)?;
+        }
+        Ok(())
     }
 
     fn divergence(&mut self, halt: &Halt, difference: Difference) -> Error {
@@ -290,8 +293,14 @@ impl Session {
     }
 
     fn save_translations(&mut self, code_bytes: u64) -> Result<(), Error> {
-        if self.program.is_empty() || !self.recording.translations.wants(&self.program, code_bytes)
-        {
+        let translations = &self.recording.translations;
+        if self.program.is_empty() || !translations.wants(&self.program, code_bytes) {
+            if translations.wants_tags(&self.program) {
+                self.sandbox.sender.send(&Request::Tags, None)?;
+                if let Reply::Tags(tags) = self.sandbox.receiver.receive()? {
+                    translations.keep_tags(&self.program, tags);
+                }
+            }
             return Ok(());
         }
         let file = memory_file("pinball-translations").map_err(Error::sandbox)?;
@@ -299,10 +308,8 @@ impl Session {
         if let Reply::Saved(size @ 1..) = self.sandbox.receiver.receive()?
             && seal(&file).is_ok()
         {
-            self.recording.translations.keep(
-                &self.program,
-                Saved { file: Arc::new(file), provenance: Provenance::ThisRun, code_bytes, size },
-            );
+            let (file, provenance, tags) = (Arc::new(file), Provenance::ThisRun, Vec::new());
+            translations.keep(&self.program, Saved { file, provenance, tags, code_bytes, size });
         }
         Ok(())
     }

@@ -53,7 +53,7 @@ impl SharedTranslations {
     pub fn save(&self, machine: &mut Machine, control: &'static Control) {
         let Some(slot) = self.slot.filter(|_| !machine.is_instrumented()) else { return };
         let has_others = control.last_process.load(Relaxed) != 0;
-        if has_others && machine.cache.has_new_tags() && !self.must_read_pages {
+        if has_others && !self.must_read_pages {
             self.share_tags(machine, slot);
         }
         if (has_others || control.has_cache.load(Relaxed)) && machine.cache.has_grown() {
@@ -63,13 +63,12 @@ impl SharedTranslations {
 
     /// Spares later processes the reading and hashing of the pages that this one has confirmed.
     fn share_tags(&self, Machine { cache, memory, .. }: &mut Machine, slot: &AtomicU64) {
-        let word = slot.load(Acquire);
+        let (tags, word) = (cache.new_tags(memory), slot.load(Acquire));
         let latest @ SnapshotPlace { offset, size, .. } = SnapshotPlace::from_word(word);
-        if offset == self.adopted.offset
+        if !tags.is_empty()
+            && offset == self.adopted.offset
             && can_write_up_to(offset + size)
-            && cache
-                .share_tags(memory, (hidden::control(), offset), self.provenance_of(latest))
-                .is_ok()
+            && Snapshot::retag(hidden::control(), offset, self.provenance_of(latest), &tags).is_ok()
         {
             let tagged = SnapshotPlace { has_old_tags: false, ..latest };
             let _ = slot.compare_exchange(word, tagged.to_word(), Release, Relaxed);
