@@ -1,7 +1,7 @@
 //! One file of the cache: its contents, and then a checksum of its name and contents.
 
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, BufRead, Read, Write};
 use std::os::fd::OwnedFd;
 use std::time::{Duration, SystemTime};
 
@@ -11,7 +11,8 @@ use twox_hash::XxHash3_128;
 use crate::directory::is_private;
 
 const CHECKSUM_BYTES: u64 = 16;
-const BUFFER_BYTES: u64 = 128 << 10;
+/// How much is read or written at once. More would take huge pages, which a virtual machine is slow to supply.
+pub const BUFFER_BYTES: usize = 128 << 10;
 /// An entry's time stamp says when it was last used, to within this.
 const STAMP_PRECISION: Duration = Duration::from_secs(3600);
 
@@ -74,9 +75,10 @@ impl Reader {
     }
 
     pub fn copy_to(mut self, mut out: impl Write) -> io::Result<()> {
-        let mut buffer = vec![0; self.length.min(BUFFER_BYTES) as usize];
-        for start in (0..self.length).step_by(BUFFER_BYTES as usize) {
-            let chunk = &mut buffer[..(self.length - start).min(BUFFER_BYTES) as usize];
+        let length = self.length as usize;
+        let mut buffer = vec![0; length.min(BUFFER_BYTES)];
+        for start in (0..length).step_by(BUFFER_BYTES) {
+            let chunk = &mut buffer[..(length - start).min(BUFFER_BYTES)];
             self.read(chunk)?;
             out.write_all(chunk)?;
         }
@@ -100,17 +102,29 @@ impl Reader {
     }
 }
 
-pub fn write(dir: &OwnedFd, kind: Kind, key: u128, contents: &[u8]) -> io::Result<()> {
-    let (name, mut sum) = name_and_sum(kind, key);
+pub fn write(
+    dir: &OwnedFd,
+    (kind, key): (Kind, u128),
+    length: u64,
+    contents: impl BufRead,
+) -> io::Result<()> {
+    let (name, sum) = name_and_sum(kind, key);
     let unfinished = format!("{name}.{}", std::process::id());
     let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-    let mut file =
-        File::from(rustix::fs::openat(dir, &unfinished, flags, Mode::RUSR | Mode::WUSR)?);
-    // One large write would take huge pages, which a virtual machine is slow to supply.
-    let mut chunks = contents.chunks(BUFFER_BYTES as usize).inspect(|chunk| sum.write(chunk));
-    let written = chunks.try_for_each(|chunk| file.write_all(chunk));
-    written
-        .and_then(|()| file.write_all(&sum.finish_128().to_le_bytes()))
+    let file = File::from(rustix::fs::openat(dir, &unfinished, flags, Mode::RUSR | Mode::WUSR)?);
+    fill(file, sum, contents.take(length))
         .and_then(|()| Ok(rustix::fs::renameat(dir, &unfinished, dir, &name)?))
         .inspect_err(|_| _ = rustix::fs::unlinkat(dir, &unfinished, AtFlags::empty()))
+}
+
+fn fill(mut file: File, mut sum: XxHash3_128, mut rest: io::Take<impl BufRead>) -> io::Result<()> {
+    while rest.limit() != 0 {
+        let chunk = rest.fill_buf()?.chunks(BUFFER_BYTES).next();
+        let chunk = chunk.ok_or(io::ErrorKind::UnexpectedEof)?;
+        sum.write(chunk);
+        file.write_all(chunk)?;
+        let length = chunk.len();
+        rest.consume(length);
+    }
+    file.write_all(&sum.finish_128().to_le_bytes())
 }

@@ -10,14 +10,14 @@ mod directory;
 mod entry;
 mod size;
 
-use std::io::{self, Write};
+use std::io::{self, BufRead, Write};
 use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 pub use self::directory::{Settings, Unusable};
-pub use self::entry::Kind;
 use self::entry::Reader;
+pub use self::entry::{BUFFER_BYTES, Kind};
 pub use self::size::Usage;
 
 /// Nothing is added once the disk has less than this free, since a pinball may need it.
@@ -62,15 +62,15 @@ impl Cache {
         entry.copy_to(place(length)?).ok().map(|()| length)
     }
 
-    /// Adds or replaces an entry, if there is room for it.
-    pub fn write(&self, kind: Kind, key: u128, contents: &[u8]) {
+    /// Adds or replaces an entry of `length` bytes, if there is room for it.
+    pub fn write(&self, kind: Kind, key: u128, length: u64, contents: impl BufRead) {
         let free =
             rustix::fs::fstatvfs(&self.dir).map(|it| it.f_bavail.saturating_mul(it.f_frsize));
-        let size = size::on_disk(contents.len() as u64);
+        let size = size::on_disk(length);
         // One run must not push out all that the others have left.
         if free.is_ok_and(|free| free >= LEAST_FREE_BYTES + size)
             && self.added.load(Relaxed) + size <= self.limit / 2
-            && entry::write(&self.dir, kind, key, contents).is_ok()
+            && entry::write(&self.dir, (kind, key), length, contents).is_ok()
         {
             self.added.fetch_add(size, Relaxed);
         }
@@ -108,7 +108,7 @@ mod tests {
     }
 
     fn add(settings: &Settings, key: u128, bytes: &[u8]) {
-        Cache::open(settings, true).unwrap().write(Kind::Piece, key, bytes);
+        Cache::open(settings, true).unwrap().write(Kind::Piece, key, bytes.len() as u64, bytes);
     }
 
     fn find(settings: &Settings, key: u128) -> Option<Vec<u8>> {

@@ -68,7 +68,7 @@ pub use self::{
     verify::{Report, check_files, check_needed_files, check_sizes, verify},
     window::{SaveError, save},
     write::{
-        Destination, PackedPiece, PieceCache, PiecePacker, RawPiece, Scratch, WriteError,
+        Destination, PackedPiece, PieceBuffers, PieceCache, PiecePacker, Scratch, WriteError,
         WriteOptions, Writer, enclosing_pinball, parent_of,
     },
 };

@@ -1,7 +1,7 @@
 //! Moves translations and compressed pieces between a recording and the user's cache.
 
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, BufReader, Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::AtomicBool;
@@ -11,7 +11,7 @@ use std::thread::{Builder, JoinHandle};
 
 use crossbeam::channel::Sender;
 use nix::fcntl::{FallocateFlags, fallocate};
-use pinball_cache::{Cache, Kind};
+use pinball_cache::{BUFFER_BYTES, Cache, Kind};
 use pinball_engine::Snapshot;
 use pinball_engine::cpuid::Level;
 use pinball_engine::layout::Layout;
@@ -24,6 +24,12 @@ use crate::shared::ControlPage;
 
 /// A position in the control file, whose own offset the recorded processes share.
 struct Cursor<'a>(&'a File, u64);
+
+impl Read for Cursor<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read_at(buffer, self.1).inspect(|&read| self.1 += read as u64)
+    }
+}
 
 impl Write for Cursor<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
@@ -101,7 +107,7 @@ impl PieceCache for Caching {
     fn keep(&self, key: u128, stored: &[u8]) {
         // A confined process could map a file that it has made to have the key of a library's piece.
         if let Some(cache) = self.cache.as_ref().filter(|_| !self.has_confined.load(Relaxed)) {
-            cache.write(Kind::Piece, key, stored);
+            cache.write(Kind::Piece, key, stored.len() as u64, stored);
         }
     }
 }
@@ -155,11 +161,9 @@ impl Drop for Keeper {
 /// Keeps the snapshots that are better than the cache's.
 fn keep_translations(cache: &Cache, control: &ControlPage) {
     for (key, word) in control.snapshots.entries() {
-        if let SnapshotPlace { offset, size, is_new: true, .. } = SnapshotPlace::from_word(word)
-            // SAFETY: a snapshot is listed once it has been written, and no guest runs any more.
-            && let Ok(contents) = unsafe { control.part(offset, size as usize) }
-        {
-            cache.write(Kind::Translations, cache_key(key), contents.as_ref());
+        if let SnapshotPlace { offset, size, is_new: true, .. } = SnapshotPlace::from_word(word) {
+            let contents = BufReader::with_capacity(BUFFER_BYTES, Cursor(control.file(), offset));
+            cache.write(Kind::Translations, cache_key(key), size, contents);
         }
     }
 }

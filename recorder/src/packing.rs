@@ -6,9 +6,8 @@ use std::thread::{Builder, Scope};
 use crossbeam::channel::{Receiver, Sender, bounded, unbounded};
 use pinball_format::event::Source;
 use pinball_format::{
-    Compression, PackedPiece, PieceCache, PiecePacker, RawPiece, WriteError, Writer,
+    Compression, PackedPiece, PieceBuffers, PieceCache, PiecePacker, WriteError, Writer,
 };
-use pinball_link::LARGE_PIECE;
 
 use crate::launch::cores;
 
@@ -19,16 +18,15 @@ const PENDING_PER_THREAD: usize = 2;
 
 struct Order<'env> {
     at: Source,
-    bytes: RawPiece,
+    buffers: PieceBuffers,
     cache: Option<&'env dyn PieceCache>,
-    buffer: Vec<u8>,
     packed: Sender<PackedPiece>,
 }
 
 impl Order<'_> {
     fn fill(self, packer: &mut PiecePacker) {
         // Nobody waits for it if the writing thread has panicked.
-        let _ = self.packed.send(packer.pack(self.at, self.bytes, self.cache, self.buffer));
+        let _ = self.packed.send(packer.pack(self.at, self.buffers, self.cache));
     }
 }
 
@@ -47,7 +45,7 @@ pub struct Packing<'scope, 'env> {
     /// The oldest first.
     pending: VecDeque<(Source, Receiver<PackedPiece>)>,
     /// Those of pieces that have been stored.
-    buffers: Vec<Vec<u8>>,
+    buffers: Vec<PieceBuffers>,
 }
 
 impl<'scope, 'env> Packing<'scope, 'env> {
@@ -79,12 +77,16 @@ impl<'scope, 'env> Packing<'scope, 'env> {
         self.pending.len() + 1 >= self.most_threads() * PENDING_PER_THREAD
     }
 
+    /// Memory to read the next piece into.
+    pub fn spare_buffers(&mut self) -> PieceBuffers {
+        self.buffers.pop().unwrap_or_default()
+    }
+
     /// `is_common` if other pinballs are likely to have the piece too.
-    pub fn add(&mut self, at: Source, bytes: RawPiece, is_common: bool) {
+    pub fn add(&mut self, at: Source, buffers: PieceBuffers, is_common: bool) {
         let ((packed, result), cache) = (bounded(1), is_common.then_some(self.cache));
         self.pending.push_back((at, result));
-        let buffer = self.buffers.pop().unwrap_or_else(|| Vec::with_capacity(LARGE_PIECE as usize));
-        self.orders.0.send(Order { at, bytes, cache, buffer, packed }).expect("we have a receiver");
+        self.orders.0.send(Order { at, buffers, cache, packed }).expect("we have a receiver");
         self.start_thread_if_useful();
     }
 
@@ -108,7 +110,7 @@ impl<'scope, 'env> Packing<'scope, 'env> {
     pub fn store_next(&mut self, writer: &mut Writer) -> Result<bool, WriteError> {
         let Some(piece) = self.take() else { return Ok(false) };
         writer.store_packed(&piece)?;
-        self.buffers.push(piece.into_buffer());
+        self.buffers.push(piece.buffers);
         Ok(true)
     }
 

@@ -22,20 +22,10 @@ unsafe impl Sync for View {}
 
 impl View {
     fn of(file: &File, size: usize) -> io::Result<Self> {
-        Self::map(file, 0, size, ProtFlags::PROT_READ | ProtFlags::PROT_WRITE, MapFlags::empty())
-    }
-
-    fn map(
-        file: &File,
-        at: u64,
-        size: usize,
-        rights: ProtFlags,
-        flags: MapFlags,
-    ) -> io::Result<Self> {
         let size = NonZeroUsize::new(size).ok_or(io::ErrorKind::InvalidData)?;
-        let flags = flags | MapFlags::MAP_SHARED;
+        let rights = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
         // SAFETY: the kernel chooses a free address.
-        Ok(Self(unsafe { mmap(None, size, rights, flags, file, at.cast_signed()) }?, size))
+        Ok(Self(unsafe { mmap(None, size, rights, MapFlags::MAP_SHARED, file, 0) }?, size))
     }
 }
 
@@ -58,25 +48,6 @@ impl ControlPage {
 
     pub fn file(&self) -> &File {
         &self.1
-    }
-
-    /// Maps bytes of the file from a page on, which saves the memory for a copy of them.
-    ///
-    /// # Safety
-    /// Each of their pages must have been written, and must never change again.
-    pub unsafe fn part(&self, position: u64, length: usize) -> io::Result<FinalBytes> {
-        View::map(&self.1, position, length, ProtFlags::PROT_READ, MapFlags::MAP_POPULATE)
-            .map(FinalBytes)
-    }
-}
-
-/// A part of the control file that no longer changes.
-pub struct FinalBytes(View);
-
-impl AsRef<[u8]> for FinalBytes {
-    fn as_ref(&self) -> &[u8] {
-        // SAFETY: the promise made to `ControlPage::part`.
-        unsafe { std::slice::from_raw_parts(self.0.0.as_ptr().cast(), self.0.1.get()) }
     }
 }
 

@@ -6,13 +6,11 @@
 use std::ffi::OsStr;
 use std::fs::{self, File, Metadata};
 use std::io;
-use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::time::Duration;
 
-use pinball_format::RawPiece;
 use pinball_format::event::ObjectId;
 use pinball_link::copies::FileCopy;
 
@@ -51,33 +49,20 @@ impl Source {
         age.is_some_and(|age| age < Duration::from_secs(60))
     }
 
-    /// Reads a piece. Without `file`, it is opened again if need be. `None` if that is no longer
+    /// Reads a piece. Without `file`, it is opened again if need be. False if that is no longer
     /// the same, and no guest has any of the piece: a replay then needs none of it.
     pub fn read(
-        &self,
-        control: &ControlPage,
-        file: Option<&File>,
-        offsets: Range<u64>,
-    ) -> io::Result<Option<RawPiece>> {
-        let length = (offsets.end - offsets.start) as usize;
-        if let Some(copy) = self.copy.filter(|copy| copy.has(control.file().as_raw_fd(), &offsets))
-        {
-            // SAFETY: a page that a copy has never changes again.
-            let copied = unsafe { control.part(copy.position_of(offsets.start), length) }?;
-            return Ok(Some(Box::new(copied)));
-        }
-        let mut piece = vec![0; length];
-        let exists = self.read_from_file(control, file, offsets.start, &mut piece)?;
-        Ok(exists.then(|| Box::new(piece) as _))
-    }
-
-    fn read_from_file(
         &self,
         control: &ControlPage,
         file: Option<&File>,
         offset: u64,
         piece: &mut [u8],
     ) -> io::Result<bool> {
+        let offsets = offset..offset + piece.len() as u64;
+        if let Some(copy) = self.copy.filter(|copy| copy.has(control.file().as_raw_fd(), &offsets))
+        {
+            return control.file().read_exact_at(piece, copy.position_of(offset)).map(|()| true);
+        }
         let reopened = file.is_none().then(|| open_regular(&self.path)).flatten();
         let version = |it: &Metadata| (it.dev(), it.ino(), it.len(), it.mtime(), it.mtime_nsec());
         let is_same =

@@ -265,9 +265,11 @@ impl Writing<'_, '_, '_> {
             if self.packing.is_full() {
                 self.packing.store_next(&mut self.writer)?;
             }
-            match source.read(self.control, file, offset..size.min(offset + step)) {
-                Ok(Some(piece)) => self.packing.add(at, piece, is_common),
-                Ok(None) => {}
+            let mut buffers = self.packing.spare_buffers();
+            buffers.raw.resize(step.min(size - offset) as usize, 0);
+            match source.read(self.control, file, offset, &mut buffers.raw) {
+                Ok(true) => self.packing.add(at, buffers, is_common),
+                Ok(false) => {}
                 Err(error) => return self.handle(unreadable(&source.path, &error)),
             }
         }

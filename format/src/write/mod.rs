@@ -28,7 +28,7 @@ pub use self::destination::{Destination, enclosing_pinball};
 use self::disk::{Directory, Disk};
 pub use self::error::WriteError;
 use self::piece::Packed;
-pub use self::piece::{PackedPiece, PieceCache, PiecePacker, RawPiece};
+pub use self::piece::{PackedPiece, PieceBuffers, PieceCache, PiecePacker};
 pub use self::scratch::{Scratch, parent_of};
 use self::sink::{Growing, Sink};
 use self::spool::Spool;
@@ -295,7 +295,7 @@ impl Writer {
 
     /// The same for a piece that a [`PiecePacker`] has made.
     pub fn store_packed(&mut self, piece: &PackedPiece) -> Result<(), WriteError> {
-        self.store(piece.at, (*piece.raw).as_ref(), piece.packed.as_ref())
+        self.store(piece.at, &piece.buffers.raw, piece.packed().as_ref())
     }
 
     /// How a [`PiecePacker`] is to compress. A window does that in its own way.

@@ -2,6 +2,7 @@
 
 use crate::compression::{Compression, Packer};
 use crate::event::{ObjectId, Source};
+use crate::frame::Body;
 
 /// Keeps pieces, compressed with Zstandard, by a hash of their contents.
 pub trait PieceCache: Sync {
@@ -11,28 +12,34 @@ pub trait PieceCache: Sync {
     fn keep(&self, key: u128, stored: &[u8]);
 }
 
-/// The bytes of a piece, wherever they lie.
-pub type RawPiece = Box<dyn AsRef<[u8]> + Send>;
+/// The memory for a piece. Use it again: fresh memory takes longer than finding the piece in the cache.
+#[derive(Default)]
+pub struct PieceBuffers {
+    /// The piece.
+    pub raw: Vec<u8>,
+    pub(super) stored: Vec<u8>,
+}
 
 /// A piece that is ready for [`Writer::store_packed`](super::Writer::store_packed).
 pub struct PackedPiece {
     pub(super) at: Source,
-    pub(super) raw: RawPiece,
+    /// Its bytes.
+    pub buffers: PieceBuffers,
     /// `None` leaves the work to the writer.
-    pub(super) packed: Option<Packed>,
+    pub(super) packing: Option<(ObjectId, Compression)>,
+}
+
+/// The hash of a piece, and what to store for it.
+pub(super) struct Packed<'a> {
+    pub hash: ObjectId,
+    pub body: Body<'a>,
 }
 
 impl PackedPiece {
-    /// Its memory, for the next piece. Fresh memory would take longer than finding that in the cache.
-    pub fn into_buffer(self) -> Vec<u8> {
-        self.packed.map(|it| it.stored).unwrap_or_default()
+    pub(super) fn packed(&self) -> Option<Packed<'_>> {
+        let (PieceBuffers { raw, stored }, (hash, compression)) = (&self.buffers, self.packing?);
+        Some(Packed { hash, body: Body::of(raw, compression, stored) })
     }
-}
-
-pub(super) struct Packed {
-    pub hash: ObjectId,
-    pub compression: Compression,
-    pub stored: Vec<u8>,
 }
 
 /// Packs pieces one after another, with the same memory.
@@ -48,30 +55,30 @@ impl PiecePacker {
     pub fn pack(
         &mut self,
         at: Source,
-        raw: RawPiece,
+        mut buffers: PieceBuffers,
         cache: Option<&dyn PieceCache>,
-        buffer: Vec<u8>,
     ) -> PackedPiece {
         let compresses = self.0.compression != Compression::None;
-        let packed = compresses.then(|| self.compress((*raw).as_ref(), cache, buffer)).flatten();
-        PackedPiece { at, raw, packed }
+        let packing = compresses.then(|| self.compress(&mut buffers, cache)).flatten();
+        PackedPiece { at, buffers, packing }
     }
 
     fn compress(
         &mut self,
-        raw: &[u8],
+        PieceBuffers { raw, stored }: &mut PieceBuffers,
         cache: Option<&dyn PieceCache>,
-        mut stored: Vec<u8>,
-    ) -> Option<Packed> {
+    ) -> Option<(ObjectId, Compression)> {
         let hash = ObjectId::of(raw);
         let cache = cache.filter(|_| self.0.compression == Compression::Zstd);
-        if cache.is_some_and(|it| it.find(hash.0, &mut stored)) {
-            return Some(Packed { hash, compression: Compression::Zstd, stored });
+        // Room for any piece of this size, so that the next need not move it.
+        stored.reserve(raw.len().saturating_sub(stored.len()));
+        if cache.is_some_and(|it| it.find(hash.0, stored)) {
+            return Some((hash, Compression::Zstd));
         }
-        let compression = self.0.pack(raw, false, &mut stored).ok()?;
+        let compression = self.0.pack(raw, false, stored).ok()?;
         if let (Some(cache), Compression::Zstd) = (cache, compression) {
-            cache.keep(hash.0, &stored);
+            cache.keep(hash.0, stored);
         }
-        Some(Packed { hash, compression, stored })
+        Some((hash, compression))
     }
 }

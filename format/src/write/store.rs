@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use super::piece::Packed;
 use super::sink::{Growing, Sink};
 use crate::event::{ObjectId, Source};
-use crate::frame::{Body, Entry};
+use crate::frame::Entry;
 use crate::is_zero;
 use crate::limits::{MAX_PATH_BYTES, MAX_PIECE_BYTES, MAX_STORE_ENTRIES, most_piece_bytes};
 use crate::manifest::{Cause, Stop};
@@ -96,10 +96,7 @@ impl StoreWriter {
             } else {
                 let label = self.label(&Entry::Piece(at))?;
                 let frame = match packed {
-                    Some(Packed { compression, stored, .. }) => {
-                        let body = Body::of(bytes, *compression, stored);
-                        sink.packed_frame(&mut self.file, &label, &body)?
-                    }
+                    Some(packed) => sink.packed_frame(&mut self.file, &label, &packed.body)?,
                     None => sink.frame(&mut self.file, &label, bytes)?,
                 };
                 self.frames.insert(hash, frame);
