@@ -234,8 +234,8 @@ impl CodeCache {
         let (next_incoming, fragment) = (NONE, self.fragments.len() as u32 - 1);
         let index =
             self.exits.push(Exit { pc, branch, next_incoming, fragment, reason, state, pending });
-        let stub =
-            self.routines[usize::from(mode != Mode::Plain)].emit_exit(&mut self.stubs, index);
+        let routines = *self.routines(mode);
+        let stub = routines.emit_exit(&mut self.stubs, index);
         self.code.retarget(branch, stub);
         index
     }
@@ -435,6 +435,7 @@ impl CodeCache {
             }
         }
         for Unconfirmed { range, pages, .. } in &self.unconfirmed {
+            // Its old number may now be that of a confirmed group.
             saved.extend(pages.iter().map(|&it| SavedPage { group: range.start.0, ..it }));
         }
         let [mut live, mut fresh] = [0; 2];
