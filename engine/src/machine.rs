@@ -163,7 +163,7 @@ impl Machine {
     pub fn observe(&mut self, blocks: Blocks, transfers: bool) {
         if (blocks, transfers) != (self.observer.mode, self.observer.traces_transfers) {
             self.flush();
-            self.observer.set_mode(blocks, transfers);
+            self.observer.set_mode(blocks, transfers, self.cpu.count);
         }
     }
 

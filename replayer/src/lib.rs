@@ -34,8 +34,8 @@ mod waiting;
 pub use pinball_guest::{Count, GuestAddr};
 pub use pinball_protocol::condition::Condition;
 pub use pinball_protocol::{
-    Blocks, Goal, Halt, Mapping, Moment, Observation, Output, Reason, SAMPLE_MICROSECONDS, Sample,
-    Thread, Touches, Translation, Watchpoint,
+    Blocks, Goal, Halt, Mapping, Misses, Moment, Observation, Output, Reason, Reuse,
+    SAMPLE_MICROSECONDS, Sample, Thread, Touches, Translation, Watchpoint,
 };
 
 pub use pinball_symbols::Frame;

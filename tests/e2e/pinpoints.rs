@@ -93,6 +93,12 @@ fn regions_beat_random_slices_and_their_traces_fit_the_table() {
     }
 }
 
+fn heaviest_warmup(summary: &Value) -> u64 {
+    let regions = summary["regions"].as_array().unwrap().iter();
+    let heaviest = regions.max_by_key(|it| (it["weight"].as_f64().unwrap() * 1e6) as u64).unwrap();
+    heaviest["warmup"].as_u64().unwrap()
+}
+
 /// It reads `LINES` cache lines, over and over.
 const PASSES: &str = r#"
 static volatile char table[LINES * 64];
@@ -106,17 +112,17 @@ fn a_region_gets_the_warm_up_that_its_data_needs_and_the_check_refuses_less() {
     let warmup = |lines: u32| {
         scratch.compile("passes", &format!("-O1 -DLINES={lines}"), PASSES);
         let summary = pinpoints(&scratch, "-- ./passes");
-        let regions = summary["regions"].as_array().unwrap().iter();
-        let heaviest =
-            regions.max_by_key(|it| (it["weight"].as_f64().unwrap() * 1e6) as u64).unwrap();
         let pass = summary["instructions"].as_u64().unwrap() / 1_000_000 * u64::from(lines);
-        (heaviest["warmup"].as_u64().unwrap(), pass)
+        (heaviest_warmup(&summary), pass)
     };
     assert_eq!(warmup(64).0, 10_000);
     let (measured, pass) = warmup(65_536);
     assert!(measured.abs_diff(pass) <= 20_000, "{measured} is not {pass}");
+    // A shell's `vfork` child starts in its parent's stream, where the count is far higher.
+    let late = "--force --process 1 -- sh -c 'i=0; while [ $((i += 1)) != 9999 ]; do :; done; ./passes; :'";
+    assert!(heaviest_warmup(&pinpoints(&scratch, late)).abs_diff(pass) <= 20_000);
     let check =
-        "$PINBALL pinpoints -o out --slice-size 100k --max-k 5 --warmup 100k --check -- ./passes";
+        "$PINBALL pinpoints -o cold --slice-size 100k --max-k 5 --warmup 100k --check -- ./passes";
     for _ in 0..2 {
         scratch.shell(check).assert_exit(1).assert_says("the warm-up is too short");
     }
@@ -124,6 +130,20 @@ fn a_region_gets_the_warm_up_that_its_data_needs_and_the_check_refuses_less() {
         .shell("$PINBALL pinpoints -o few -- true")
         .assert_exit(0)
         .assert_says("lower --slice-size");
+}
+
+/// It runs through 1 MB of code, in 131,072 instructions that use no data, over and over.
+const LONG_CODE: &str = r#"
+int main(void) {
+    for (int pass = 0; pass < 40; pass++) __asm__ volatile(".fill 131072, 8, 0x841f0f");
+}"#;
+
+#[test]
+fn a_region_gets_the_warm_up_that_its_code_needs() {
+    let scratch = Scratch::new();
+    scratch.compile("long", "-O1", LONG_CODE);
+    let measured = heaviest_warmup(&pinpoints(&scratch, "-- ./long"));
+    assert!((130_000..=150_000).contains(&measured), "{measured}");
 }
 
 #[test]

@@ -8,7 +8,7 @@ use pinball_replayer::{Blocks, Count, Error, Observation};
 use super::context::Context;
 use super::error::StepError;
 use super::step::{self, Step};
-use super::warmup::{self, Reuse};
+use super::warmup::{self, ColdCost};
 use crate::estimate::{ColdStart, Estimate, Misses, Sample, estimate};
 use crate::subject::Subject;
 
@@ -41,8 +41,8 @@ fn cold_start(context: Context) -> Result<ColdStart, StepError> {
     let ranges = Vec::from_iter(regions.iter().map(|it| it.start..it.start + it.length));
     let measured = warmup::measure(context, &ranges)?;
     let errors =
-        regions.iter().zip(&measured).map(|(it, reuse)| it.weight * reuse.error_after(it.warmup));
-    let needed_warmup = measured.iter().map(Reuse::needed_warmup).max().unwrap_or(0);
+        regions.iter().zip(&measured).map(|(it, cost)| it.weight * cost.error_after(it.warmup));
+    let needed_warmup = measured.iter().map(ColdCost::needed_warmup).max().unwrap_or(0);
     Ok(ColdStart { error: errors.sum(), needed_warmup })
 }
 
@@ -57,10 +57,10 @@ fn measure(
     let mut count = subject.process.first_count;
     let stretch = |(index, &end): (usize, &u64)| {
         session.run_to(Count(end), &mut ())?;
-        let (cache, branch) = session.take_misses()?;
+        let misses = session.take_reuse()?.misses;
         progress(index + 1);
         let instructions = end.saturating_sub(std::mem::replace(&mut count, end));
-        Ok(Misses { instructions, cache, branch })
+        Ok(Misses { instructions, cache: misses.cache, branch: misses.branch })
     };
     ends.iter().enumerate().map(stretch).collect()
 }

@@ -18,7 +18,7 @@ use super::error::StepError;
 use super::sampling::regions_of;
 use super::step::{self, Step};
 use super::threads::Turns;
-use super::warmup::{self, Reuse};
+use super::warmup::{self, ColdCost};
 use crate::regions::markers::{Ledger, MarkedCount, Marking};
 use crate::regions::{self, Counts, Markers, Region, Regions};
 use crate::simpoint::{Point, Selection};
@@ -79,8 +79,8 @@ fn warmups(context: Context, regions: &[Range<u64>]) -> Result<Vec<u64>, StepErr
         return Ok(regions.iter().map(|region| given.min(available(region))).collect());
     }
     let turns = (subject.process.threads > 1).then(|| Turns::of(subject)).transpose()?;
-    let each = |(region, reuse): (&Range<u64>, Reuse)| {
-        let (needed, length) = (reuse.needed_warmup(), (region.end - region.start) as f64);
+    let each = |(region, cost): (&Range<u64>, ColdCost)| {
+        let (needed, length) = (cost.needed_warmup(), (region.end - region.start) as f64);
         let of_threads = turns.iter().flat_map(|turns| {
             turns.busy_in(region).into_iter().map(move |(thread, ran)| {
                 let own = (needed as f64 * ran as f64 / length) as u64;

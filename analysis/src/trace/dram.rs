@@ -36,7 +36,7 @@ pub struct Misses<'a> {
     filter: &'a Filter,
     buffer: Buffer<'a>,
     /// Each line notes whether it has been written.
-    cache: Cache<bool>,
+    cache: Cache,
     /// By code and instruction: whether its misses are written.
     admitted: ByCode<Vec<bool>>,
     is_warming: bool,
@@ -66,14 +66,11 @@ impl<'a> Misses<'a> {
     /// `index` is that of the block's instruction.
     #[inline]
     fn access(&mut self, block: &Block, index: usize, line: u64, is_write: bool) {
-        let (lookup, is_dirty) = self.cache.access(line);
-        *is_dirty |= is_write;
-        if let Lookup::Miss(evicted) = lookup
+        if let Lookup::Miss(written_back) = self.cache.access(line, is_write)
             && !self.is_warming
             && self.admitted[block.id][index]
             && self.filter.admits_bytes(line * LINE_BYTES, LINE_BYTES)
         {
-            let written_back = evicted.filter(|&(_, is_dirty)| is_dirty).map(|(line, _)| line);
             self.write(self.instructions + index as u64, line, written_back);
             self.buffer.drain_if_full(block.count);
         }

@@ -156,7 +156,8 @@ impl Dispatcher<'_> {
             Err(stop) => return Next::Stop(stop),
         };
         if self.observer.is_tracing() {
-            budget = budget.min(self.observer.trace.room().saturating_sub(self.overshoot()));
+            budget =
+                budget.min(self.observer.trace.most_budget(self.overshoot()).max(LEAST_BUDGET));
         }
         self.enter(host, Allocation(kind.0), budget)
     }

@@ -33,6 +33,8 @@ pub(super) struct Block {
     /// From this many bytes on, the trace ends in `record_words` that hold only if it completes.
     pub recorded_at: u16,
     pub record_words: u8,
+    /// If it is modelled: where the observer's list of each word's instruction has its first.
+    pub first_word: u32,
     /// Its instructions, and their bytes.
     pub length: u8,
     pub bytes: u16,

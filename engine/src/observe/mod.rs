@@ -16,7 +16,6 @@ mod profile;
 mod trace;
 mod watch;
 
-use alloc::boxed::Box;
 use alloc::vec::Vec;
 use core::ops::Range;
 
@@ -29,9 +28,9 @@ pub(crate) use self::block::{Position, Stepped};
 pub(crate) use self::captures::Capture;
 use self::counters::Counters;
 use self::functions::Functions;
-pub(crate) use self::models::BRANCH;
-pub use self::models::Misses;
 use self::models::Models;
+pub(crate) use self::models::{BRANCH, LINE_BYTES};
+pub use self::models::{Misses, Reuse};
 pub(crate) use self::profile::BranchProfile;
 use self::trace::Trace;
 pub use self::trace::{Transfer, tag};
@@ -42,6 +41,9 @@ use crate::classify::Addresses;
 use crate::emit::Host;
 use crate::layout::{Layout, low};
 use crate::table::Table;
+
+/// The trace of this many instructions is still in the CPU's cache when the models read it.
+const MODELLED_RUN: u64 = 1 << 15;
 
 /// What is kept of the blocks that run.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -57,14 +59,24 @@ pub enum Blocks {
     Traced,
     /// The same, with the address of each access.
     TracedWithAddresses,
-    /// Nothing but the [`Misses`] of their accesses and branches.
+    /// Nothing but the [`Misses`] of their accesses and branches, in small models.
     Modelled,
+    /// Nothing but the [`Reuse`] of their code, accesses and branches, in large models.
+    ModelledWithReuse {
+        /// About how many instructions too early a last use may be dated.
+        precision: u32,
+    },
 }
 
 impl Blocks {
     #[inline]
     pub(crate) fn are_traced(self) -> bool {
         matches!(self, Self::Traced | Self::TracedWithAddresses)
+    }
+
+    #[inline]
+    pub(crate) fn are_modelled(self) -> bool {
+        matches!(self, Self::Modelled | Self::ModelledWithReuse { .. })
     }
 }
 
@@ -78,10 +90,12 @@ pub struct Observer {
     pub(crate) trace: Trace,
     factory: InstructionInfoFactory,
     blocks: Vec<Block>,
+    /// For the words of each modelled block: which of its instructions writes the word.
+    word_writers: Vec<u8>,
     counters: Counters,
     /// The count at the last [`Self::review`].
     reviewed_at: Count,
-    models: Option<Box<Models>>,
+    models: Option<Models>,
 }
 
 /// What the engine's caller takes from the observer, and gives to it.
@@ -119,13 +133,15 @@ impl Observer {
         self.counters.empty(&self.blocks, trace);
     }
 
-    /// Hands over the trace so far, in parts of whole records, and empties it. With modelled blocks
-    /// the models read it instead.
+    /// Hands over the trace up to the count `now`, in parts of whole records, and empties it. With
+    /// modelled blocks the models read it instead.
     #[inline]
-    pub fn take_trace(&mut self, consume: impl FnMut(&[u64])) {
-        match &mut self.models {
-            Some(models) => self.trace.take(|words| models.read(words)),
-            None => self.trace.take(consume),
+    pub fn take_trace(&mut self, now: Count, consume: impl FnMut(&[u64])) {
+        let Some(models) = &mut self.models else { return self.trace.take(consume) };
+        self.trace.take(|words| models.read(words));
+        // Counts are paused for another process, whose count says nothing of this one's time.
+        if !self.counters.is_paused {
+            models.reach(now);
         }
     }
 
@@ -135,10 +151,10 @@ impl Observer {
         self.trace.is_full()
     }
 
-    /// With modelled blocks: the misses since the last call.
-    pub fn take_misses(&mut self) -> Misses {
-        self.take_trace(|_| {});
-        self.models.as_mut().map(|models| core::mem::take(&mut models.misses)).unwrap_or_default()
+    /// With modelled blocks: what the models have counted from the last call to the count `now`.
+    pub fn take_reuse(&mut self, now: Count) -> Reuse {
+        self.take_trace(now, |_| {});
+        self.models.as_mut().map(|models| models.take(now)).unwrap_or_default()
     }
 
     /// Takes the bounds of the functions that reach into a page, in rising order.
@@ -168,6 +184,7 @@ impl Observer {
                 trace: Trace::new(Table::new(layout.in_low(low::TRACE))),
                 factory: InstructionInfoFactory::new(),
                 blocks: Vec::new(),
+                word_writers: Vec::new(),
                 counters: Counters::new(Table::new(layout.in_low(low::COUNTERS))),
                 reviewed_at: Count::ZERO,
                 models: None,
@@ -177,11 +194,17 @@ impl Observer {
 
     /// The cache must have been flushed. What is left of the trace is dropped, since its block
     /// numbers would mean nothing now.
-    pub(crate) fn set_mode(&mut self, mode: Blocks, traces_transfers: bool) {
+    pub(crate) fn set_mode(&mut self, mode: Blocks, traces_transfers: bool, now: Count) {
+        let (models, longest_run) = match mode {
+            Blocks::Modelled => (Some(Models::small()), MODELLED_RUN),
+            Blocks::ModelledWithReuse { precision } => {
+                (Some(Models::large(now, precision)), MODELLED_RUN.min(precision.into()))
+            }
+            _ => (None, u64::MAX),
+        };
         self.trace.take(|_| {});
-        self.trace.open();
-        self.models = (mode == Blocks::Modelled).then(Models::new);
-        (self.mode, self.traces_transfers) = (mode, traces_transfers);
+        self.trace.open(longest_run);
+        (self.mode, self.traces_transfers, self.models) = (mode, traces_transfers, models);
     }
 
     #[inline]
@@ -205,7 +228,8 @@ impl Observer {
     }
 
     pub(crate) fn observes_memory(&self) -> bool {
-        matches!(self.mode, Blocks::TracedWithAddresses | Blocks::Modelled)
+        self.mode == Blocks::TracedWithAddresses
+            || self.mode.are_modelled()
             || !self.watches.points.is_empty()
     }
 
@@ -228,19 +252,35 @@ impl Observer {
     ) -> (u32, Vec<Capture>) {
         let (length, bytes) = (instructions.len() as u8, code.len() as u16);
         let (counted_at, recorded_at, record_words) = (u16::MAX, u16::MAX, 0);
-        let (id, counter) = (self.blocks.len() as u32, 0);
-        let block =
-            Block { pc, position, counter, counted_at, recorded_at, record_words, length, bytes };
+        let (id, counter, first_word) =
+            (self.blocks.len() as u32, 0, self.word_writers.len() as u32);
+        let block = Block {
+            pc,
+            position,
+            counter,
+            counted_at,
+            recorded_at,
+            record_words,
+            first_word,
+            length,
+            bytes,
+        };
         if self.counts_blocks() {
             self.counters.add_block(&block);
         }
         self.blocks.push(block);
         let (captures, uses) = match self.mode {
             Blocks::TracedWithAddresses => captures::plan(&mut self.factory, id, instructions),
-            Blocks::Modelled => (captures::each(&mut self.factory, instructions), Vec::new()),
+            mode if mode.are_modelled() => {
+                (captures::each(&mut self.factory, instructions), Vec::new())
+            }
             _ => Default::default(),
         };
-        if self.defines_blocks() {
+        if self.mode.are_modelled() {
+            // The last is for the outcome, in case the block ends in a conditional branch.
+            let writers = captures.iter().map(|it| it.instruction as u8).chain([length - 1]);
+            self.word_writers.extend(writers);
+        } else if self.defines_blocks() {
             self.trace.define_block(id, (pc, code), captures.len(), &uses);
         }
         (id, captures)
@@ -288,17 +328,27 @@ impl Observer {
             self.add_pass(id - 1);
         }
         if host - block.position.host >= block.recorded_at.into() {
-            self.trace.take_back(block.record_words.into());
+            self.trace.take_back(self.unwritten_words(&block, ran));
         }
         if host - block.position.host >= block.counted_at.into() {
             self.counters.take_back(block.counter);
         }
         match self.mode {
-            Blocks::Ignored | Blocks::Modelled => {}
+            Blocks::Ignored | Blocks::Modelled | Blocks::ModelledWithReuse { .. } => {}
             Blocks::Counted => self.counters.add_part(block.position.name, block.pc..rip, ran),
             Blocks::Tallied => self.trace.add_runs(id as usize, ran, 1),
             Blocks::Traced | Blocks::TracedWithAddresses => self.trace.cut(ran),
         }
+    }
+
+    /// How many words at the trace's end mean nothing, since only `ran` instructions of a block ran.
+    fn unwritten_words(&self, block: &Block, ran: u8) -> usize {
+        let words = usize::from(block.record_words);
+        if !self.mode.are_modelled() {
+            return words;
+        }
+        let writers = &self.word_writers[block.first_word as usize..][..words];
+        writers.iter().filter(|&&writer| writer >= ran).count()
     }
 
     /// Takes note of an instruction that ran outside any block.
@@ -307,10 +357,10 @@ impl Observer {
             let pc = single.instruction.pc();
             self.counters.add_part(pc, pc.span(1), 1);
         }
-        if let Some(models) = &mut self.models {
+        if self.models.is_some() {
             if !single.accesses.is_empty() {
-                self.trace.take(|words| models.read(words));
-                models.add_single(&single.accesses);
+                self.take_trace(single.count, |_| {});
+                self.models.iter_mut().for_each(|models| models.add_single(&single.accesses));
             }
         } else if self.is_tracing() {
             let has_addresses = self.mode == Blocks::TracedWithAddresses;
@@ -323,6 +373,7 @@ impl Observer {
         self.tally();
         self.counters.forget_blocks(&self.blocks);
         self.blocks.clear();
+        self.word_writers.clear();
         self.trace.forget_sites();
         self.functions.forget(&(GuestAddr::NULL..GuestAddr::MAX));
     }

@@ -85,6 +85,10 @@ pub(crate) struct Trace {
     earlier: Vec<u64>,
     table: Table<u64>,
     sites: u32,
+    /// The most instructions that its reader wants at a time.
+    longest_run: u64,
+    /// It is full with this many words.
+    batch: usize,
 }
 
 fn access_word(size: u64, reads: bool, writes: bool) -> u64 {
@@ -93,11 +97,13 @@ fn access_word(size: u64, reads: bool, writes: bool) -> u64 {
 
 impl Trace {
     pub fn new(table: Table<u64>) -> Self {
-        Self { earlier: Vec::new(), table, sites: 0 }
+        Self { earlier: Vec::new(), table, sites: 0, longest_run: u64::MAX, batch: BATCH }
     }
 
     /// Must come before translated code writes any record.
-    pub fn open(&mut self) {
+    pub fn open(&mut self, longest_run: u64) {
+        // Modelled code writes at least about one word for four instructions.
+        (self.longest_run, self.batch) = (longest_run, (longest_run as usize / 4).clamp(1, BATCH));
         self.table.make_all_accessible();
     }
 
@@ -114,12 +120,13 @@ impl Trace {
 
     #[inline]
     pub fn is_full(&self) -> bool {
-        self.table.len() >= BATCH
+        self.table.len() >= self.batch
     }
 
-    /// How many instructions it is sure to hold.
-    pub fn room(&self) -> u64 {
-        (self.table.room().saturating_sub(RESERVE) / MOST_WORDS_PER_INSTRUCTION) as u64
+    /// The largest budget for a run that may pass it by `overshoot` instructions.
+    pub fn most_budget(&self, overshoot: u64) -> u64 {
+        let room = self.table.room().saturating_sub(RESERVE) / MOST_WORDS_PER_INSTRUCTION;
+        (room as u64).saturating_sub(overshoot).min(self.longest_run)
     }
 
     /// For a writer that cannot wait until the trace is taken.

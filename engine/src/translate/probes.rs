@@ -2,6 +2,7 @@
 //! the sequences leave them alone, or stand where they are dead.
 
 use alloc::vec::Vec;
+use core::ops::Range;
 
 use iced_x86::{Instruction, Mnemonic, Register, RflagsBits};
 
@@ -13,7 +14,7 @@ use crate::cache::Fixup;
 use crate::classify::{Addresses, Class, general_number, kills_flags};
 use crate::emit::{Host, MOVZX_BYTE, MOVZX_WORD, Mem, R10, RAX, Size};
 use crate::layout::low;
-use crate::observe::{BRANCH, Blocks, Capture, Position, SMALL_ACCESS};
+use crate::observe::{BRANCH, Blocks, Capture, LINE_BYTES, Position, SMALL_ACCESS};
 
 /// Instructions on `dword [rip + x]`, which is the shortest form, and is encoded like a branch.
 const INCREMENT: &[u8] = &[0xff, 0x05];
@@ -65,14 +66,21 @@ pub(super) fn open_block(writer: &mut Writer, segment: &Segment) -> Option<OpenB
         writer.out().store_value(Size::Wide, Mem::based(R10, 0), id);
         advance_cursor(writer, 1 + captures.len());
     }
-    let is_modelled = writer.observer.mode == Blocks::Modelled;
+    let is_modelled = writer.observer.mode.are_modelled();
     let has_outcome = is_modelled && items[items.len() - 1].class == Class::Branch;
-    let words = captures.len() + usize::from(has_outcome);
+    let fetched = match writer.observer.mode {
+        Blocks::ModelledWithReuse { .. } => fetched_lines(writer, segment),
+        _ => 0..0,
+    };
+    let captured = captures.len() + usize::from(has_outcome);
+    let words = (fetched.end - fetched.start) as usize + captured;
     if is_modelled && words > 0 {
-        // The models miss a block that stops short. That is one in many thousands.
         load_cursor(writer);
+        for (offset, line) in (0..).step_by(8).zip(fetched) {
+            store_word(writer, offset, line * LINE_BYTES);
+        }
         advance_cursor(writer, words);
-        writer.observer.recorded_at(writer.cache.code.here(), words as u8);
+        writer.observer.recorded_at(writer.cache.code.here(), captured as u8);
     }
     captures.reverse();
     let counted_before = (writer.observer.counts_blocks() && segment.ends_group()).then(|| {
@@ -83,6 +91,16 @@ pub(super) fn open_block(writer: &mut Writer, segment: &Segment) -> Option<OpenB
         (first + dead.unwrap_or(0), counter, dead.is_some())
     });
     Some(OpenBlock { first, counted_before, captures, has_outcome })
+}
+
+/// The lines of a segment's code, but for one that the segment before it has just used.
+fn fetched_lines(writer: &Writer, segment: &Segment) -> Range<u64> {
+    let (items, Range { start, end }) = (&writer.plan.items, segment.items.clone());
+    let pc = items[start].instruction.pc();
+    let follows =
+        start > 0 && !items[start].is_label && items[start - 1].instruction.next_pc() == pc;
+    let first = if follows { pc.0.div_ceil(LINE_BYTES) } else { pc.0 / LINE_BYTES };
+    first..items[end - 1].instruction.next_pc().0.div_ceil(LINE_BYTES)
 }
 
 fn position_of(writer: &Writer, segment: &Segment) -> Position {
@@ -111,6 +129,16 @@ pub(super) fn load_cursor(writer: &mut Writer) {
     let cursor = writer.routines.cursor();
     writer.take_scratch();
     writer.out().load(R10, cursor);
+}
+
+/// Writes a constant at `offset` from `r10`.
+fn store_word(writer: &mut Writer, offset: i32, word: u64) {
+    if i32::try_from(word).is_ok() {
+        writer.out().store_value(Size::Wide, Mem::based(R10, offset), word as u32);
+    } else {
+        writer.out().store_value(Size::Default, Mem::based(R10, offset), word as u32);
+        writer.out().store_value(Size::Default, Mem::based(R10, offset + 4), (word >> 32) as u32);
+    }
 }
 
 pub(super) fn advance_cursor(writer: &mut Writer, words: usize) {

@@ -348,6 +348,7 @@ impl Replay {
     }
 
     pub fn send_trace(&mut self) {
-        self.machine.observer.take_trace(|words| self.channel.send_trace(words));
+        let now = self.machine.cpu.count;
+        self.machine.observer.take_trace(now, |words| self.channel.send_trace(words));
     }
 }

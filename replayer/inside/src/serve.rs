@@ -66,9 +66,8 @@ impl Replay {
             Request::TakeRuns => Reply::Runs(
                 self.machine.observer.take_runs().map(|(code, n)| (code.into(), n)).collect(),
             ),
-            Request::TakeMisses => {
-                let misses = self.machine.observer.take_misses();
-                Reply::Misses(misses.cache, misses.branch)
+            Request::TakeReuse => {
+                Reply::Reuse(self.machine.observer.take_reuse(self.machine.cpu.count))
             }
             Request::Touches => Reply::Touches(self.space.touches()),
             Request::Translation => Reply::Translation(self.machine.list_translation()),

@@ -15,7 +15,7 @@ use alloc::vec::Vec;
 use core::ops::Range;
 
 pub use pinball_engine::Listing as Translation;
-pub use pinball_engine::observe::{Blocks, Watchpoint};
+pub use pinball_engine::observe::{Blocks, Misses, Reuse, Watchpoint};
 use pinball_engine::{PageTag, Provenance};
 use pinball_format::event::{
     Assignment, Ending, ObjectId, Registers, Source, Span, Standard, Task, Vectors, bytes,
@@ -128,8 +128,8 @@ pub enum Request<'a> {
     SliceEnds(u32, Vec<Count>),
     /// Takes how often each instruction has run.
     TakeRuns,
-    /// Takes the misses of the models.
-    TakeMisses,
+    /// Takes what the models have counted.
+    TakeReuse,
     /// Sends the trace with the runs of all blocks so far, and then [`Reply::Done`].
     Tally,
     /// Notes from here on which memory is used.
@@ -252,8 +252,8 @@ pub enum Reply<'a> {
     BlockNames(Vec<GuestAddr>),
     /// Answers [`Request::TakeRuns`].
     Runs(Vec<(Span, u64)>),
-    /// Answers [`Request::TakeMisses`]: those of the cache, and of the predictor.
-    Misses(u64, u64),
+    /// Answers [`Request::TakeReuse`].
+    Reuse(Reuse),
     /// Answers [`Request::Touches`].
     Touches(Touches),
     /// Answers [`Request::Tags`].

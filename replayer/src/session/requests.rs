@@ -6,7 +6,8 @@ use pinball_format::event::{Span, Task, Vectors};
 use pinball_guest::{Count, GuestAddr};
 use pinball_protocol::condition::Condition;
 use pinball_protocol::{
-    Diversion, Halt, Mapping, Observation, Reply, Request, Thread, Touches, Translation, Watchpoint,
+    Diversion, Halt, Mapping, Observation, Reply, Request, Reuse, Thread, Touches, Translation,
+    Watchpoint,
 };
 
 use super::{Listener, Session, SliceCounts, out_of_turn};
@@ -125,12 +126,10 @@ impl Session {
         Ok(runs)
     }
 
-    /// With modelled blocks: the misses of the cache and of the predictor since the last call.
-    pub fn take_misses(&mut self) -> Result<(u64, u64), Error> {
-        let Reply::Misses(cache, branch) = self.ask(&Request::TakeMisses)? else {
-            return out_of_turn();
-        };
-        Ok((cache, branch))
+    /// With modelled blocks: what the models have counted since the last call.
+    pub fn take_reuse(&mut self) -> Result<Reuse, Error> {
+        let Reply::Reuse(reuse) = self.ask(&Request::TakeReuse)? else { return out_of_turn() };
+        Ok(reuse)
     }
 
     /// Makes a change that leaves the recording behind. Returns the halt of a run or a failure.
