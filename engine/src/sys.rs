@@ -153,6 +153,12 @@ pub fn read_at(fd: i32, buffer: &mut [u8], offset: u64) -> Result<usize> {
     unsafe { call(Sysno::pread64, arguments) }.map(|got| got as usize)
 }
 
+/// Writes from any address to an offset, and returns how many bytes went. It stops at a fault.
+pub fn write_at(fd: i32, source: u64, length: u64, offset: u64) -> Result<u64> {
+    // SAFETY: the kernel only reads our memory.
+    unsafe { call(Sysno::pwrite64, [fd as u64, source, length, offset]) }
+}
+
 /// Ends the process.
 pub fn exit(status: u8) -> ! {
     loop {

@@ -230,9 +230,7 @@ fn read_exactly(fd: i32, buffer: &mut [u8], offset: u64) -> sys::Result<()> {
 
 fn write_exactly(fd: i32, source: &Range<u64>, offset: u64) -> sys::Result<()> {
     let length = source.end - source.start;
-    let arguments = [fd as u64, source.start, length, offset];
-    // SAFETY: the kernel only reads.
-    let written = unsafe { sys::call(sys::Sysno::pwrite64, arguments) }?;
+    let written = sys::write_at(fd, source.start, length, offset)?;
     if written == length { Ok(()) } else { Err(Errno::ENOSPC) }
 }
 

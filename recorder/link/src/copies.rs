@@ -11,7 +11,7 @@ use core::ops::Range;
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
 use linux_raw_sys::general::{F_SETLK, F_SETLKW, F_UNLCK, F_WRLCK};
-use pinball_engine::sys::{self, Errno, Sysno};
+use pinball_engine::sys::{self, Errno};
 use pinball_guest::PAGE;
 use serde::{Deserialize, Serialize};
 
@@ -37,10 +37,9 @@ pub struct FileCopy {
     pub size: u64,
 }
 
-/// Writes from any address. The kernel stops at a fault.
+/// Writes all the bytes, to a part of the file that no guest has been shown.
 fn write_at(fd: i32, source: u64, length: u64, position: u64) -> sys::Result<()> {
-    // SAFETY: the kernel only reads our memory. No guest has been shown this part of the file.
-    let written = unsafe { sys::call(Sysno::pwrite64, [fd as u64, source, length, position]) }?;
+    let written = sys::write_at(fd, source, length, position)?;
     if written == length { Ok(()) } else { Err(Errno::EFAULT) }
 }
 

@@ -150,8 +150,7 @@ pub fn mount_flags(fd: i32) -> u64 {
 
 /// Makes a file reach the byte at `offset`, which nobody uses. It never cuts the file short.
 pub fn extend_to(fd: i32, offset: u64) -> Result<()> {
-    // SAFETY: the kernel reads one byte.
-    unsafe { sys::call(Sysno::pwrite64, [fd as u64, sys::input(&0u8), 1, offset]) }.map(drop)
+    sys::write_at(fd, sys::input(&0u8), 1, offset).map(drop)
 }
 
 /// Checks `X_OK` or `W_OK` for the effective user, as `execve` and `open` do.
