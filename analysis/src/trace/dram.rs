@@ -35,7 +35,6 @@ pub struct Misses<'a> {
     syntax: DramSyntax,
     filter: &'a Filter,
     buffer: Buffer<'a>,
-    /// Each line notes whether it has been written.
     cache: Cache,
     /// By code and instruction: whether its misses are written.
     admitted: ByCode<Vec<bool>>,

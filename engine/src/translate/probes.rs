@@ -11,7 +11,7 @@ use super::segments::Segment;
 use super::writer::Writer;
 use crate::access::Operand;
 use crate::cache::Fixup;
-use crate::classify::{Addresses, Class, general_number, kills_flags};
+use crate::classify::{Addresses, Class, general_number};
 use crate::emit::{Host, MOVZX_BYTE, MOVZX_WORD, Mem, R10, RAX, Size};
 use crate::layout::low;
 use crate::observe::{BRANCH, Blocks, Capture, LINE_BYTES, Position, SMALL_ACCESS};
@@ -121,8 +121,10 @@ fn position_of(writer: &Writer, segment: &Segment) -> Position {
 /// does no harm: a replay approaches each of the guest's own faults in unlinked blocks, and after a
 /// fault that the engine caused, the instruction runs at once and overwrites them.
 fn dead_flags_in(writer: &Writer, items: &[Item]) -> Option<usize> {
-    let are_dead = if writer.plan.is_linked() { hides_increment } else { kills_flags };
-    items.iter().position(|item| are_dead(&item.instruction))
+    match writer.plan.is_linked() {
+        true => items.iter().position(|item| hides_increment(&item.instruction)),
+        false => items.iter().position(|item| item.kills_flags),
+    }
 }
 
 pub(super) fn load_cursor(writer: &mut Writer) {
@@ -207,8 +209,7 @@ fn capture(writer: &mut Writer, index: usize, operand: &Operand, offset: i32) {
 fn capture_outcome(writer: &mut Writer, branch: &Instruction) {
     let set = [0x0f, 0x90 | (branch.condition_code() as u8 - 1)];
     load_cursor(writer);
-    writer.out().store_value(Size::Default, Mem::based(R10, -8), (branch.ip() as u32) << 8);
-    writer.out().store_value(Size::Default, Mem::based(R10, -4), BRANCH);
+    store_word(writer, -8, u64::from(BRANCH) << 32 | u64::from((branch.ip() as u32) << 8));
     writer.out().with_memory(Size::Default, &set, 0, Mem::based(R10, -8));
 }
 
