@@ -118,14 +118,14 @@ fn a_region_gets_the_warm_up_that_its_data_needs_and_the_check_refuses_less() {
     assert_eq!(warmup(64).0, 10_000);
     let (measured, pass) = warmup(65_536);
     assert!(measured.abs_diff(pass) <= 20_000, "{measured} is not {pass}");
-    // A shell's `vfork` child starts in its parent's stream, where the count is far higher.
-    let late = "--force --process 1 -- sh -c 'i=0; while [ $((i += 1)) != 9999 ]; do :; done; ./passes; :'";
-    assert!(heaviest_warmup(&pinpoints(&scratch, late)).abs_diff(pass) <= 20_000);
     let check =
-        "$PINBALL pinpoints -o cold --slice-size 100k --max-k 5 --warmup 100k --check -- ./passes";
+        "$PINBALL pinpoints -o out --slice-size 100k --max-k 5 --warmup 100k --check -- ./passes";
     for _ in 0..2 {
         scratch.shell(check).assert_exit(1).assert_says("the warm-up is too short");
     }
+    // A shell's `vfork` child starts in its parent's stream, where the count is far higher.
+    let late = "--force --process 1 -- sh -c 'i=0; while [ $((i += 1)) != 9999 ]; do :; done; ./passes; :'";
+    assert!(heaviest_warmup(&pinpoints(&scratch, late)).abs_diff(pass) <= 20_000);
     scratch
         .shell("$PINBALL pinpoints -o few -- true")
         .assert_exit(0)

@@ -122,11 +122,12 @@ mod tests {
 
     #[test]
     fn one_line_too_many_evicts_a_whole_set() {
-        let misses = |models, bytes| second_time(models, (0..bytes).step_by(32)).misses.cache;
-        assert_eq!(misses(Models::small(), 32 << 10), 0);
-        assert_eq!(misses(Models::small(), (32 << 10) + 1), 3);
-        assert_eq!(misses(Models::large(Count::ZERO, 1), 8 << 20), 0);
-        assert_eq!(misses(Models::large(Count::ZERO, 1), (8 << 20) + 1), 17);
+        let misses = |models, bytes| second_time(models, (0..bytes).step_by(8)).misses;
+        let large = || Models::large(Count::ZERO, 1);
+        assert_eq!(misses(Models::small(), 32 << 10), Misses::default());
+        assert_eq!(misses(Models::small(), (32 << 10) + 1), Misses { cache: 3, branch: 0 });
+        assert_eq!(misses(large(), 8 << 20), Misses::default());
+        assert_eq!(misses(large(), (8 << 20) + 1), Misses { cache: 17, branch: 0 });
     }
 
     #[test]
